@@ -1,0 +1,206 @@
+"""The public functions that set relight up."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+
+from relight import _torch
+from relight.errors import warn
+from relight.integrations import transformers
+from relight.runtime import discovery, wrapping
+from relight.runtime.block import Block, compiled_checkpoint, obstacle
+from relight.runtime.manager import Manager, Settings
+from relight.runtime.part import Part
+from relight.sizes import parse_budget
+from relight.tape import audit, functions, ops, recorder, rules
+from relight.tape.tape import Host
+
+M = TypeVar("M", bound=nn.Module)
+T = TypeVar("T")
+Blocks = nn.Module | type[nn.Module] | Iterable[nn.Module | type[nn.Module]]
+
+# How transformers and diffusers, and how timm, switch on their own checkpointing.
+STOCK_FLAGS = ("gradient_checkpointing", "grad_checkpointing")
+
+
+def enable(
+    model: M,
+    budget: int | str = "auto",
+    *,
+    blocks: Blocks | None = None,
+    chunk_loss: bool = False,
+    offload: bool = False,
+) -> M:
+    """Checkpoint `model` in place, within a budget, and return it. Then train as before.
+
+    Args:
+        budget: The most that a step may take *beyond* weights, gradients and optimizer state. It
+            is not the size of the card. Bytes, a size such as "20GiB", "min" for as little as
+            possible, or "auto" for the memory that is free.
+        blocks: The modules, or module classes, to checkpoint. By default the repeated ones.
+        chunk_loss: Never hold the full logits of a transformers model that is given `labels`.
+            This is the one option that may change rounding.
+        offload: Move kept tensors to host memory when the budget is short. CUDA only.
+
+    Calling it again changes the settings.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"relight.enable takes a torch.nn.Module, not {type(model).__name__}")
+    for name, flag in (("chunk_loss", chunk_loss), ("offload", offload)):
+        if flag not in (True, False):
+            raise TypeError(f"{name} takes True or False, not {flag!r}")
+    settings = Settings(parse_budget(budget), bool(chunk_loss), bool(offload))
+    found = discovery.find_blocks(model, blocks)
+    _warn_of_idle_options(model, settings)
+
+    manager = wrapping.manager_of(model) or Manager(settings)
+    manager.configure(settings)
+    manager.block_count = len(found)
+    roles: dict[nn.Module, tuple[type[wrapping.Role], str]] = {}
+    for name, module in model.named_modules():
+        if transformers.is_pretrained_model(module):
+            roles[module] = transformers.Model, name
+    parts = discovery.find_parts(model, found.values())
+    roles |= {module: (Part, name) for name, module in parts.items()}
+    roles |= {module: (Block, name) for name, module in found.items()}
+    for module in model.modules():
+        role, present = roles.get(module), wrapping.role_of(module)
+        if role is None:
+            wrapping.unwrap(module)
+        elif type(present) is role[0] and present.manager is manager:
+            present.name = role[1]  # it keeps what it has learnt
+        else:
+            wrapping.wrap(module, role[0](manager, role[1]))
+        for flag_name in STOCK_FLAGS:
+            if vars(module).get(flag_name) is True:
+                vars(module)[flag_name], vars(module)[_SWITCHED_OFF] = False, flag_name
+    return model
+
+
+_SWITCHED_OFF = "_relight_switched_off"
+
+
+def _warn_of_idle_options(model: nn.Module, settings: Settings) -> None:
+    if settings.chunk_loss and all(transformers.head_of(m) is None for m in model.modules()):
+        warn(
+            "chunk_loss=True does nothing here: it needs a transformers model with a language "
+            f"modelling head, and {type(model).__name__} has none."
+        )
+    if settings.offload and not torch.cuda.is_available():
+        warn("offload=True does nothing on a CPU, where tensors are in host memory already.")
+
+
+def disable(model: M) -> M:
+    """Undo `enable`, and return the model. A forward that waits for its backward still works."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"relight.disable takes a torch.nn.Module, not {type(model).__name__}")
+    for module in model.modules():
+        wrapping.unwrap(module)
+        if flag_name := vars(module).pop(_SWITCHED_OFF, None):
+            vars(module)[flag_name] = True
+    return model
+
+
+class _Region(Host):
+    runs = 0
+
+    def __init__(self) -> None:
+        _Region.runs += 1
+        self.audits = audit.is_due(_Region.runs)
+
+
+def checkpoint(
+    function: Callable[..., T],
+    /,
+    *args: Any,
+    use_reentrant: bool | None = None,
+    preserve_rng_state: bool = True,
+    context_fn: Callable[..., Any] = torch.utils.checkpoint.noop_context_fn,
+    determinism_check: str = "default",
+    debug: bool = False,
+    early_stop: bool = True,
+    respect_saved_tensors_hooks: bool | None = None,
+    **kwargs: Any,
+) -> T:
+    """A drop-in for `torch.utils.checkpoint.checkpoint` that runs `function` only once.
+
+    It keeps nothing that it can replay. torch's options only tune its second run, so they make no
+    difference here, except for those that ask to see or steer that run, which are refused.
+    """
+    if context_fn is not torch.utils.checkpoint.noop_context_fn:
+        raise ValueError(
+            "relight.checkpoint cannot honour context_fn: the function never runs a second time. "
+            "Enter the forward context around the call, and use relight.enable(model, budget=...) "
+            "in place of a selective policy."
+        )
+    if debug:
+        raise ValueError(
+            "relight.checkpoint cannot honour debug=True: there is no second run to compare. "
+            "Leave it out, and use relight.check to compare with plain training."
+        )
+    if respect_saved_tensors_hooks:
+        raise ValueError(
+            "relight.checkpoint cannot honour respect_saved_tensors_hooks=True: outer hooks never "
+            "see what a tape holds. Leave it out."
+        )
+    if determinism_check not in ("default", "none"):
+        raise ValueError(f'determinism_check takes "default" or "none", not {determinism_check!r}')
+    result: T
+    if torch.compiler.is_compiling():
+        result = compiled_checkpoint(function, partial(_taped, function), args, kwargs)
+    else:
+        result = _taped(function, args, kwargs)
+    return result
+
+
+def _taped(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if not torch.is_grad_enabled() or recorder.current.recorder is not None:
+        return function(*args, **kwargs)
+    if why := obstacle():
+        warn(f"a checkpointed function runs plainly and saves no memory: {why}.")
+        return function(*args, **kwargs)
+    hidden = wrapping.first_tensor((args, kwargs))
+    if hidden is not None and hidden.device.type != "cpu":
+        device = hidden.device
+    else:  # a closure may hold tensors on a GPU
+        device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+    if device.type not in Block.DEVICE_TYPES:
+        inner = partial(function, **kwargs)
+        return torch.utils.checkpoint.checkpoint(inner, *args, use_reentrant=False)
+    return recorder.record(_Region(), device, partial(function, *args, **kwargs))
+
+
+def pin(tensor: Tensor) -> Tensor:
+    """Inside a block: keep `tensor` as it is now, and never replay what made it. Returns it."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"relight.pin takes a tensor, not {type(tensor).__name__}")
+    if not torch.compiler.is_compiling():
+        recorder.pin(tensor)
+    return tensor
+
+
+def replayable(function: T, *, writes: Iterable[int] = ()) -> T:
+    """Declare that an `autograd.Function`, or a `torch.ops` operator, may be run again.
+
+    You promise that the same arguments and generator state give the same results, and that it has
+    no other effect than to overwrite the arguments at the places in `writes`. An operator's
+    schema says that already. Returns `function`, so it works as a class decorator.
+    """
+    places = tuple(writes)
+    if not all(type(place) is int and place >= 0 for place in places):
+        raise ValueError(f"writes takes places of arguments, counted from 0, not {places!r}")
+    if isinstance(function, type) and issubclass(function, torch.autograd.Function):
+        functions.declare(function, rules.Rule(writes=places))
+    elif (operator := _torch.as_operator(function)) is not None:
+        rules.register_operator(_torch.operator_name(operator), rules.Rule())
+        ops.known.clear()
+    else:
+        raise TypeError(
+            "relight.replayable takes a subclass of torch.autograd.Function or a torch.ops "
+            f"operator, not {function!r}. Ordinary functions need no declaration."
+        )
+    return function

@@ -1,0 +1,20 @@
+"""What relight raises and warns with."""
+
+import warnings
+
+
+class ReplayError(RuntimeError):
+    """A block cannot be replayed to the numbers that its forward gave."""
+
+
+class RelightWarning(UserWarning):
+    """The numbers are right, but memory or speed is not what was asked for."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(f"relight: {message}", RelightWarning, stacklevel=3)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """`BaseException.add_note`, which Python 3.10 lacks."""
+    vars(error).setdefault("__notes__", []).append(note)

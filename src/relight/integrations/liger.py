@@ -1,0 +1,17 @@
+"""Rules for Liger's Triton kernels, checked against the source of liger-kernel 0.8."""
+
+from relight.tape.rules import Rule, register_named
+
+# Several of these overwrite what they saved in backward, which replay is ordered for.
+for _name in (
+    "LigerRMSNormFunction",
+    "LigerFusedAddRMSNormFunction",
+    "LigerLayerNormFunction",
+    "LigerSiLUMulFunction",
+    "LigerGELUMulFunction",
+):
+    register_named("liger_kernel", _name, Rule())
+
+# The rotary kernels rotate query and key where they lie.
+for _name in ("LigerRopeFunction", "LigerQwen2VLMRopeFunction"):
+    register_named("liger_kernel", _name, Rule(writes=(0, 1)))

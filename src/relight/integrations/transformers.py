@@ -1,0 +1,156 @@
+"""transformers: its checkpointing switch, its cache and its head. Checked against 5.17 and 5.27."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from relight import _torch
+from relight.loss.head import HeadCall, swapped_forward
+from relight.loss.lazy import defer
+from relight.runtime import engines
+from relight.runtime.block import obstacle
+from relight.runtime.chunking import LossRoom
+from relight.runtime.manager import Manager
+from relight.runtime.wrapping import Role, manager_of
+from relight.tape import recorder
+from relight.tape.rules import Rule, register_operator
+
+_CACHES = ("past_key_values", "cache", "cache_params", "past_key_value", "mems", "state")
+
+# Set by `relight.install`: called for a model that asks for checkpointing and has no relight yet.
+on_request: Callable[[nn.Module, bool], bool] | None = None
+
+register_operator("transformers::grouped_mm_fallback", Rule(cost="PRODUCT"))
+
+
+def is_pretrained_model(module: nn.Module) -> bool:
+    library = sys.modules.get("transformers.modeling_utils")
+    return library is not None and isinstance(module, library.PreTrainedModel)
+
+
+def head_of(model: Any) -> nn.Module | None:
+    head = model.get_output_embeddings() if is_pretrained_model(model) else None
+    return head if isinstance(head, nn.Module) else None
+
+
+class Model(Role):
+    """Around a transformers model that has blocks inside."""
+
+    def __init__(self, manager: Manager, name: str) -> None:
+        super().__init__(manager, name)
+        take_over_switches()
+
+    def compiled(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not args and "use_cache" in kwargs:
+            kwargs = _without_unasked_cache(module, kwargs, kwargs)
+        return forward(*args, **kwargs)
+
+    def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        names = _parameter_names(type(module).forward)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        if "use_cache" in names[len(args) :]:
+            kwargs = _without_unasked_cache(module, given, kwargs)
+        chunks = self.manager.settings.chunk_loss and given.get("labels") is not None
+        head = head_of(module) if chunks else None
+        if head is None or recorder.current.recorder is not None or obstacle():
+            return forward(*args, **kwargs)
+        # Looked up at every call: PEFT may have put an adapter on the head since `enable`.
+        with swapped_forward(head, partial(self._defer, head, head.forward)):
+            return forward(*args, **kwargs)
+
+    def _defer(self, head: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        width = _width_of(head)
+        hidden = args[0] if len(args) == 1 and not kwargs else None
+        if (
+            type(hidden) is not Tensor
+            or not width
+            or hidden.ndim < 2
+            or not torch.is_grad_enabled()
+        ):
+            return forward(*args, **kwargs)
+        if not (hidden.requires_grad or any(each.requires_grad for each in head.parameters())):
+            return forward(hidden)
+        room = LossRoom(self.manager, hidden, self)
+        call = HeadCall(head, forward, hidden, room, _gathers_when_called)
+        device = hidden.device.type
+        autocast = device != "meta" and torch.is_autocast_enabled(device)
+        return defer(call, width, torch.get_autocast_dtype(device) if autocast else hidden.dtype)
+
+
+def _width_of(head: nn.Module) -> int:
+    """The logits' last size, or 0 for a head that is no linear layer, adapted or not."""
+    base = getattr(head, "original_module", head)
+    base = getattr(base, "base_layer", base)
+    return base.out_features if isinstance(base, nn.Linear) else 0
+
+
+def _gathers_when_called(module: nn.Module) -> bool:
+    return _torch.shard_kind(module) == "own" or engines.gathers_by_hand(module)
+
+
+@cache
+def _parameter_names(forward: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
+
+
+def _without_unasked_cache(module: Any, given: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A cache that only the config asks for would hold every key and value of a training step."""
+    asked = any(given.get(name) is not None for name in ("use_cache", *_CACHES))
+    return kwargs if asked or not module.training else {**kwargs, "use_cache": False}
+
+
+@cache
+def take_over_switches() -> None:
+    """Make transformers' checkpointing switch work relight, on the models that relight manages.
+
+    No layer's own flag is ever set, so nothing is checkpointed twice, and PEFT has no reason to
+    refuse prefix tuning or aLoRA.
+    """
+    from transformers import PreTrainedModel
+
+    for family in ("gradient", "activation"):  # renamed in 5.23
+        if not hasattr(PreTrainedModel, f"{family}_checkpointing_enable"):
+            continue
+        for verb, patch in (("enable", _enabling), ("disable", _disabling)):
+            name = f"{family}_checkpointing_{verb}"
+            setattr(PreTrainedModel, name, patch(getattr(PreTrainedModel, name)))
+        name = f"is_{family}_checkpointing"
+        setattr(PreTrainedModel, name, _asking(getattr(PreTrainedModel, name)))
+
+
+def _enabling(original: Callable[..., None]) -> Callable[..., None]:
+    @wraps(original)
+    def enable(model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        offload = bool(kwargs.get("offload", args[2:] and args[2]))
+        if (manager := manager_of(model)) is not None:
+            settings = manager.settings
+            manager.configure(replace(settings, offload=True) if offload else settings)
+        elif on_request is None or not on_request(model, offload):
+            original(model, *args, **kwargs)
+
+    return enable
+
+
+def _disabling(original: Callable[..., None]) -> Callable[..., None]:
+    @wraps(original)
+    def disable(model: nn.Module) -> None:
+        if (manager := manager_of(model)) is not None:
+            manager.paused = True
+        else:
+            original(model)
+
+    return disable
+
+
+def _asking(original: Any) -> property:
+    def is_checkpointing(model: nn.Module) -> bool:
+        manager = manager_of(model)
+        return bool(original.fget(model)) if manager is None else not manager.paused
+
+    return property(is_checkpointing, doc=original.__doc__)

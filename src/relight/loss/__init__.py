@@ -1,0 +1,1 @@
+"""A cross-entropy loss that never holds the full logits."""

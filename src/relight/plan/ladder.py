@@ -1,0 +1,102 @@
+"""Nested plans for one graph, from keeping nothing to replaying nothing.
+
+Each rung keeps all that the one below keeps, so a tape can step down at any moment by letting go.
+"""
+
+import math
+from collections.abc import Iterator, Sequence, Set
+
+from relight.plan.costs import Cost
+from relight.plan.cut import cheapest_to_keep
+from relight.tape.graph import Graph, Program
+
+Ladder = tuple[frozenset[int], ...]
+
+_PRICE_STEP = 1.8
+_MOST_CALLS_TO_CUT = 400
+_MOST_TO_ORDER = 12
+_LONG_TAPE_RUNGS = 16
+
+
+def seconds_of(program: Program, costs: Sequence[Cost]) -> float:
+    return sum(
+        costs[each.call].early_seconds if each.stops_early else costs[each.call].seconds
+        for each in program.instructions
+    )
+
+
+def build_ladder(graph: Graph, sizes: Sequence[int], costs: Sequence[Cost]) -> Ladder:
+    wanted = graph.saved.difference(graph.unkeepable)
+    short = len(graph.nodes) <= _MOST_CALLS_TO_CUT
+    rungs = [frozenset[int]()]
+    for step in (_by_cuts if short else _by_worth)(graph, sizes, costs, wanted):
+        rungs.append(rungs[-1] | step)
+    return tuple(rungs)
+
+
+def _worth(graph: Graph, sizes: Sequence[int], costs: Sequence[Cost], value: int) -> float:
+    return costs[graph.producer[value]].seconds / max(sizes[value], 1)
+
+
+def _by_cuts(
+    graph: Graph, sizes: Sequence[int], costs: Sequence[Cost], wanted: frozenset[int]
+) -> Iterator[frozenset[int]]:
+    """Lowers the price of memory step by step, and cuts what is still replayed."""
+    kept: frozenset[int] = frozenset()
+    price = math.inf
+    while missing := wanted - kept:
+        # Above this price, next to nothing that is still replayed pays for its bytes.
+        stored = [v for each in graph.slice(wanted, kept).instructions for v in each.stores]
+        best = max(_worth(graph, sizes, costs, v) for v in stored if v not in graph.unkeepable)
+        price = min(price, best) * _PRICE_STEP
+        lowest = min(_worth(graph, sizes, costs, value) for value in missing)
+        while not (step := cheapest_to_keep(graph, sizes, costs, wanted, kept, price)):
+            if price < lowest / _PRICE_STEP:
+                step = missing
+                break
+            price /= _PRICE_STEP
+        yield from _in_order(graph, sizes, costs, wanted, kept, step)
+        kept |= step
+
+
+def _in_order(
+    graph: Graph,
+    sizes: Sequence[int],
+    costs: Sequence[Cost],
+    wanted: frozenset[int],
+    kept: Set[int],
+    step: frozenset[int],
+) -> Iterator[frozenset[int]]:
+    """Splits a step into the results of single calls, best first: small steps fill a budget."""
+    by_call: dict[int, frozenset[int]] = {}
+    for value in sorted(step):
+        call = graph.producer[value]
+        by_call[call] = by_call.get(call, frozenset()) | {value}
+    groups = list(by_call.values())
+    while 1 < len(groups) <= _MOST_TO_ORDER:
+        now = seconds_of(graph.slice(wanted, kept), costs)
+        gains = [
+            (now - seconds_of(graph.slice(wanted, kept | group), costs))
+            / max(sum(sizes[value] for value in group), 1)
+            for group in groups
+        ]
+        best = groups.pop(gains.index(max(gains)))
+        kept = kept | best
+        yield best
+    yield frozenset().union(*groups)
+
+
+def _by_worth(
+    graph: Graph, sizes: Sequence[int], costs: Sequence[Cost], wanted: frozenset[int]
+) -> Iterator[frozenset[int]]:
+    """For a recurrent block of thousands of calls, where a cut would grow faster than the tape."""
+    share = sum(sizes[value] for value in wanted) / _LONG_TAPE_RUNGS
+    step, nbytes = [], 0
+    for value in sorted(wanted, key=lambda value: -_worth(graph, sizes, costs, value)):
+        step.append(value)
+        nbytes += sizes[value]
+        if nbytes >= share:
+            yield frozenset(step)
+            step, nbytes = [], 0
+    if step:
+        yield frozenset(step)

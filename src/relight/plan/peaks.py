@@ -1,0 +1,121 @@
+"""A block's working memory, found by following lifetimes on its tape.
+
+Each figure counts the values that the block makes, the kept ones included, and the gradients that
+pass through it. It leaves out what the block pins.
+"""
+
+from collections.abc import Sequence, Set
+from math import prod
+
+from relight.tape.layout import RESULT, Layout
+from relight.tape.ops import Kind
+
+# Calls whose backward passes the gradient on, and those that need scratch space for it.
+_PASS_THROUGH = {"add", "add_", "__add__", "__radd__", "__iadd__", "clone", "contiguous", "reshape"}
+_NO_SCRATCH = {"mul", "__mul__", "__rmul__", "silu", "relu", "relu_", "to", "neg", "gelu", "cat"}
+
+
+def forward_peak(layout: Layout, kept: Set[int]) -> int:
+    graph, sizes = layout.graph, layout.sizes
+    last_use = {v: call for call, node in enumerate(graph.nodes) for v in node.makes + node.reads}
+    live = peak = largest = 0
+    for call, node in enumerate(graph.nodes):
+        made = sum(sizes[value] for value in node.makes)
+        live, largest = live + made, max(largest, made)
+        peak = max(peak, live)
+        for value in {*node.makes, *node.reads}:
+            done = last_use[value] == call and value in graph.producer
+            if done and value not in kept and value not in graph.outputs:
+                live -= sizes[value]
+    return peak + largest  # Python's variables hold some values past their last use
+
+
+def backward_peak(layout: Layout, kept: frozenset[int], stages: Sequence[frozenset[int]]) -> int:
+    """With `stages` replayed in turn, each when backward first needs one of its values."""
+    graph, sizes = layout.graph, layout.sizes
+    saved_by: dict[int, list[int]] = {}
+    first_saver: dict[int, int] = {}
+    for calls_so_far, value in graph.saves:
+        if value in graph.saved:
+            saved_by.setdefault(calls_so_far - 1, []).append(value)
+            first_saver.setdefault(value, calls_so_far - 1)
+    waiting, held = list(stages), set(kept)
+    live = sum(sizes[value] for value in kept)
+    # A gradient's buffer is shared by all values that an addition passed it on to.
+    gradients = {value: _Buffer(sizes[value]) for value in graph.outputs}
+    live += sum(sizes[value] for value in graph.outputs)
+    peak = live
+    for call in range(len(graph.nodes) - 1, -1, -1):
+        needs = saved_by.get(call, ())
+        for stage in [each for each in waiting if not each.isdisjoint(needs)]:
+            waiting.remove(stage)
+            peak = max(peak, live + _replay_peak(layout, stage, kept))
+            live += sum(sizes[value] for value in stage - held)
+            held |= stage
+        rise, change = _backward_of(layout, call, gradients)
+        peak, live = max(peak, live + rise), live + change
+        for value in needs:
+            still_read = value in kept and waiting
+            if first_saver[value] == call and value in held and not still_read:
+                held.remove(value)
+                live -= sizes[value]
+    return peak
+
+
+class _Buffer:
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes, self.users = nbytes, 1
+
+    def leave(self) -> int:
+        """The bytes that this frees."""
+        self.users -= 1
+        return 0 if self.users else self.nbytes
+
+
+def _backward_of(layout: Layout, call: int, gradients: dict[int, _Buffer]) -> tuple[int, int]:
+    """How far memory rises during one call's backward, and how it has changed afterwards."""
+    op, reads, makes = layout.wiring[call]
+    incoming = [gradients.pop(make[2]) for make in makes if make[2] in gradients]
+    if not any(make[4] for make in makes):
+        return 0, -sum(buffer.leave() for buffer in incoming)
+    # A gradient from outside the tape, such as a pinned call's, has its size all the same.
+    rise = 0 if incoming else sum(layout.sizes[make[2]] for make in makes if make[0] == RESULT)
+    outgoing, change, largest = [], 0, 0
+    for read in reads:
+        if read[3]:
+            value, (size, _, _, dtype) = read[1], layout.geometry_of(read)
+            nbytes = max(layout.sizes[value], prod(size) * dtype.itemsize)
+            if op.name in _PASS_THROUGH and incoming and incoming[0].nbytes == nbytes:
+                incoming[0].users += 1
+                outgoing.append((value, incoming[0]))
+            else:
+                rise, change, largest = rise + nbytes, change + nbytes, max(largest, nbytes)
+                outgoing.append((value, _Buffer(nbytes)))
+    result = max([buffer.nbytes for buffer in incoming], default=0)
+    if op.kind is Kind.PRODUCT:
+        rise += sum(layout.sizes[make[2]] for make in makes if make[0] != RESULT)
+    elif op.name not in _NO_SCRATCH and op.name not in _PASS_THROUGH:
+        rise += 2 * max(largest, result)
+    elif any(0 < buffer.nbytes < result for _, buffer in outgoing):
+        rise += result  # a broadcast input's gradient is summed from one of full size
+    change -= sum(buffer.leave() for buffer in incoming)
+    for value, buffer in outgoing:
+        if value in layout.weights:
+            change -= buffer.leave()
+        elif (earlier := gradients.get(value)) is None:
+            gradients[value] = buffer
+        else:
+            total = gradients[value] = _Buffer(layout.sizes[value])
+            rise = max(rise, change + total.nbytes)
+            change += total.nbytes - earlier.leave() - buffer.leave()
+    return rise, change
+
+
+def _replay_peak(layout: Layout, wanted: frozenset[int], kept: frozenset[int]) -> int:
+    graph, sizes = layout.graph, layout.sizes
+    live = peak = 0
+    for call, stores, frees, _ in graph.slice(wanted, kept).instructions:
+        peak = max(peak, live + sum(sizes[value] for value in graph.nodes[call].makes))
+        live += sum(sizes[value] for value in stores)
+        live -= sum(sizes[v] for v in frees if v in graph.producer and v not in kept)
+    return peak

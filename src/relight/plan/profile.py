@@ -1,0 +1,112 @@
+"""All that planning says about one layout. Each part is worked out when first asked for."""
+
+from functools import cached_property
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, proxy
+
+from relight.plan import peaks
+from relight.plan.costs import Cost, price
+from relight.plan.ladder import Ladder, build_ladder, seconds_of
+from relight.plan.stages import Stages, split_into_stages
+from relight.tape.graph import Graph, Program
+from relight.tape.layout import Layout
+
+_NOTHING: frozenset[int] = frozenset()
+
+
+class Rung(NamedTuple):
+    keeps: frozenset[int]
+    nbytes: int
+    seconds: float  # of what is still replayed
+    price: float  # seconds that stepping down from here costs, per byte that it frees
+
+
+class _Shared:
+    """What all layouts of one graph share, while their sizes are of the same order."""
+
+    ladder: Ladder | None = None
+    stages: Stages | None = None
+
+
+_shared: WeakKeyDictionary[Graph, dict[tuple[str, int], _Shared]] = WeakKeyDictionary()
+_profiles: WeakKeyDictionary[Layout, "Profile"] = WeakKeyDictionary()
+
+
+def profile_of(layout: Layout) -> "Profile":
+    """Valid for as long as the caller holds `layout`."""
+    return _profiles.get(layout) or _profiles.setdefault(layout, Profile(layout))
+
+
+class Profile:
+    def __init__(self, layout: Layout) -> None:
+        self.layout: Layout = proxy(layout)
+        self.graph = graph = layout.graph
+        self.saved_bytes = sum(layout.sizes[value] for value in graph.saved)
+        # What plain autograd holds for the block, and its outputs.
+        held = {*(value for _, value in graph.saves), *graph.outputs} - layout.weights
+        self.plain_bytes = sum(layout.sizes[value] for value in held)
+        scale = layout.device_type, self.saved_bytes.bit_length() // 4
+        self._shared = _shared.setdefault(graph, {}).setdefault(scale, _Shared())
+        self._backward_peaks: dict[tuple[frozenset[int], bool], int] = {}
+
+    @cached_property
+    def costs(self) -> list[Cost]:
+        return [price(self.layout, wiring) for wiring in self.layout.wiring]
+
+    @cached_property
+    def forward_seconds(self) -> float:
+        return sum(cost.seconds for cost in self.costs)
+
+    @cached_property
+    def forward_flops(self) -> float:
+        return sum(cost.flops for cost in self.costs)
+
+    def flops_of(self, program: Program) -> float:
+        return sum(self.costs[i.call].flops for i in program.instructions if not i.stops_early)
+
+    def seconds_of(self, program: Program) -> float:
+        return seconds_of(program, self.costs)
+
+    @property
+    def wanted(self) -> frozenset[int]:
+        return self.graph.saved - self.graph.unkeepable
+
+    @cached_property
+    def rungs(self) -> tuple[Rung, ...]:
+        if self._shared.ladder is None:
+            self._shared.ladder = build_ladder(self.graph, self.layout.sizes, self.costs)
+        rungs: list[Rung] = []
+        for keeps in self._shared.ladder:
+            nbytes = sum(self.layout.sizes[value] for value in keeps)
+            seconds = self.seconds_of(self.graph.program(self.wanted, keeps))
+            below = rungs[-1] if rungs else Rung(keeps, 0, seconds, 0.0)
+            price = (below.seconds - seconds) / max(nbytes - below.nbytes, 1)
+            rungs.append(Rung(keeps, nbytes, seconds, price))
+        return tuple(rungs)
+
+    @property
+    def stages(self) -> Stages:
+        if self._shared.stages is None:
+            self._shared.stages = split_into_stages(self.layout, self.costs)
+        return self._shared.stages
+
+    @cached_property
+    def least_forward_peak(self) -> int:
+        return peaks.forward_peak(self.layout, _NOTHING)
+
+    @cached_property
+    def most_forward_peak(self) -> int:
+        return peaks.forward_peak(self.layout, self.rungs[-1].keeps)
+
+    def forward_peak(self, rung: int) -> int:
+        if rung == 0:
+            return self.least_forward_peak
+        return min(self.most_forward_peak, self.least_forward_peak + self.rungs[rung].nbytes)
+
+    def backward_peak(self, kept: frozenset[int] = _NOTHING, staged: bool = False) -> int:
+        if (kept, staged) not in self._backward_peaks:
+            if len(self._backward_peaks) > 64:
+                self._backward_peaks.clear()
+            stages = self.stages if staged else (self.graph.saved,)
+            self._backward_peaks[kept, staged] = peaks.backward_peak(self.layout, kept, stages)
+        return self._backward_peaks[kept, staged]

@@ -1,0 +1,1 @@
+"""Running a model's blocks under a budget."""

@@ -1,0 +1,37 @@
+"""What a step did, as plain data for the report."""
+
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from relight.tape.graph import Graph, Program
+from relight.tape.layout import Layout
+
+# For each call of a graph, the module within its block that made it.
+places: WeakKeyDictionary[Graph, list[str]] = WeakKeyDictionary()
+
+
+@dataclass(slots=True)
+class Entry:
+    """One run of one block."""
+
+    name: str
+    layout: Layout | None = None
+    kept: frozenset[int] = frozenset()
+    pins: list[tuple[str, str, int]] = field(default_factory=list)  # (call, reason, bytes)
+    programs: list[Program] = field(default_factory=list)
+    staged: bool = False
+    input_dropped: bool = False
+    offloaded_bytes: int = 0
+    untaped: str = ""  # why it has no tape
+    is_fallback: bool = False
+
+
+@dataclass(slots=True)
+class Journal:
+    budget: int = 0  # in force; 0 is the floor
+    peak: int = 0  # estimated
+    floor: int = 0  # estimated
+    head_bytes: int = 0
+    loss_chunks: int = 0
+    batch: tuple[int, ...] = ()
+    entries: list[Entry] = field(default_factory=list)

@@ -1,0 +1,144 @@
+"""One ledger per device: the bytes that steps hold, and what can be given up.
+
+It is shared by all forwards that wait for their backward, and by all models. It holds nothing
+itself: every line is released by a weak reference.
+"""
+
+import heapq
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+from weakref import ReferenceType, WeakSet, ref
+
+import torch
+from torch import Tensor
+
+from relight import _torch
+from relight.runtime import memory
+
+_STEPS_TO_FORGET_A_FAILURE = 100
+
+
+class Evictable(Protocol):
+    def price(self) -> float | None:
+        """Seconds that the next step down costs per byte. None if there is none."""
+
+    def step_down(self) -> None: ...
+
+
+class Ledger:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.step = 0
+        self.counted = 0
+        self.unseen = 0  # allocated during this forward, by what the ledger does not follow
+        self.peak = 0  # the most that this step was estimated to need
+        self.ceiling = math.inf  # lowered when an allocation fails
+        self.waiting: WeakSet[Any] = WeakSet()  # whatever has a backward to come
+        self.backward_seen = True
+        self._lines: dict[ReferenceType[Any], int] = {}
+        self._optional: list[tuple[float, int, ReferenceType[Evictable]]] = []
+        self._inputs: deque[Callable[[], bool]] = deque()
+        self._order = itertools.count()
+        self._baseline: int | None = None
+        self._failed_at = 0
+
+    @property
+    def used(self) -> int:
+        return self.counted + self.unseen
+
+    def enter_forward(self, first: bool) -> None:
+        """Starts a new step after a backward, or at a model's `first` module if nothing waits."""
+        allocated = memory.allocated(self.device)
+        if self.backward_seen or (first and not self.waiting):
+            self.backward_seen = False
+            self.step += 1
+            self.unseen = self.peak = 0
+            self._baseline = None if allocated is None else allocated - self.counted
+            self._optional = [entry for entry in self._optional if entry[2]() is not None]
+            heapq.heapify(self._optional)
+            if not self.waiting:
+                self._inputs.clear()
+            if self.step > self._failed_at + _STEPS_TO_FORGET_A_FAILURE:
+                self.ceiling = math.inf
+        elif allocated is not None and self._baseline is not None:
+            self.unseen = max(0, allocated - self._baseline - self.counted)
+
+    def count(self, owner: Any, nbytes: int) -> None:
+        """Count `nbytes`, once, for as long as `owner` lives."""
+        if ref(owner) not in self._lines:
+            self._lines[ref(owner, self._release)] = nbytes
+            self.counted += nbytes
+
+    def count_storage(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        self.count(storage, storage.nbytes())
+
+    def count_until_backward(self, tensor: Tensor, nbytes: int) -> None:
+        """Count what autograd holds out of our sight, until backward reaches `tensor`."""
+        if (node := tensor.grad_fn) is not None:
+            charge = _Charge(self)
+            self.count(charge, nbytes)
+            self.waiting.add(charge)
+            node.register_prehook(charge)
+
+    def forget(self, owner: Any) -> None:
+        self._release(ref(owner))
+
+    def _release(self, line: ReferenceType[Any]) -> None:
+        self.counted -= self._lines.pop(line, 0)
+
+    def offer(self, holder: Evictable) -> None:
+        if (price := holder.price()) is not None:
+            # Among equals the earliest block goes first: its replay comes when memory is free.
+            heapq.heappush(self._optional, (price, next(self._order), ref(holder)))
+
+    def offer_input(self, drop: Callable[[], bool]) -> None:
+        self._inputs.append(drop)
+
+    def evict(self, need: float, limit: float, dearest: float = math.inf) -> bool:
+        """Drop optional tensors, cheapest first, until `need` more bytes fit. Whether they do."""
+        while self.used + need > limit:
+            if not self._optional or self._optional[0][0] > dearest:
+                return False
+            holder = heapq.heappop(self._optional)[2]()
+            if holder is not None and holder.price() is not None:
+                holder.step_down()
+                self.offer(holder)
+        return True
+
+    def make_room(self, need: float, limit: float) -> None:
+        """For memory that will be taken whether it fits or not."""
+        if not self.evict(need, limit):
+            while self._inputs and self.used + need > limit:
+                self._inputs.popleft()()
+        self.peak = max(self.peak, int(self.used + need))
+
+    def relieve(self) -> bool:
+        """After a failed allocation: drop all that can go, and aim lower. Whether anything went."""
+        before, self._failed_at = self.counted, self.step
+        self.ceiling = 0.8 * min(self.ceiling, max(self.peak, self.used))
+        self.evict(0, -1)
+        while self._inputs:
+            self._inputs.popleft()()
+        return self.counted < before
+
+
+class _Charge:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+
+    def __call__(self, _: Any) -> None:
+        self.ledger.backward_seen = True
+        if not _torch.backward_keeps_graph():
+            self.ledger.forget(self)
+            self.ledger.waiting.discard(self)
+
+
+_ledgers: dict[torch.device, Ledger] = {}
+
+
+def ledger_of(device: torch.device) -> Ledger:
+    return _ledgers.get(device) or _ledgers.setdefault(device, Ledger(device))

@@ -1,0 +1,92 @@
+"""Leaf modules outside the blocks. They are never replayed, but the budget has to cover them."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from relight import _torch
+from relight.runtime.manager import Manager
+from relight.runtime.wrapping import Role, bytes_of, first_tensor
+from relight.tape import recorder
+from relight.tape.arguments import is_dense, tensors_in
+from relight.tape.tape import is_out_of_memory
+
+# A loss holds the logits and their log-softmax, and its backward makes two gradients, in float32.
+_LOSS_COPIES = 3
+_WORKING_COPIES = 4
+
+
+class _Thread(threading.local):
+    unwatched = False
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For a caller that has made room itself."""
+    before, _thread.unwatched = _thread.unwatched, True
+    try:
+        yield
+    finally:
+        _thread.unwatched = before
+
+
+class Part(Role):
+    def __init__(self, manager: Manager, name: str) -> None:
+        super().__init__(manager, name)
+        self.growth = 1.0  # bytes out per byte in, as last seen
+
+    def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        hidden = first_tensor((args, kwargs))
+        busy = _thread.unwatched or recorder.current.recorder or _torch.backward_id() >= 0
+        if busy or hidden is None or _torch.transforms_active() or not is_dense(hidden):
+            return forward(*args, **kwargs)
+        account = self.manager.account(hidden.device, self)
+        nbytes = bytes_of(hidden)
+        need, unseen = self._estimate(module, hidden, nbytes)
+        if _is_head(module):
+            account.journal.head_bytes = max(account.journal.head_bytes, need)
+            self.manager.head_ratio = need / max(nbytes, 1)
+        account.make_room(need)
+        try:
+            result = forward(*args, **kwargs)
+        except RuntimeError as error:
+            # Only a layer that is known to have no side effect can be run again.
+            if not (is_out_of_memory(error) and account.out_of_memory(error, False)):
+                raise
+            if type(module) is not nn.Linear:
+                raise
+            result = forward(*args, **kwargs)
+        with _torch.without_torch_function():
+            outputs = [each for each in tensors_in(result) if not isinstance(each, nn.Parameter)]
+            self.growth = sum(map(bytes_of, outputs)) / max(nbytes, 1)
+            for output in outputs:
+                storage = output.untyped_storage()
+                if output._base is None or output.grad_fn is not None:
+                    account.ledger.count(storage, min(storage.nbytes(), bytes_of(output)))
+            if unseen and outputs:
+                account.ledger.count_until_backward(outputs[0], unseen)
+        return result
+
+    def _estimate(self, module: nn.Module, hidden: Tensor, nbytes: int) -> tuple[int, int]:
+        """Its working memory, and what autograd will hold for it besides its result."""
+        if not hidden.is_floating_point():
+            return int(self.growth * nbytes), 0  # an embedding, whose backward comes last
+        weight = max((bytes_of(p) for p in module.parameters() if p.requires_grad), default=0)
+        if _is_head(module):
+            logits = hidden.numel() // max(hidden.shape[-1], 1) * module.out_features
+            return logits * (hidden.element_size() + 4 * _LOSS_COPIES) + weight, 4 * logits
+        # A module written by hand, such as a norm, saves intermediates that no leaf returns.
+        by_hand = not type(module).__module__.startswith("torch.")
+        unseen = 4 * hidden.numel() if by_hand and weight else 0
+        return int(_WORKING_COPIES * max(self.growth, 1) * nbytes) + unseen + weight, unseen
+
+
+def _is_head(module: nn.Module) -> bool:
+    """A widening linear layer outside the blocks is taken to feed a loss."""
+    return isinstance(module, nn.Linear) and module.out_features > module.in_features

@@ -1,0 +1,178 @@
+"""What a tape needs to know about each torch function."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from relight import _torch
+from relight.tape import rules
+
+
+class Kind(Enum):
+    PASS = "makes no value and writes none"
+    ALIAS = "gives a view that does not remember its base"
+    POINTWISE = "is priced in bytes, and no backend switch affects it"
+    PRODUCT = "is a matrix product"
+    ATTENTION = "is attention"
+    CONVOLUTION = "is a convolution"
+    OTHER = "is anything else that can be replayed"
+    PINNED = "is never replayed"
+    COLLECTIVE = "writes its arguments, perhaps later and from another thread"
+    BACKWARD = "runs autograd"
+
+    def __init__(self, _: str) -> None:
+        self.replayable = self.name in ("POINTWISE", "PRODUCT", "ATTENTION", "CONVOLUTION", "OTHER")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Op:
+    name: str
+    kind: Kind
+    reason: str = ""  # why its results are pinned
+    writes: tuple[tuple[int, str], ...] = ()  # place and name of arguments that it may write
+    pure: bool = False  # writes nothing but `writes`, even if it takes a mutable pointer
+    raw: bool = False  # takes mutable pointers to all that it reads
+    draws: bool = True  # may move a generator
+    saves_first: bool = False  # all that it saves is ready before its kernel runs
+    atomic: bool = False  # its sums have no fixed order on a GPU
+    leaves_gaps: bool = False  # may leave memory uninitialised
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_PASS = _names(
+    "__get__ __len__ __bool__ __int__ __float__ __index__ __hash__ __format__ __repr__ item tolist "
+    "size dim ndimension numel nelement stride storage_offset element_size get_device "
+    "is_contiguous is_floating_point is_complex untyped_storage const_data_ptr requires_grad_ "
+    "register_hook retain_grad view view_as transpose t permute expand expand_as unsqueeze squeeze "
+    "unflatten narrow select split chunk unbind movedim swapaxes _set_grad_enabled"
+)
+_POINTWISE = _names(
+    "add sub rsub mul div true_divide neg pow rsqrt sqrt exp log sin cos tanh sigmoid silu relu "
+    "softplus square abs reciprocal clamp where masked_fill mean sum softmax log_softmax cat stack "
+    "to type_as float half bfloat16 clone contiguous reshape flatten repeat __getitem__ "
+    "__add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __rdiv__ "
+    "__neg__ __pow__ __rpow__"
+)
+_PRODUCT = _names("linear matmul __matmul__ __rmatmul__ mm bmm addmm baddbmm")
+_GROUPED = _names("_grouped_mm grouped_mm")
+_DISCRETE = _names(
+    "topk argmax argmin sort argsort msort kthvalue multinomial nonzero argwhere unique "
+    "unique_consecutive searchsorted bucketize"
+)
+_ATOMIC = _names(
+    "index_add index_reduce scatter_add scatter_reduce index_put put bincount histc cumsum"
+)
+_GAPS = _GROUPED | _names(
+    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize resize_as"
+)
+_IN_PLACE = _names(
+    "__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__ "
+    "__iand__ __ior__ __ixor__ __ilshift__ __irshift__"
+)
+# These write state that neither their name nor their schema admits to.
+_HIDDEN_WRITES = {
+    "batch_norm": ((1, "running_mean"), (2, "running_var")),
+    "instance_norm": ((1, "running_mean"), (2, "running_var")),
+    "fused_moving_avg_obs_fake_quant": tuple((place, "") for place in range(3, 7)),
+}
+_FIRST = ((0, "input"),)
+_CORE_MODULES = ("torch._C", "torch._tensor", "torch.functional", "torch.nn.", "torch._lobpcg")
+COLLECTIVE = "a collective is never replayed"
+SHARDED_DRAWS = _names(
+    "dropout dropout_ dropout1d dropout2d dropout3d bernoulli bernoulli_ rand_like randn_like "
+    "randint_like normal normal_ uniform_"
+)
+
+known: dict[Any, Op] = {}
+
+
+def describe(func: Callable[..., Any]) -> Op:
+    name = getattr(func, "__name__", type(func).__name__)
+    module = getattr(func, "__module__", None) or ""
+    owner = getattr(func, "__objclass__", None)
+    if isinstance(func, _torch.OPERATOR_TYPES):
+        op = _describe_operator(func)
+    elif name in ("backward", "grad") and module in ("torch.autograd", "torch._tensor"):
+        op = Op(name, Kind.BACKWARD, "it comes from a backward inside the block")
+    elif module.startswith("torch.distributed"):
+        op = Op(name, Kind.COLLECTIVE, COLLECTIVE)
+    elif name == "detach" or func == _DATA:
+        op = Op(name, Kind.ALIAS)
+    elif module == "torch" or module.startswith(_CORE_MODULES) or owner or _is_method(func):
+        op = _describe_core(name)
+    else:
+        # Not remembered: it may be a closure that is made anew for every call.
+        return Op(name, Kind.PINNED, "it is not one of torch's own functions")
+    known[func] = op
+    return op
+
+
+_DATA: Any = vars(_torch.TensorBase)["data"].__get__
+
+
+def _is_method(func: Any) -> bool:
+    return getattr(Tensor, getattr(func, "__name__", ""), None) is func
+
+
+def _describe_operator(func: Any) -> Op:
+    qualified = _torch.operator_name(func)
+    namespace, name = qualified.split("::")
+    writes = _torch.written_by_schema(func)
+    if namespace == "c10d":
+        return Op(qualified, Kind.COLLECTIVE, COLLECTIVE)
+    if namespace in ("aten", "prims"):
+        return _describe_core(name, writes)
+    rule = rules.for_operator(qualified)
+    if rule is None:
+        reason = COLLECTIVE if "c10d" in namespace else "a custom operator with no rule"
+        return Op(qualified, Kind.PINNED, reason, writes)
+    return Op(qualified, Kind[rule.cost], writes=writes, pure=True, raw=True, leaves_gaps=True)
+
+
+def _describe_core(name: str, writes: tuple[tuple[int, str], ...] = ()) -> Op:
+    if name in _PASS:
+        return Op(name, Kind.PASS)
+    in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+    if in_place:
+        writes = writes or _FIRST
+    writes = writes or _HIDDEN_WRITES.get(name, ())
+    stem = name if name.endswith("__") else name.rstrip("_")
+    if stem in _DISCRETE:
+        return Op(name, Kind.PINNED, "a discrete choice must not flip", writes)
+    if name in ("numpy", "__array__", "data_ptr", "__dlpack__", "__set__", "set_"):
+        return Op(name, Kind.PINNED, "its memory was handed out")
+    if name == "record_stream":
+        return Op(name, Kind.PINNED, "another stream uses it", _FIRST)
+    if stem in _POINTWISE:
+        return Op(name, Kind.POINTWISE, writes=writes, pure=True, draws=False)
+    if stem in _PRODUCT:
+        return Op(name, Kind.PRODUCT, "", writes, pure=True, draws=False, saves_first=not in_place)
+    if stem in ("conv1d", "conv2d", "conv3d"):
+        return Op(name, Kind.CONVOLUTION, pure=True, draws=False, saves_first=True)
+    if stem == "scaled_dot_product_attention":
+        return Op(name, Kind.ATTENTION, pure=True)
+    kind = Kind.PRODUCT if stem in _GROUPED or stem == "einsum" else Kind.OTHER
+    return Op(name, kind, writes=writes, atomic=stem in _ATOMIC, leaves_gaps=stem in _GAPS)
+
+
+def declared_writes(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    """The tensors that a call says it writes. Arming finds the rest, but only afterwards."""
+    found = [args[place] if place < len(args) else kwargs.get(name) for place, name in op.writes]
+    if op.name in ("batch_norm", "instance_norm") and not kwargs.get("training", True):
+        found.clear()
+    found.append(kwargs.get("out"))
+    if kwargs.get("inplace"):
+        found.append(args[0])
+    if kwargs.get("max_norm") is not None:
+        found.append(args[1])
+    for item in found:
+        for each in item if isinstance(item, list | tuple) else (item,):
+            if isinstance(each, torch.Tensor):
+                yield each

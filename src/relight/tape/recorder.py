@@ -1,0 +1,232 @@
+"""Runs a block once, and routes each torch call and each Function that it makes to the writer."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import Parameter
+from torch.overrides import TorchFunctionMode
+
+from relight import _torch
+from relight.tape import audit, functions, ops
+from relight.tape.arguments import Positional, Splitter, is_dense, tensors_in
+from relight.tape.closing import close
+from relight.tape.ops import Kind, Op
+from relight.tape.storages import UNSEEN, is_weight
+from relight.tape.tape import Host, Saved, unpack
+from relight.tape.writer import NO_KEYWORDS, Arguments, Keywords, Writer
+
+_COMPILED = Op("a compiled region", Kind.PINNED, "compiled code is never replayed")
+_PASS = Kind.PASS
+
+
+class _Thread(threading.local):
+    recorder: "Recorder | None" = None
+
+
+current = _Thread()
+
+
+def record(host: Host, device: torch.device, function: Callable[[], Any]) -> Any:
+    """Call `function`, and hand its tape to `host`."""
+    _intercept()
+    recorder = current.recorder = Recorder(host, device)
+    _torch.insert_innermost_mode(recorder)
+    _torch.push_saved_hooks(recorder.pack, unpack)
+    result = None
+    try:
+        result = function()
+        return result
+    finally:
+        current.recorder = None
+        _torch.pop_saved_hooks()
+        _torch.remove_mode(recorder)
+        # Also after an exception: a hook may have let out a tensor that is trained on.
+        recorder.finish(result)
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Leave these calls off the tape. What they make is pinned if anything needs it."""
+    recorder = current.recorder
+    if recorder is None or not recorder.listening():
+        yield
+        return
+    _torch.remove_mode(recorder)
+    recorder.on_stack = False
+    try:
+        yield
+    finally:
+        recorder.on_stack = True
+        _torch.insert_innermost_mode(recorder)
+
+
+def pin(tensor: Tensor) -> None:
+    if (recorder := current.recorder) is not None:
+        with _torch.without_torch_function():
+            for inner in tensors_in(tensor):
+                recorder.writer.storages.lose(inner, ("relight.pin", "the code asked for it"))
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, host: Host, device: torch.device) -> None:
+        self.host = host
+        self.device = device
+        self.on_stack = True
+        self.hooks_lifted = False
+        self._start()
+
+    def _start(self) -> None:
+        self.writer = Writer(self.host, self.device)
+        self.writer.storages.tape.finish = self.cut
+
+    def listening(self) -> bool:
+        return self.on_stack and self.writer.pending is None
+
+    def finish(self, result: Any = None) -> None:
+        storages = self.writer.storages
+        del self.writer  # autograd may hold this object, as a pack hook, as long as the graph
+        storages.tape.finish = None
+        with _torch.without_torch_function():
+            close(storages, list(tensors_in(result)))
+            self.host.recorded(storages.tape)
+
+    def cut(self) -> None:
+        """End the tape here and go on with a new one: a backward inside the block needs it."""
+        self.finish()
+        self._start()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_compiling():
+            return func(*args, **(kwargs or {}))
+        op = ops.known.get(func) or ops.describe(func)
+        kind = op.kind
+        if kind is _PASS:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        if types and _torch.subclasses_enabled() and any(each is not Tensor for each in types):
+            return NotImplemented  # the subclass goes first, and the calls it makes come back here
+        writer, kwargs = self.writer, kwargs or NO_KEYWORDS
+        if writer.pending is not None:
+            return func(*args, **kwargs)
+        if kind.replayable:
+            return (writer.nested_call if op.raw else writer.call)(op, func, args, kwargs)
+        if kind is Kind.ALIAS:
+            if args and is_dense(args[0]) and is_weight(args[0]):
+                writer.storages.read(args[0])  # so that the alias is known for a weight
+            return func(*args, **kwargs)
+        if kind is Kind.BACKWARD:
+            self.cut()
+        return self.writer.pinned_call(op, func, args, kwargs, op.reason)
+
+    def pack(self, tensor: Tensor) -> Saved:
+        writer, saved = self.writer, Saved()
+        saved.tape, saved.cell, saved.parts = writer.storages.tape, None, None
+        saved.witness = tensor
+        if writer.pending is not None:
+            saved.version = tensor._version
+            writer.pending.append((saved, tensor))
+        else:
+            with _torch.without_torch_function():
+                saved.version = tensor._version
+                writer.storages.settle(saved, tensor)
+        return saved
+
+    def apply(self, function: type, args: Arguments, kwargs: Keywords) -> Any:
+        known = functions.record_of(function)
+        call = partial(functions.apply, function, known.rule)
+        if known.compiled:
+            with paused():
+                return self.writer.pinned_call(_COMPILED, call, args, kwargs, _COMPILED.reason)
+        if known.rule and not kwargs and _nobody_else_listens(args):
+            with paused(), _torch.without_subclasses():
+                if usage := known.usage(args):
+                    return self._apply_whole(known, usage, call, args)
+        return self._apply_through(function, known, call, args, kwargs)
+
+    def _apply_through(
+        self, function: type, known: functions.Record, call: Any, args: Arguments, kwargs: Keywords
+    ) -> Any:
+        storages = self.writer.storages
+        unseen, context = storages.unseen, storages.context
+        storages.context = known.name
+        try:
+            result = call(*args, **kwargs)
+            with _torch.without_torch_function():
+                for tensor in tensors_in((args, result)):
+                    storages.check(tensor)
+                inputs = {tensor.untyped_storage() for tensor in tensors_in(args)}
+                for tensor in tensors_in(result):
+                    if not (storages.knows(tensor) or tensor.untyped_storage() in inputs):
+                        storages.lose(tensor, (known.name, UNSEEN))
+                        storages.unseen += 1
+        finally:
+            storages.context = context
+        if storages.unseen > unseen:
+            known.ran_raw_kernel(function)
+        return result
+
+    def _apply_whole(
+        self, known: functions.Record, usage: functions.Usage, call: Any, args: Arguments
+    ) -> Any:
+        if not usage.audit_is_due():
+            return self.writer.nested_call(usage.op, call, args, NO_KEYWORDS, opaque=True)
+        splitter = Splitter(any_object=True)
+        positional = Positional(call, splitter.split(args), {})
+        tensors = splitter.tensors
+        self.host.make_room(2 * sum(tensor.nbytes for tensor in tensors))
+        trial = audit.run_trial(positional, tensors)
+        written = {id(tensors[place]) for place in trial.writes}
+        usage.learn({place for place, x in enumerate(args) if _holds(x, written)}, trial.has_gaps())
+        result = self.writer.nested_call(usage.op, call, args, NO_KEYWORDS, opaque=True)
+        if not trial.agrees_with(result):
+            known.failed_audit()
+            self.writer.storages.distrust_last(usage.op, (known.name, "it failed the audit"))
+        return result
+
+
+def _holds(argument: Any, ids: set[int]) -> bool:
+    return any(id(tensor) in ids for tensor in tensors_in(argument))
+
+
+def _nobody_else_listens(args: Arguments) -> bool:
+    """Replay runs a Function under no mode, on plain dense tensors, so forward must too."""
+    if _torch.foreign_function_modes(Recorder) or _torch.dispatch_modes():
+        return False
+    with _torch.without_torch_function():
+        tensors = [each for each in args if isinstance(each, Tensor)]
+        return all(is_dense(t) and (type(t) is Tensor or isinstance(t, Parameter)) for t in tensors)
+
+
+def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
+    recorder = current.recorder
+    if recorder is None or not recorder.listening() or is_compiling():
+        return _torch.apply_function(function, *args, **kwargs)
+    return recorder.apply(function, args, kwargs)
+
+
+def _lift_hooks() -> None:
+    recorder, hooks = current.recorder, _torch.top_saved_hooks()
+    if recorder is not None and hooks is not None and hooks[1] is unpack:
+        _torch.pop_saved_hooks()
+        recorder.hooks_lifted = True
+
+
+def _restore_hooks() -> None:
+    if (recorder := current.recorder) is not None and recorder.hooks_lifted:
+        recorder.hooks_lifted = False
+        _torch.push_saved_hooks(recorder.pack, unpack)
+
+
+@cache
+def _intercept() -> None:
+    """Done at the first recording, not at import. Both do nothing outside a recording."""
+    _torch.intercept_functions(_apply)
+    _torch.intercept_hook_bans(_lift_hooks, _restore_hooks)
+
+
+_torch.hide_from_dynamo(record, _apply, Recorder.__torch_function__, Recorder.pack)

@@ -1,0 +1,251 @@
+"""While a block runs: which value each storage holds."""
+
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
+
+from relight._torch import is_copy_on_write, lazy_clone
+from relight.tape import rules, values
+from relight.tape.arguments import Splitter, Unrepeatable, hollow, is_dense
+from relight.tape.layout import Geometry, Wiring
+from relight.tape.ops import Op
+from relight.tape.tape import Cell, Saved, Tape, live
+from relight.tape.values import Guard, StorageRef, Weight, disarm, geometry_of
+
+# MADE: by a replayable call, and armed. GUARDED: pinned as it was. UNKNOWN: pinned when next read.
+MADE, GUARDED, UNKNOWN, WEIGHT = range(4)
+
+OUTSIDE = ("input", "it comes from outside the block")
+UNSEEN = "it was written, or its memory was handed out, where torch cannot see"
+
+_NOTHING = torch.empty(0, device="cpu")
+
+
+class Slot:
+    __slots__ = ("cause", "cell", "geometry", "state", "value")
+
+    def __init__(self, state: int, value: int, geometry: Any, cause: Any = None) -> None:
+        self.state = state
+        self.value = value
+        self.geometry: Geometry = geometry
+        self.cause: tuple[str, str] = cause
+        self.cell: Cell | None = None
+
+
+class Storages:
+    """Numbers the values of one tape. It holds storages weakly: the block frees them as ever."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self.slots: dict[StorageRef, Slot] = {}
+        self.sizes: list[int] = []
+        self.geometries: list[Geometry] = []
+        self.wiring: list[Wiring] = []
+        self.saves: list[tuple[int, Slot]] = []
+        self.overwritten: set[int] = set()
+        self.unseen = 0  # how often a raw pointer was taken
+        self.context = "a raw kernel"  # who is to blame for that
+        self.keeps, self.allowance = tape.host.keeps, tape.host.allowance
+
+    def _number(self, nbytes: int, geometry: Geometry) -> int:
+        self.sizes.append(nbytes)
+        self.geometries.append(geometry)
+        return len(self.sizes) - 1
+
+    def made(
+        self, tensor: Tensor, storage: UntypedStorage, slot: Slot | None = None
+    ) -> Slot | None:
+        """A replayable call has made a new storage, or written the one in `slot`."""
+        try:
+            lazy_clone(tensor)  # `arm`, inlined
+        except RuntimeError:
+            self.lose(tensor, ("a call", "torch does not own its result's memory"))
+            return None
+        geometry = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+        value = self._number(storage.nbytes(), geometry)
+        if slot is None:
+            slot = self.slots[ref(storage)] = Slot(MADE, value, geometry)
+        else:
+            self._retire(slot)
+            slot.state, slot.value, slot.geometry = MADE, value, geometry
+            if slot.cell is not None:
+                slot.cell.tensor = None
+        if self.keeps and value in self.keeps:
+            self._keep(value, tensor)
+        return slot
+
+    def _keep(self, value: int, tensor: Tensor) -> None:
+        if self.sizes[value] <= self.allowance:
+            self.allowance -= self.sizes[value]
+            self.tape.kept[value] = tensor.detach()
+
+    def _retire(self, slot: Slot) -> None:
+        if slot.state == MADE:
+            self.overwritten.add(slot.value)
+            if self.tape.kept.pop(slot.value, None) is not None:
+                self.allowance += self.sizes[slot.value]
+
+    def lose(self, tensor: Tensor, cause: tuple[str, str]) -> Slot:
+        """No replayable call explains what `tensor`'s storage holds now."""
+        key = ref(tensor.untyped_storage())
+        slot = self.slots.get(key)
+        if slot is None:
+            slot = self.slots[key] = Slot(UNKNOWN, -1, None, cause)
+        elif slot.state != WEIGHT:
+            self._retire(slot)
+            slot.state, slot.value, slot.cause = UNKNOWN, -1, cause
+            if slot.cell is not None:
+                slot.cell.tensor, slot.cell.geometry = tensor.detach(), geometry_of(tensor)
+        return slot
+
+    def knows(self, tensor: Tensor) -> bool:
+        try:
+            return ref(tensor.untyped_storage()) in self.slots
+        except RuntimeError:
+            return False
+
+    def check(self, tensor: Tensor, cause: tuple[str, str] | None = None) -> Slot | None:
+        """`tensor`'s slot, after looking whether it is still armed."""
+        slot = self.slots.get(ref(tensor.untyped_storage()))
+        if slot is not None and slot.state <= GUARDED and not is_copy_on_write(tensor):
+            self.lose(tensor, cause or (self.context, UNSEEN))
+            self.unseen += 1
+        return slot
+
+    def read(self, tensor: Tensor, owner: Tensor | None = None) -> Slot:
+        """The slot that a call reads. The recorder handles the common case, MADE, itself."""
+        slot, storage = self.check(tensor), tensor.untyped_storage()
+        if slot is not None and slot.state <= GUARDED:
+            return slot
+        parameter = parameter_of(tensor) if owner is None else owner
+        if slot is not None and slot.state == WEIGHT:
+            weight = self.tape.weights[slot.value]
+            if parameter is None:
+                parameter = weight.parameter
+            if (
+                parameter is weight.parameter
+                and not weight.changed()
+                and weight.version is not None
+            ):
+                return slot
+        if parameter is not None:
+            return self._read_weight(tensor, storage, parameter)
+        if slot is None:
+            slot = self.slots[ref(storage)] = Slot(UNKNOWN, -1, None, OUTSIDE)
+        guard = values.guard(tensor, storage)
+        value = self._number(guard.nbytes, guard.geometry)
+        self.tape.guards[value], self.tape.pins[value] = guard, slot.cause
+        if guard.is_copy:
+            # Writes to it go unnoticed, so the slot stays unknown and each read looks again.
+            return Slot(UNKNOWN, value, geometry_of(tensor))
+        slot.state, slot.value, slot.geometry = GUARDED, value, guard.geometry
+        return slot
+
+    def _read_weight(self, tensor: Tensor, storage: UntypedStorage, parameter: Tensor) -> Slot:
+        sharded = rules.gatherer(parameter) is not None
+        geometry = geometry_of(tensor)
+        value = self._number(tensor.nbytes, relative(geometry, parameter) if sharded else geometry)
+        self.tape.weights[value] = Weight(parameter, tensor, sharded)
+        slot = self.slots[ref(storage)] = Slot(WEIGHT, value, geometry)
+        return slot
+
+    def about_to_write(self, tensor: Tensor) -> Slot | None:
+        """Prepare for a declared write. Gives the slot, if a tape can replay such a write."""
+        storage = tensor.untyped_storage()
+        slot = self.slots.get(ref(storage))
+        if slot is None or slot.state != MADE:
+            for tape in list(live):
+                for weight in tape.weights.values():
+                    if weight.tensor is not None and weight.tensor.untyped_storage() is storage:
+                        weight.preserve()
+        disarm(storage)
+        return slot if slot and slot.state <= GUARDED and slot.geometry[3] is tensor.dtype else None
+
+    def settle(self, saved: Saved, tensor: Tensor) -> None:
+        """Make `saved` let go of `tensor`, wherever it can be found again."""
+        if is_dense(tensor):
+            self._save(saved, tensor)
+            return
+        splitter = Splitter()
+        try:
+            saved.template = splitter.split(tensor)
+        except Unrepeatable:
+            saved.witness = tensor.detach()
+            saved.cell, saved.geometry = Cell(saved.witness), None
+            return
+        saved.witness = hollow(tensor)
+        saved.parts = [Saved() for _ in splitter.tensors]
+        for place, (part, inner) in enumerate(zip(saved.parts, splitter.tensors, strict=True)):
+            part.tape, part.parts, part.version = saved.tape, None, inner._version
+            self._save(part, inner, splitter.owners.get(place))
+
+    def _save(self, saved: Saved, tensor: Tensor, owner: Tensor | None = None) -> None:
+        """Point `saved` at whatever its storage holds when the block ends, as autograd would."""
+        key = ref(tensor.untyped_storage())
+        slot = self.slots.get(key)
+        saved.geometry = geometry = geometry_of(tensor)
+        if slot is None or slot.state != MADE or not is_copy_on_write(tensor):
+            self.check(tensor)
+            if owner is not None or (slot and slot.state == WEIGHT) or is_weight(tensor):
+                self._save_weight(saved, tensor, owner)
+                return
+            if slot is None:
+                slot = self.slots[key] = Slot(UNKNOWN, -1, None, OUTSIDE)
+        if slot.cell is None:
+            slot.cell = Cell() if slot.state == MADE else Cell(tensor.detach(), geometry)
+        if self.keeps is None and slot.state == MADE and slot.value not in self.tape.kept:
+            self._keep(slot.value, values.view(tensor.detach(), slot.geometry))
+        saved.cell, saved.witness = slot.cell, _witness(tensor)
+        self.saves.append((len(self.wiring), slot))
+
+    def _save_weight(self, saved: Saved, tensor: Tensor, owner: Tensor | None) -> None:
+        parameter = parameter_of(tensor) if owner is None else owner
+        if parameter is None or rules.gatherer(parameter):
+            value = self.read(tensor, owner).value
+            weight = self.tape.weights[value]
+            if weight.sharded and saved.geometry:
+                saved.cell, saved.geometry = Cell(), relative(saved.geometry, weight.parameter)
+                saved.cell.value, saved.witness = value, _witness(tensor)
+                return
+        saved.witness = tensor if tensor is parameter else tensor.detach()
+        saved.cell, saved.geometry = Cell(saved.witness), None
+
+    def distrust_last(self, op: Op, cause: tuple[str, str]) -> None:
+        """Pin what the last call made, if that was `op`."""
+        if self.wiring and self.wiring[-1][0] is op:
+            made = {make[2] for make in self.wiring[-1][2]}
+            for key, slot in list(self.slots.items()):
+                if slot.value in made and (storage := key()) is not None:
+                    self.lose(values.view_storage(storage, slot.geometry), cause)
+
+    def guard_of(self, slot: Slot) -> Guard | None:
+        return self.tape.guards[slot.value] if slot.state == GUARDED else None
+
+
+def _witness(tensor: Tensor) -> Tensor:
+    """A tensor that shares `tensor`'s version counter, and none of its memory."""
+    witness = tensor.detach()
+    witness.data = _NOTHING
+    return witness
+
+
+def parameter_of(tensor: Tensor) -> Tensor | None:
+    """The parameter that `tensor` is, or is a view of."""
+    if type(tensor) is Tensor:
+        base = tensor._base
+        return base if type(base) is not Tensor and isinstance(base, Parameter) else None
+    return tensor if isinstance(tensor, Parameter) else None
+
+
+def is_weight(tensor: Tensor) -> bool:
+    return parameter_of(tensor) is not None
+
+
+def relative(geometry: Geometry, parameter: Tensor) -> Geometry:
+    """`geometry` within a private copy of `parameter`, which may now lie in a larger buffer."""
+    size, stride, offset, dtype = geometry
+    start = parameter.storage_offset() * parameter.element_size() // dtype.itemsize
+    return size, stride, offset - start, dtype

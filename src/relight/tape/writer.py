@@ -1,0 +1,302 @@
+"""Makes one call and writes it on the tape. This is the hot path."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from relight import _torch
+from relight._torch import dispatch_modes, is_copy_on_write, transforms_active
+from relight.tape import ambient, ops
+from relight.tape.arguments import (
+    CONSTANT_TYPES,
+    CollectiveWatch,
+    Positional,
+    Splitter,
+    Unrepeatable,
+    inner_tensors,
+    is_dense,
+    tensors_in,
+)
+from relight.tape.layout import RESULT, SAVED, WRITTEN, Make, Read
+from relight.tape.ops import Kind, Op
+from relight.tape.storages import GUARDED, MADE, WEIGHT, Slot, Storages, is_weight, relative
+from relight.tape.tape import Host, Saved, Tape, is_out_of_memory
+from relight.tape.values import arm, disarm
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+NO_KEYWORDS: Keywords = {}
+_POINTWISE, _PRODUCT = Kind.POINTWISE, Kind.PRODUCT
+_NOT_DENSE = "it takes a tensor that is not dense"
+
+
+class Writer:
+    def __init__(self, host: Host, device: torch.device) -> None:
+        self.storages = Storages(Tape(host, device))
+        self.stream = _torch.cuda_stream_id() if device.type == "cuda" else None
+        self.generators = ambient.default_generators()
+        self.settings: ambient.Settings = ()
+        # While a call runs: what it has saved so far. Its results are not known yet.
+        self.pending: list[tuple[Saved, Tensor]] | None = None
+
+    def call(self, op: Op, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """Record a call that may be replayable."""
+        template, places = list(args), []
+        for place, argument in enumerate(args):
+            kind = type(argument)
+            if kind is Tensor or kind is Parameter:
+                template[place] = None
+                places.append(place)
+            elif kind not in CONSTANT_TYPES:
+                return self.nested_call(op, func, args, kwargs)
+        if not places or (kwargs and not CONSTANT_TYPES.issuperset(map(type, kwargs.values()))):
+            return self.nested_call(op, func, args, kwargs)
+        try:
+            self._check_surroundings(op)
+            reads, slots = self._read(args, places)
+            targets = self._prepare_writes(op, args, kwargs) if op.writes or kwargs else ()
+        except Unrepeatable as why:
+            return self.pinned_call(op, func, args, kwargs, str(why))
+        result, draws, pending = self._run(op, func, args, kwargs, self.generators, not targets)
+        makes = self._effects(op, args, reads, slots, targets, result, pending)
+        self._append(op, (func, template, kwargs), reads, makes, draws, pending)
+        return result
+
+    def nested_call(
+        self, op: Op, func: Any, args: Arguments, kwargs: Keywords, opaque: bool = False
+    ) -> Any:
+        """The same for tensors in lists, keywords or wrappers, and for a Function with a rule."""
+        splitter = Splitter(any_object=opaque)
+        tensors = splitter.tensors
+        try:
+            self._check_surroundings(op)
+            positional = Positional(func, splitter.split(args), splitter.split(kwargs))
+            if splitter.has_wrappers and op.name in ops.SHARDED_DRAWS:
+                raise Unrepeatable("a wrapper subclass may keep a generator of its own")
+            reads, slots = self._read(tensors, range(len(tensors)), splitter.owners)
+            targets = self._prepare_writes(op, args, kwargs)
+        except Unrepeatable as why:
+            return self.pinned_call(op, func, args, kwargs, str(why))
+        # A raw kernel takes mutable pointers even to read, which would copy what is guarded.
+        lifted = [
+            (guard, tensor)
+            for tensor, slot in zip(tensors, slots, strict=True)
+            if op.raw and slot not in targets and (guard := self.storages.guard_of(slot))
+        ]
+        generators = [*self.generators, *splitter.generators]
+        try:
+            for guard, _ in lifted:
+                guard.tensor = None
+            with CollectiveWatch() if splitter.has_wrappers else nullcontext() as watch:
+                result, draws, pending = self._run(op, func, args, kwargs, generators, not targets)
+        finally:
+            for guard, tensor in lifted:
+                guard.retake(tensor)
+        if watch and watch.seen:
+            self._pin_effects((op.name, ops.COLLECTIVE), tensors, result, pending)
+            return result
+        if not tensors and isinstance(result, Tensor) and not result.is_cpu:
+            positional.kwargs["device"] = result.device  # the default one may be another later
+        makes = self._effects(op, tensors, reads, slots, targets, result, pending)
+        call = positional, [None] * len(tensors), NO_KEYWORDS
+        self._append(op, call, reads, makes, draws, pending)
+        return result
+
+    def pinned_call(self, op: Op, func: Any, args: Arguments, kwargs: Keywords, why: str) -> Any:
+        """Make a call that is never replayed. What it makes is pinned if anything needs it."""
+        targets = list(tensors_in(list(ops.declared_writes(op, args, kwargs))))
+        tensors = list(tensors_in((args, kwargs)))
+        for tensor in targets:
+            self.storages.about_to_write(tensor)
+        if op.kind is Kind.COLLECTIVE:
+            for tensor in tensors:
+                disarm(tensor.untyped_storage())
+        retry = op.kind not in (Kind.COLLECTIVE, Kind.BACKWARD) and not targets
+        result, _, pending = self._run(op, func, args, kwargs, self.generators, retry)
+        self._pin_effects((op.name, why), tensors, result, pending)
+        return result
+
+    def _check_surroundings(self, op: Op) -> None:
+        if dispatch_modes() or transforms_active() or torch.is_inference_mode_enabled():
+            raise Unrepeatable("it ran under a torch mode or transform")
+        if self.stream is not None:
+            if self.stream != _torch.cuda_stream_id():
+                raise Unrepeatable("it ran on another stream")
+            if op.atomic and not torch.are_deterministic_algorithms_enabled():
+                raise Unrepeatable("atomic sums are not repeatable")
+
+    def _read(
+        self, args: Sequence[Any], places: Sequence[int], owners: dict[int, Tensor] | None = None
+    ) -> tuple[list[Read], list[Slot]]:
+        storages = self.storages
+        reads: list[Read] = []
+        slots: list[Slot] = []
+        first_place: dict[int, int] = {}
+        for place in places:
+            tensor = args[place]
+            try:
+                slot = storages.slots.get(ref(tensor.untyped_storage()))
+                shape: Any = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+            except RuntimeError:
+                raise Unrepeatable(_NOT_DENSE) from None
+            if tensor.is_conj() or tensor.is_neg() or (slot is None and tensor.is_quantized):
+                raise Unrepeatable(_NOT_DENSE)
+            if slot is None or slot.state != MADE or not is_copy_on_write(tensor):
+                slot = storages.read(tensor, owners.get(place) if owners else None)
+            value = slot.value
+            # Attention branches on `query is key`, so replay keeps both sameness and difference.
+            first = first_place.setdefault(value, place)
+            if first == place and shape == slot.geometry:
+                shape = None
+            elif first != place and (twin := _twin(args, reads, tensor)) is not None:
+                shape = twin
+            elif slot.state == WEIGHT and (weight := storages.tape.weights[value]).sharded:
+                shape = relative(shape, weight.parameter)
+            reads.append((place, value, shape, tensor.requires_grad))
+            slots.append(slot)
+        return reads, slots
+
+    def _prepare_writes(self, op: Op, args: Arguments, kwargs: Keywords) -> list[Slot]:
+        tensors = tensors_in(list(ops.declared_writes(op, args, kwargs)))
+        slots = [self.storages.about_to_write(tensor) for tensor in tensors]
+        if None in slots:
+            raise Unrepeatable("it writes a weight, or memory that torch does not own")
+        return [slot for slot in slots if slot]
+
+    def _run(
+        self,
+        op: Op,
+        func: Any,
+        args: Arguments,
+        kwargs: Keywords,
+        generators: Sequence[torch.Generator],
+        retry: bool,
+    ) -> tuple[Any, ambient.Draws, list[tuple[Saved, Tensor]]]:
+        """Make the call: its result, the generator states that it drew from, and what it saved."""
+        before: ambient.Draws = ()
+        while True:
+            pending = self.pending = []
+            try:
+                if not op.draws:
+                    return func(*args, **kwargs), (), pending
+                with ambient.LOCK if op.kind.replayable else nullcontext():
+                    before = ambient.states_of(generators)
+                    return func(*args, **kwargs), ambient.moved(before), pending
+            except BaseException as error:
+                for saved, tensor in pending:
+                    self.storages.settle(saved, tensor)
+                if not (is_out_of_memory(error) and self._free_memory(error) and retry):
+                    raise
+                ambient.restore(before)
+            finally:
+                self.pending = None
+
+    def _free_memory(self, error: BaseException) -> bool:
+        tape = self.storages.tape
+        freed = bool(tape.kept)
+        tape.kept.clear()
+        self.storages.keeps = frozenset()
+        return tape.host.out_of_memory(error, freed)
+
+    def _effects(
+        self,
+        op: Op,
+        args: Sequence[Any],
+        reads: list[Read],
+        slots: list[Slot],
+        targets: Collection[Slot],
+        result: Any,
+        pending: list[tuple[Saved, Tensor]],
+    ) -> list[Make]:
+        """The values that a call has made: its results, what it saved, and what it wrote."""
+        storages = self.storages
+        makes: list[Make] = []
+        if type(result) is Tensor:
+            self._note(RESULT, 0, result, makes)
+        else:
+            for place, tensor in enumerate(tensors_in(result)):
+                self._note(RESULT, place, tensor, makes)
+        if pending and not all([storages.knows(tensor) for _, tensor in pending]):  # noqa: C419
+            dense = [inner for _, tensor in pending for inner in inner_tensors(tensor)]
+            for place, tensor in enumerate(dense):
+                if not is_weight(tensor):
+                    self._note(SAVED, place, tensor, makes)
+        for (place, _, _, _), slot in zip(reads, slots):  # noqa: B905
+            if slot.state <= GUARDED and not is_copy_on_write(tensor := args[place]):
+                if op.pure and slot not in targets:
+                    guard = storages.guard_of(slot)
+                    guard.retake(tensor) if guard else arm(tensor)
+                elif storages.made(tensor, tensor.untyped_storage(), slot):
+                    makes.append((WRITTEN, place, slot.value, slot.geometry, tensor.requires_grad))
+        if fingerprints := storages.tape.fingerprints:
+            # What a kernel saves for itself is left out: it often has padding.
+            sources = {RESULT: list(tensors_in(result)), WRITTEN: args}
+            for origin, place, value, _, _ in makes:
+                if origin != SAVED:
+                    values = [read[1] for read in reads]
+                    fingerprints.note(value, sources[origin][place], values, op.leaves_gaps)
+        return makes
+
+    def _note(self, origin: int, place: int, tensor: Tensor, makes: list[Make]) -> None:
+        try:
+            storage = tensor.untyped_storage()
+        except RuntimeError:
+            return
+        if ref(storage) in self.storages.slots:
+            return
+        if is_dense(tensor) and (slot := self.storages.made(tensor, storage)):
+            makes.append((origin, place, slot.value, slot.geometry, tensor.requires_grad))
+
+    def _append(
+        self,
+        op: Op,
+        call: tuple[Callable[..., Any], list[Any], Keywords],
+        reads: list[Read],
+        makes: list[Make],
+        draws: ambient.Draws,
+        pending: list[tuple[Saved, Tensor]],
+    ) -> None:
+        storages = self.storages
+        if makes:
+            if op.kind is _POINTWISE:
+                settings = ambient.core_settings()
+            elif op.kind is _PRODUCT:
+                settings = ambient.product_settings()
+            else:
+                settings = ambient.all_settings()
+            if settings != self.settings:
+                self.settings = settings
+            storages.wiring.append((op, tuple(reads), tuple(makes)))
+            storages.tape.calls.append((*call, self.settings, draws, len(pending)))
+            if storages.tape.fingerprints:
+                storages.tape.places.append(storages.tape.host.locate())
+        for saved, tensor in pending:
+            storages.settle(saved, tensor)
+
+    def _pin_effects(
+        self,
+        cause: tuple[str, str],
+        tensors: Sequence[Tensor],
+        result: Any,
+        pending: list[tuple[Saved, Tensor]],
+    ) -> None:
+        storages = self.storages
+        inputs = {tensor.untyped_storage() for tensor in tensors}
+        for tensor in tensors:
+            storages.check(tensor, cause)
+        for tensor in tensors_in([result, [tensor for _, tensor in pending]]):
+            if not (tensor.untyped_storage() in inputs or storages.knows(tensor)):
+                storages.lose(tensor, cause)
+        for saved, tensor in pending:
+            storages.settle(saved, tensor)
+
+
+def _twin(args: Sequence[Any], reads: list[Read], tensor: Tensor) -> int | None:
+    # Identity only steers functions of a few arguments, and a long list must stay linear.
+    return next((read[0] for read in reads[:16] if args[read[0]] is tensor), None)
