@@ -3,9 +3,11 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device, _python_dispatch, _pytree
@@ -41,7 +43,7 @@ after_backward = _torch.autograd.Variable._execution_engine.queue_callback
 
 OPERATOR_TYPES = (_torch._ops.OpOverload, _torch._ops.OpOverloadPacket)
 TensorBase = _C.TensorBase
-is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass
+is_wrapper_subclass: Callable[[Any], bool] = _python_dispatch.is_traceable_wrapper_subclass
 DispatchMode = _python_dispatch.TorchDispatchMode
 tree_leaves = _pytree.tree_leaves
 tree_map_only: Any = _pytree.tree_map_only
@@ -174,7 +176,7 @@ def _pop_modes() -> list[TorchFunctionMode]:
 
 
 def hide_from_dynamo(*functions: Any) -> None:
-    """Keep dynamo from compiling these frames. `compiler.disable` imports it and wraps each call."""
+    """Keep dynamo off these frames. `compiler.disable` would import it, and wrap each call."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     for function in functions:
@@ -225,6 +227,53 @@ def bare_modules(root: torch.nn.Module, weights: dict[int, Tensor]) -> Iterator[
     finally:
         for module, state in originals:
             vars(module).update(state)
+
+
+@contextmanager
+def watch_stock_checkpoints(bypass: bool) -> Iterator[list[None]]:
+    """Gives a list with an item for each call of torch's checkpoint, and can make them plain calls.
+
+    Callers bind `checkpoint` itself at import, so the two names that it looks up are replaced.
+    """
+    calls: list[None] = []
+    stock: Any = torch.utils.checkpoint
+    reentrant, other = stock.CheckpointFunction, stock._checkpoint_without_reentrant_generator
+
+    def apply(function: Any, preserve: bool, *args: Any) -> Any:
+        calls.append(None)
+        return function(*args) if bypass else reentrant.apply(function, preserve, *args)
+
+    def generator(*args: Any, **kwargs: Any) -> Any:
+        calls.append(None)
+        return (step for step in [None]) if bypass else other(*args, **kwargs)
+
+    stock.CheckpointFunction = SimpleNamespace(apply=apply)
+    stock._checkpoint_without_reentrant_generator = generator
+    try:
+        yield calls
+    finally:
+        stock.CheckpointFunction, stock._checkpoint_without_reentrant_generator = reentrant, other
+
+
+def profiler_running() -> bool:
+    return bool(_C._autograd._profiler_enabled())
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def accumulation_hooks(parameter: Tensor) -> dict[int, Any]:
+    """The hooks that run once its gradient is in, such as an optimizer fused into backward."""
+    return parameter._post_accumulate_grad_hooks or {}
+
+
+def flash_attention_on_meta(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
+    """Saves what a fused kernel saves. The public function takes the quadratic path on meta."""
+    result: Tensor = _torch._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, 0.0, causal
+    )[0]
+    return result
 
 
 def shard_kind(module: torch.nn.Module) -> str:

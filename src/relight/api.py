@@ -10,7 +10,13 @@ from torch import Tensor, nn
 
 from relight import _torch
 from relight.errors import warn
-from relight.integrations import transformers
+from relight.integrations import (  # noqa: F401  (importing registers their rules)
+    bitsandbytes,
+    deepspeed,
+    flash_attention,
+    liger,
+    transformers,
+)
 from relight.runtime import discovery, wrapping
 from relight.runtime.block import Block, compiled_checkpoint, obstacle
 from relight.runtime.manager import Manager, Settings
@@ -25,6 +31,9 @@ Blocks = nn.Module | type[nn.Module] | Iterable[nn.Module | type[nn.Module]]
 
 # How transformers and diffusers, and how timm, switch on their own checkpointing.
 STOCK_FLAGS = ("gradient_checkpointing", "grad_checkpointing")
+_SWITCHED_OFF = "_relight_switched_off"
+
+latest_manager: Manager | None = None  # for `relight run --report`; it holds no module
 
 
 def enable(
@@ -57,7 +66,8 @@ def enable(
     found = discovery.find_blocks(model, blocks)
     _warn_of_idle_options(model, settings)
 
-    manager = wrapping.manager_of(model) or Manager(settings)
+    global latest_manager
+    manager = latest_manager = wrapping.manager_of(model) or Manager(settings)
     manager.configure(settings)
     manager.block_count = len(found)
     roles: dict[nn.Module, tuple[type[wrapping.Role], str]] = {}
@@ -81,11 +91,12 @@ def enable(
     return model
 
 
-_SWITCHED_OFF = "_relight_switched_off"
+def has_head(model: nn.Module) -> bool:
+    return any(transformers.head_of(module) is not None for module in model.modules())
 
 
 def _warn_of_idle_options(model: nn.Module, settings: Settings) -> None:
-    if settings.chunk_loss and all(transformers.head_of(m) is None for m in model.modules()):
+    if settings.chunk_loss and not has_head(model):
         warn(
             "chunk_loss=True does nothing here: it needs a transformers model with a language "
             f"modelling head, and {type(model).__name__} has none."
@@ -158,7 +169,7 @@ def checkpoint(
 
 
 def _taped(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    if not torch.is_grad_enabled() or recorder.current.recorder is not None:
+    if not torch.is_grad_enabled() or recorder.current.recorder or recorder.current.off:
         return function(*args, **kwargs)
     if why := obstacle():
         warn(f"a checkpointed function runs plainly and saves no memory: {why}.")

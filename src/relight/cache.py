@@ -1,6 +1,5 @@
 """A bounded cache."""
 
-from collections.abc import Hashable
 from threading import Lock
 from typing import Generic, TypeVar
 
@@ -12,15 +11,15 @@ class Cache(Generic[T]):
 
     def __init__(self, capacity: int) -> None:
         self._room = capacity
-        self._items: dict[Hashable, T] = {}
-        self._weights: dict[Hashable, int] = {}
+        self._items: dict[object, T] = {}
+        self._weights: dict[object, int] = {}
         self._lock = Lock()
         self.get = self._items.get
 
     def __len__(self) -> int:
         return len(self._items)
 
-    def put(self, key: Hashable, item: T, weight: int = 1) -> T:
+    def put(self, key: object, item: T, weight: int = 1) -> T:
         with self._lock:
             self._room += self._weights.pop(key, 0) - weight
             while self._room < 0 and self._weights:

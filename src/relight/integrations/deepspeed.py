@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from relight.integrations.scalers import SkipWatch
 from relight.loss import lazy
 from relight.runtime import engines
 from relight.tape import recorder, rules
@@ -48,6 +49,20 @@ def _prepare() -> None:
 
     for name in ("pre_sub_module_forward_function", "post_sub_module_forward_function"):
         setattr(DeepSpeedZeRoOffload, name, _off_the_tape(getattr(DeepSpeedZeRoOffload, name)))
+
+
+def patch(_: Any, takeover: Any) -> None:
+    """DeepSpeed has a loss scaler of its own."""
+    from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
+
+    update, watch = DynamicLossScaler.update_scale, SkipWatch(takeover)
+
+    @wraps(update)
+    def update_scale(self: Any, overflow: bool) -> None:
+        watch.step(bool(overflow))
+        update(self, overflow)
+
+    DynamicLossScaler.update_scale = update_scale
 
 
 rules.gatherers[_MARKER] = _gather

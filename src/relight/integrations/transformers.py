@@ -112,7 +112,7 @@ def take_over_switches() -> None:
     No layer's own flag is ever set, so nothing is checkpointed twice, and PEFT has no reason to
     refuse prefix tuning or aLoRA.
     """
-    from transformers import PreTrainedModel
+    from transformers.modeling_utils import PreTrainedModel
 
     for family in ("gradient", "activation"):  # renamed in 5.23
         if not hasattr(PreTrainedModel, f"{family}_checkpointing_enable"):
@@ -154,3 +154,9 @@ def _asking(original: Any) -> property:
         return bool(original.fget(model)) if manager is None else not manager.paused
 
     return property(is_checkpointing, doc=original.__doc__)
+
+
+def patch(_: Any, takeover: Any) -> None:
+    global on_request
+    on_request = takeover.take
+    take_over_switches()

@@ -17,8 +17,6 @@ from torch import Tensor, nn
 from relight import _torch
 from relight.loss.head import HeadCall
 
-_FLOAT_COPIES = 3  # a chunk's log-softmax, and the gradients on both sides of it
-
 
 @dataclass
 class Job:
@@ -31,6 +29,7 @@ class Job:
     ignore_index: int
     label_smoothing: float
     mean: bool
+    works_in_place: bool  # the logits end up in float32, and autograd has not saved them
     count: int = 1
 
     def run(
@@ -51,6 +50,7 @@ class Job:
         if direct is not None:
             buffer = gradients[1 + list(weights).index(direct)] = torch.zeros_like(weights[direct])
         divisor = (self.target != self.ignore_index).sum() if self.mean else 1
+        factor = (1 if scale is None else scale) / torch.as_tensor(divisor).clamp(min=1)
         losses = []
         chunks = zip(self.rows.chunk(self.count), self.target.chunk(self.count), strict=True)
         with self.head.bound(weights) as head:
@@ -63,13 +63,19 @@ class Job:
                     logits.register_hook(partial(_add_product, buffer, rows.detach()))
                 for step in self.steps:
                     logits = step(logits)
-                loss = self._loss(logits, target)
+                if self.works_in_place and not graph:
+                    root, (loss, seed) = (
+                        logits,
+                        self._loss_in_place(logits.detach(), target, factor),
+                    )
+                else:
+                    root = self._loss(logits, target)
+                    loss, seed = root.detach(), factor.to(root.dtype)
                 del logits
-                losses.append(loss.detach())
+                losses.append(loss)
                 if scale is not None:
-                    factor = (scale / torch.as_tensor(divisor).clamp(min=1)).to(loss.dtype)
-                    self._add(gradients, indices, loss, factor, [rows, *weights.values()], graph)
-                del loss
+                    self._add(gradients, indices, root, seed, [rows, *weights.values()], graph)
+                del root, seed
         if gradients[0] is not None:
             gradients[0] = gradients[0].view(hidden.shape)
         total = torch.stack(losses).sum(dtype=torch.promote_types(losses[0].dtype, torch.float32))
@@ -84,18 +90,30 @@ class Job:
             reduction="sum",
         )
 
+    def _loss_in_place(
+        self, logits: Tensor, target: Tensor, factor: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The loss, and its gradient where the logits were. Autograd would make two more copies."""
+        counts = (target != self.ignore_index)[:, None]
+        target = target[:, None].where(counts, 0)
+        picked = logits.sub_(logits.amax(-1, keepdim=True)).gather(-1, target)
+        total = logits.exp_().sum(-1, keepdim=True)
+        share = (counts * factor).to(logits.dtype)
+        logits.mul_(share / total).scatter_add_(-1, target, -share)
+        return (total.log() - picked).where(counts, 0).sum(), logits
+
     @staticmethod
     def _add(
         totals: list[Any],
         indices: Tensor,
-        loss: Tensor,
-        factor: Tensor,
+        root: Tensor,
+        seed: Tensor,
         inputs: list[Tensor],
         graph: bool,
     ) -> None:
         places = [place for place, each in enumerate(inputs) if each.requires_grad]
         found = torch.autograd.grad(
-            loss, [inputs[place] for place in places], factor, create_graph=graph, allow_unused=True
+            root, [inputs[place] for place in places], seed, create_graph=graph, allow_unused=True
         )
         for place, gradient in zip(places, found, strict=True):
             if place == 0 and totals[0] is not None:
@@ -147,16 +165,22 @@ class _ChunkedLoss(torch.autograd.Function):
         return None, None, *[None if each is None else each.mul_(scale) for each in gradients]
 
 
+def row_bytes(width: int, dtype: torch.dtype, in_place: bool) -> int:
+    """The peak per row of a chunk, for a head that gives `dtype`."""
+    cast = 0 if dtype is torch.float32 else dtype.itemsize
+    # Otherwise: what a soft cap saves, the log-softmax, and the gradients on both sides of it.
+    return width * (cast + max(4, dtype.itemsize) * (1 if in_place else 4))
+
+
 def chunked_cross_entropy(job: Job) -> Tensor:
     head, weights = job.head, job.head.weights()
     parameters = [weights.get(id(each), each) for each in head.module.parameters()]
     gradients = sum(each.nbytes for each in (head.hidden, *weights.values()) if each.requires_grad)
     gathered = sum(each.nbytes for each in weights.values()) if head.sharded else 0
-    extra = len(job.steps) > 1 or job.dtype is not torch.float32 or job.label_smoothing > 0
     job.count = head.room.chunks(
         rows=len(job.rows),
-        row_bytes=4 * job.width * (_FLOAT_COPIES + extra),
-        fixed_bytes=gradients + gathered + 2 * head.hidden.nbytes,
+        row_bytes=row_bytes(job.width, job.dtype, job.works_in_place),
+        fixed_bytes=gradients + gathered,
         weight_bytes=sum(each.nbytes for each in parameters),
     )
     loss: Tensor = _ChunkedLoss.apply(job, list(weights), head.hidden, *weights.values())

@@ -72,7 +72,7 @@ class HeadCall:
             return self.forward(rows)
 
     def _drop(self, dropout: Any, indices: Any, rows: Tensor) -> Tensor:
-        """One draw for all rows, as without chunks, so an adapter on the head sees the same mask."""
+        """One draw for all rows, as without chunks, so that an adapter sees the same mask."""
         if dropout not in self._masks:
             ones = rows.new_ones((*self.hidden.shape[:-1], rows.shape[-1]))
             self._masks[dropout] = nn.functional.dropout(ones, dropout.p).flatten(0, -2)

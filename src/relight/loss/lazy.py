@@ -24,6 +24,7 @@ _POINTWISE = {
     *(f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("", "r")),
     *("tanh", "sigmoid", "clamp", "float", "double", "half", "bfloat16", "to", "type"),
 }
+_SAVE_NOTHING = {"float", "to", "mul", "__mul__", "__rmul__", "div", "__truediv__"}
 _ON_ROWS = {"view", "reshape", "flatten", "__getitem__", "contiguous", "clone", "detach"}
 _ABOUT_SHAPE = {
     *("size", "dim", "numel", "__len__", "is_floating_point", "is_complex", "element_size"),
@@ -61,6 +62,7 @@ class _Recipe:
         self.sample = sample  # no rows, but its width, dtype and device
         self.real: Tensor | None = None
         self.pointwise: list[Callable[[Tensor], Tensor]] = parent.pointwise if parent else []
+        self.only_scaled: bool = parent.only_scaled if parent else True  # or cast, so far
         self.first_dtype: torch.dtype = parent.first_dtype if parent else sample.dtype
         self.family: list[ReferenceType[_Recipe]] = parent.family if parent else []
         self.family.append(ref(self))
@@ -101,7 +103,9 @@ class LazyLogits(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """Reached only from C++, or with subclasses switched off. Autograd has seen the call."""
         if func is torch.ops.aten.detach.default:
             return _shell(args[0].recipe)
@@ -217,6 +221,7 @@ def _note(lazy: LazyLogits, name: str, func: Any, rest: Any, kwargs: Any) -> Ten
         noted.step = lambda logits: logits  # the shell below is what leaves the graph
     if name in _POINTWISE and sample is not recipe.sample:
         noted.pointwise = [*recipe.pointwise, step]
+        noted.only_scaled &= name in _SAVE_NOTHING
     return _lazy(noted) if torch.is_grad_enabled() and name != "detach" else _shell(noted)
 
 
@@ -267,5 +272,8 @@ def _cross_entropy(call: inspect.BoundArguments) -> Tensor | None:
             given["ignore_index"],
             given["label_smoothing"],
             mean=given["reduction"] == "mean",
+            works_in_place=recipe.only_scaled
+            and recipe.sample.dtype is torch.float32
+            and not given["label_smoothing"],
         )
     )

@@ -19,7 +19,7 @@ def fewest_inputs(blocks: int) -> int:
 def droppable(blocks: int) -> frozenset[int]:
     """Places in a chain of `blocks` whose input may go. More would not lower the peak."""
     length = fewest_inputs(blocks)
-    enough, places, start = blocks - length, [], 0
+    enough, places, start = blocks - length, list[int](), 0
     while start < blocks:
         places += range(start + 1, start + length)
         start, length = start + length, length - 1

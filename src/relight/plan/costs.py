@@ -32,6 +32,7 @@ def speeds_of(device_type: str) -> Speeds:
 
 class Cost(NamedTuple):
     flops: float
+    backward_flops: float
     seconds: float
     early_seconds: float  # if it stops as soon as it has saved its inputs
 
@@ -50,6 +51,7 @@ def price(layout: Layout, wiring: Wiring) -> Cost:
     passes = 3 if op.kind is Kind.OTHER else 1
     return Cost(
         flops,
+        flops * (2.5 if op.kind is Kind.ATTENTION else min(2, sum(read[3] for read in reads))),
         speeds.seconds(flops, passes * (read + made), dtype),
         speeds.seconds(0, 3 * copies, dtype),
     )
@@ -64,6 +66,6 @@ def _flops(kind: Kind, name: str, inputs: list[torch.Size], result: torch.Size) 
     if kind is Kind.CONVOLUTION:
         return 2.0 * prod(result) * prod(inputs[1][1:])
     if kind is Kind.ATTENTION and len(inputs[1]) >= 3:
-        keys = inputs[1][-2] if name == "scaled_dot_product_attention" else inputs[1][-3]
-        return 3.0 * prod(inputs[0]) * keys  # between causal and full attention
+        keys = inputs[1][-2] if "scaled_dot_product" in name else inputs[1][-3]
+        return 2.0 * prod(inputs[0]) * keys  # causal; full attention takes twice as many
     return 0.0

@@ -58,8 +58,8 @@ class Profile:
         return sum(cost.seconds for cost in self.costs)
 
     @cached_property
-    def forward_flops(self) -> float:
-        return sum(cost.flops for cost in self.costs)
+    def plain_flops(self) -> float:
+        return sum(cost.flops + cost.backward_flops for cost in self.costs)
 
     def flops_of(self, program: Program) -> float:
         return sum(self.costs[i.call].flops for i in program.instructions if not i.stops_early)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
+from weakref import ref
 
 import torch
 import torch.utils.checkpoint
@@ -22,12 +23,13 @@ from relight.tape import audit, recorder
 from relight.tape.graph import Program
 from relight.tape.layout import Layout
 from relight.tape.storages import OUTSIDE
-from relight.tape.tape import Host, Tape
+from relight.tape.tape import Cause, Host, Tape
 from relight.tape.values import Guard
 
 _UNKNOWN_BLOCK = 32  # working memory per byte of input, for a block that has never run
 _PLAIN_SHARE = 0.5  # a plain block cannot be evicted, so the rest stays for further forwards
 _MOST_EXTRA_AUDITS = 8
+_LEAST_PINS_TO_WARN = 2**12
 
 
 def obstacle() -> str:
@@ -61,6 +63,7 @@ class Block(Role):
         super().__init__(manager, name)
         self.layout: Layout | None = None  # of its last run
         self.input_bytes = 0
+        self.entry = Entry(name)  # of its last recorded run
         self.runs = 0
         self.extra_audits = 0
         self.inner_units: list[nn.Module] = []
@@ -87,6 +90,7 @@ class Block(Role):
             return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
 
         nbytes = 0 if hidden is None or hidden.is_nested else bytes_of(hidden)
+        entry.input_bytes = nbytes
         signature = _signature(module, args, kwargs)
         if nbytes and hidden is not None:
             account.journal.batch = account.journal.batch or tuple(hidden.shape)
@@ -116,7 +120,9 @@ class Block(Role):
     def _run_plainly(self, account: Account, entry: Entry, layout: Layout, result: Any) -> Any:
         profile = profile_of(layout)
         entry.layout, entry.untaped = layout, "everything fits, so it runs plainly"
-        account.make_room(profile.backward_peak(), least=0)
+        entry.chained = self.entry.chained
+        entry.pinned_bytes = self.entry.pinned_bytes * entry.input_bytes // (self.input_bytes or 1)
+        account.make_room(profile.backward_peak())
         if (output := first_tensor(result)) is not None:
             account.ledger.count_until_backward(output, profile.plain_bytes)
         return result
@@ -164,9 +170,9 @@ class Visit(Host):
         is_last = account.blocks_run % block.manager.block_count == 0
         self.chains = not (engines.is_sharded(module) or is_last or self.offloads)
         self.audits = block.audit_is_due() and device_type != "meta"
+        self.module = ref(module)
         self.names: dict[int, str] = {}
-        if self.audits or device_type == "meta":
-            self.names = {id(each): name for name, each in module.named_modules()}
+        if self.audits:
             block.inner_units = engines.inner_units(module)
 
     def prepare(self, expected: Layout | None) -> None:
@@ -192,9 +198,11 @@ class Visit(Host):
             self.keeps = profile.rungs[rung].keeps
             self.allowance = int(account.limit - ledger.used)
             self.rung = None if rung == len(profile.rungs) - 1 else rung
-        account.make_room(scale * profile.forward_peak(rung), scale * profile.forward_peak(0))
+        account.make_room(scale * profile.forward_peak(rung))
 
     def locate(self) -> str:
+        if not self.names and (module := self.module()) is not None:
+            self.names = {id(each): name for name, each in module.named_modules()}
         found = (self.names.get(id(module)) for module in _torch.running_modules())
         return next((name for name in found if name is not None), "")
 
@@ -203,9 +211,9 @@ class Visit(Host):
         if self.entry.layout is not None:  # the block ran a backward, which cut its tape
             self.entry = Entry(block.name)
             account.journal.entries.append(self.entry)
-        if self.audits:
+        if tape.places:
             journal.places[layout.graph] = tape.places
-        block.layout, block.input_bytes = layout, self.input_bytes
+        block.layout, block.input_bytes, block.entry = layout, self.input_bytes, self.entry
         for key in (layout.graph, self.keys[0]):
             if block.manager.layouts.get((key, self.keys[1])) is not layout:
                 block.manager.layouts.put((key, self.keys[1]), layout)
@@ -223,11 +231,11 @@ class Visit(Host):
         return to_come > 0 and account.ledger.used + need > account.limit
 
     def _warn_of_pins(self) -> None:
-        causes: Counter[tuple[str, str]] = Counter()
-        for call, reason, nbytes in self.entry.pins:
-            causes[call, reason] += nbytes * ((call, reason) != OUTSIDE)
-        if causes.total() > 2 * self.input_bytes > 0:
-            (call, reason), _ = causes.most_common(1)[0]
+        causes: Counter[Cause] = Counter()
+        for cause, nbytes in self.entry.pins:
+            causes[cause] += nbytes * (cause is not OUTSIDE)
+        if causes.total() > max(2 * self.input_bytes, _LEAST_PINS_TO_WARN):
+            (_, call, reason), _ = causes.most_common(1)[0]
             self.block.manager.warn_once(
                 "pins",
                 f"{self.name} pins {format_size(causes.total())}, more than twice its input, "

@@ -5,12 +5,22 @@ from contextlib import AbstractContextManager
 from torch import Tensor
 
 from relight.plan.costs import speeds_of
-from relight.plan.profile import profile_of
+from relight.plan.profile import Profile, profile_of
 from relight.runtime import part
 from relight.runtime.manager import Manager
 
 _CALLS_PER_CHUNK = 40
 _MOST_CHUNKS = 256
+_LAST_RESORT = 2
+
+
+def least_chunk_bytes(rows: int, row_bytes: int, last_block: Profile | None) -> int:
+    """The last block's backward takes memory anyway, so chunks far smaller gain nothing."""
+    enough = last_block.least_forward_peak // 2 if last_block else 0
+    count = 1
+    while (nbytes := -(-rows // count) * row_bytes) > enough and count < min(rows, _MOST_CHUNKS):
+        count *= 2
+    return nbytes
 
 
 class LossRoom:
@@ -25,21 +35,26 @@ class LossRoom:
         account, ledger = self.account, self.account.ledger
         speeds = speeds_of(ledger.device.type)
         chunk_seconds = 2 * weight_bytes / speeds.bandwidth + _CALLS_PER_CHUNK * speeds.per_call
-        # The last block's backward will take this much anyway, so smaller chunks gain nothing.
-        layouts = [entry.layout for entry in account.journal.entries[-1:] if entry.layout]
-        free = sum(profile_of(layout).least_forward_peak for layout in layouts) // 2
+        last = next((entry for entry in account.journal.entries[-1:] if entry.layout), None)
+        profile = profile_of(last.layout) if last and last.layout else None
+        least = least_chunk_bytes(rows, row_bytes, profile)
+        # Past that point, smaller chunks are still preferred to dropping a block's input.
+        rebuild = 0.0
+        if last and profile and account.limit:
+            rebuild = _LAST_RESORT * profile.forward_seconds / max(last.input_bytes, 1)
         count = 1
         while True:
             nbytes = -(-rows // count) * row_bytes
-            if nbytes <= free or count >= min(rows, _MOST_CHUNKS):
-                break
             worth = count * chunk_seconds / (nbytes / 2)  # what doubling costs per byte freed
+            if count >= min(rows, _MOST_CHUNKS) or (nbytes <= least and worth > rebuild):
+                break
             if ledger.evict(fixed_bytes + nbytes, account.limit, dearest=worth):
                 break
             count *= 2
-        account.make_room(fixed_bytes + nbytes, least=fixed_bytes + min(nbytes, free))
+        account.make_room(fixed_bytes + nbytes)
         account.journal.loss_chunks = count
         account.journal.head_bytes = max(account.journal.head_bytes, fixed_bytes + nbytes)
+        account.journal.least_head_bytes = fixed_bytes + min(least, nbytes)
         return count
 
     def hold(self, tensor: Tensor) -> None:

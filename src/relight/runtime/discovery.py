@@ -13,13 +13,17 @@ _STAGE_SHARE = 0.6
 _FIX = "Name them with blocks=, as modules or module classes: blocks=[MyBlock]."
 
 
+class NoBlocksError(ValueError):
+    pass
+
+
 def find_blocks(model: nn.Module, blocks: Any = None) -> dict[str, nn.Module]:
     """The blocks by name, none inside another."""
     if blocks is not None:
         return _named_by_user(model, blocks)
     found = list(_repeated(model)) or list(_repeated_layers(model))
     if not found:
-        raise ValueError(f"relight found no repeated blocks in {type(model).__name__}. {_FIX}")
+        raise NoBlocksError(f"relight found no repeated blocks in {type(model).__name__}. {_FIX}")
     # A stage may have just one block, of a class that repeats elsewhere.
     classes = tuple({type(block) for block in found if _is_composite(block)} - set(_CONTAINERS))
     return dict(_outermost(model, set(found), classes))

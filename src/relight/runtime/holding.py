@@ -25,6 +25,7 @@ class Holding:
         self.depth = 0  # its place in a chain of tapes that can rebuild each other's inputs
         self.freight: Freight | None = None
         self.in_backward = False
+        self._met_input = False
         if optional := tape.optional():
             top = len(self.profile.rungs) - 1
             self.rung = top if rung is None else min(rung, top)
@@ -52,20 +53,24 @@ class Holding:
                 continue
             ledger.count(storage, storage.nbytes())
             if cause is not None:
-                account.pinned += storage.nbytes()
-                self.entry.pins.append((*cause, storage.nbytes()))
+                self.entry.pinned_bytes += storage.nbytes()
+                self.entry.pins.append((cause, storage.nbytes()))
 
     def _note_pin(self, tape: Tape, value: int, guard: Guard, is_new: bool) -> None:
-        self.entry.pins.append((*tape.pins[value], guard.nbytes))
+        self.entry.pins.append((tape.pins[value], guard.nbytes))
         if guard.source and isinstance(earlier := guard.source[0].account, Holding):
             self.depth = max(self.depth, earlier.depth + 1)
+            self.entry.chained = True
             if self.account.manager.may_drop_input(earlier.depth + 1):
                 self.account.ledger.offer_input(partial(_drop_input, self.tape, value))
-                return
-        if is_new and tape.pins[value] is OUTSIDE:
-            self.account.inputs.append(guard.nbytes)
+        if (
+            tape.pins[value] is OUTSIDE
+            and guard.nbytes == self.entry.input_bytes
+            and not self._met_input
+        ):
+            self._met_input = True
         elif is_new:
-            self.account.pinned += guard.nbytes
+            self.entry.pinned_bytes += guard.nbytes
 
     def price(self) -> float | None:
         if self.rung <= self.lowest or self.in_backward:
@@ -107,7 +112,7 @@ class Holding:
                 whole, limit, dearest=self._staging_seconds(kept) / (whole - staged)
             )
         need = profile.backward_peak(kept, self.entry.staged) - held
-        account.make_room(need, least=0)
+        account.make_room(need)
         return profile.stages if self.entry.staged else ()
 
     def _staging_seconds(self, kept: frozenset[int]) -> float:

@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 from relight.tape.graph import Graph, Program
 from relight.tape.layout import Layout
+from relight.tape.tape import Cause
 
 # For each call of a graph, the module within its block that made it.
 places: WeakKeyDictionary[Graph, list[str]] = WeakKeyDictionary()
@@ -16,8 +17,11 @@ class Entry:
 
     name: str
     layout: Layout | None = None
+    input_bytes: int = 0
+    pinned_bytes: int = 0  # besides its input, and what an earlier block pinned too
+    chained: bool = False  # the block before it can rebuild its input
     kept: frozenset[int] = frozenset()
-    pins: list[tuple[str, str, int]] = field(default_factory=list)  # (call, reason, bytes)
+    pins: list[tuple[Cause, int]] = field(default_factory=list)  # with their bytes
     programs: list[Program] = field(default_factory=list)
     staged: bool = False
     input_dropped: bool = False
@@ -30,8 +34,9 @@ class Entry:
 class Journal:
     budget: int = 0  # in force; 0 is the floor
     peak: int = 0  # estimated
-    floor: int = 0  # estimated
+    floor: int = 0  # known only if the step ran at it
     head_bytes: int = 0
+    least_head_bytes: int = 0
     loss_chunks: int = 0
     batch: tuple[int, ...] = ()
     entries: list[Entry] = field(default_factory=list)

@@ -1,6 +1,6 @@
 """The settings and the running state of one enabled model."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
@@ -38,8 +38,6 @@ class Account:
         self.budget = budget
         self.journal = manager.journal
         self.blocks_run = 0
-        self.pinned = 0  # what would be held at the floor, besides block inputs
-        self.inputs: list[int] = []  # the inputs that stay at the floor
         self.last_shipped: Any = None
         self._reviewing = False
 
@@ -47,15 +45,9 @@ class Account:
     def limit(self) -> float:
         return _MARGIN * min(self.budget, self.ledger.ceiling)
 
-    def make_room(self, need: float, least: float | None = None) -> None:
-        """`least` is what the same work would need at the floor."""
+    def make_room(self, need: float) -> None:
         self.ledger.make_room(need, self.limit)
         self.journal.peak = max(self.journal.peak, self.ledger.peak)
-        self.note_floor(need if least is None else least)
-
-    def note_floor(self, need: float) -> None:
-        floor = (self.pinned + sum(self.inputs) + need) / _MARGIN
-        self.journal.floor = max(self.journal.floor, int(floor))
 
     def backward_begins(self) -> None:
         self.ledger.backward_seen = True
@@ -66,8 +58,8 @@ class Account:
     def _review(self) -> None:
         journal, budget = self.journal, self.manager.settings.budget
         if journal.peak > self.limit:
-            # Everything that could go has gone, so this is the floor, whatever was estimated.
-            journal.floor = max(journal.floor, int(journal.peak / _MARGIN) + 1)
+            # Everything that could go has gone, so this is the floor.
+            journal.floor = int(journal.peak / _MARGIN) + 1
         if isinstance(budget, int) and journal.peak > budget:
             self.manager.warn_once(
                 "floor",
@@ -102,7 +94,7 @@ class Account:
 
     def _advice(self) -> str:
         journal, settings = self.journal, self.manager.settings
-        if not settings.chunk_loss and 2 * journal.head_bytes > journal.floor:
+        if not settings.chunk_loss and 2 * journal.head_bytes > journal.peak:
             return f"The logits take {format_size(journal.head_bytes)} of it: try chunk_loss=True."
         offload = self.ledger.device.type == "cuda" and not settings.offload
         return f"Try a smaller or shorter batch{', or offload=True' if offload else ''}."
@@ -122,6 +114,7 @@ class Manager:
         self.head_ratio = 0.0  # memory that the head needs, per byte of its input
         self.warned: set[str] = set()
         self.trainee: Trainee | None = None
+        self.on_step: Callable[[], None] | None = None
         self._first: object = None
         self._accounts: dict[torch.device, Account] = {}
         self._resident: WeakSet[torch.UntypedStorage] | None = None
@@ -168,6 +161,8 @@ class Manager:
                 self._resident = None  # the model may have moved
             account = self._accounts[device] = Account(self, ledger, self._budget(ledger))
             self.journal.budget = account.budget
+            if self.on_step:
+                self.on_step()
         return account
 
     def _budget(self, ledger: Ledger) -> int:

@@ -50,7 +50,8 @@ class Part(Role):
         nbytes = bytes_of(hidden)
         need, unseen = self._estimate(module, hidden, nbytes)
         if _is_head(module):
-            account.journal.head_bytes = max(account.journal.head_bytes, need)
+            journal = account.journal
+            journal.least_head_bytes = journal.head_bytes = max(journal.head_bytes, need)
             self.manager.head_ratio = need / max(nbytes, 1)
         account.make_room(need)
         try:
@@ -73,7 +74,7 @@ class Part(Role):
                 account.ledger.count_until_backward(outputs[0], unseen)
         return result
 
-    def _estimate(self, module: nn.Module, hidden: Tensor, nbytes: int) -> tuple[int, int]:
+    def _estimate(self, module: Any, hidden: Tensor, nbytes: int) -> tuple[int, int]:
         """Its working memory, and what autograd will hold for it besides its result."""
         if not hidden.is_floating_point():
             return int(self.growth * nbytes), 0  # an embedding, whose backward comes last

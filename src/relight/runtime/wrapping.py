@@ -87,7 +87,8 @@ def wrap(module: nn.Module, role: Role) -> None:
 
 def unwrap(module: nn.Module) -> None:
     state = vars(module)
-    if (forward := state.get(_ATTRIBUTE)) is None:
+    forward: Any = state.get(_ATTRIBUTE)
+    if forward is None:
         return
     forward.role = None
     # If another library has wrapped ours since, ours stays in its chain and does nothing.

@@ -6,6 +6,7 @@ Most calls are like that already, and never come here.
 import enum
 import numbers
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -153,7 +154,8 @@ class _Alias(torch.autograd.Function):
         return tensor.detach()
 
 
-class Positional(NamedTuple):
+@dataclass(slots=True)
+class Positional:
     """`func`, taking just its dense tensors."""
 
     func: Callable[..., Any]

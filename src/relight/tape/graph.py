@@ -52,7 +52,7 @@ class Graph:
     def slice(self, wanted: Iterable[int], kept: Set[int]) -> Program:
         """Walks the calls backwards once, so that the first read seen is a value's last use."""
         missing = {value for value in wanted if value not in kept}
-        seen, inputs, instructions = set(missing), set(), []
+        seen, inputs, instructions = set(missing), set[int](), []
         for call in range(len(self.nodes) - 1, -1, -1):
             node = self.nodes[call]
             if missing.isdisjoint(node.makes):

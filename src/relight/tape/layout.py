@@ -8,7 +8,7 @@ from relight.cache import Cache
 from relight.tape.graph import Graph, Node
 from relight.tape.ops import Op
 
-Geometry = tuple[torch.Size, tuple[int, ...], int, torch.dtype]  # size, stride, offset, dtype
+Geometry = tuple[torch.Size, tuple[int, ...], Any, torch.dtype]  # size, stride, offset, dtype
 
 # (argument's place, value, view, requires_grad). The view is None for the tensor as it was made,
 # a geometry, or the place of an earlier argument that was the very same object.

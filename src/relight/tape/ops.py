@@ -156,7 +156,7 @@ def _describe_core(name: str, writes: tuple[tuple[int, str], ...] = ()) -> Op:
         return Op(name, Kind.PRODUCT, "", writes, pure=True, draws=False, saves_first=not in_place)
     if stem in ("conv1d", "conv2d", "conv3d"):
         return Op(name, Kind.CONVOLUTION, pure=True, draws=False, saves_first=True)
-    if stem == "scaled_dot_product_attention":
+    if "scaled_dot_product" in stem:
         return Op(name, Kind.ATTENTION, pure=True)
     kind = Kind.PRODUCT if stem in _GROUPED or stem == "einsum" else Kind.OTHER
     return Op(name, kind, writes=writes, atomic=stem in _ATOMIC, leaves_gaps=stem in _GAPS)

@@ -27,6 +27,7 @@ _PASS = Kind.PASS
 
 class _Thread(threading.local):
     recorder: "Recorder | None" = None
+    off = False  # during the plain run of `relight.check`
 
 
 current = _Thread()

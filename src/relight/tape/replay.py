@@ -41,7 +41,7 @@ def run(
     The graph that this builds holds no tensors, and is thrown away.
     """
     saved: list[Tensor] = []
-    wiring, settings_in_force = layout.wiring, None
+    wiring, settings_in_force, result = layout.wiring, None, None
     _torch.push_saved_hooks(saved.append, never_unpacked)
     try:
         with ambient.LOCK, ambient.Switchboard() as switchboard:
@@ -55,7 +55,7 @@ def run(
                 for value in frees:
                     del values[value]
                 if stops_early:
-                    result = _call_until_saved(func, args, kwargs, saved, saves)
+                    _call_until_saved(func, args, kwargs, saved, saves)
                 elif draws:
                     with ambient.rewound(draws):
                         result = func(*args, **kwargs)

@@ -12,13 +12,13 @@ from relight.tape import rules, values
 from relight.tape.arguments import Splitter, Unrepeatable, hollow, is_dense
 from relight.tape.layout import Geometry, Wiring
 from relight.tape.ops import Op
-from relight.tape.tape import Cell, Saved, Tape, live
+from relight.tape.tape import Cause, Cell, Saved, Tape, live
 from relight.tape.values import Guard, StorageRef, Weight, disarm, geometry_of
 
 # MADE: by a replayable call, and armed. GUARDED: pinned as it was. UNKNOWN: pinned when next read.
 MADE, GUARDED, UNKNOWN, WEIGHT = range(4)
 
-OUTSIDE = ("input", "it comes from outside the block")
+OUTSIDE = Cause("", "input", "it comes from outside the block")
 UNSEEN = "it was written, or its memory was handed out, where torch cannot see"
 
 _NOTHING = torch.empty(0, device="cpu")
@@ -31,7 +31,7 @@ class Slot:
         self.state = state
         self.value = value
         self.geometry: Geometry = geometry
-        self.cause: tuple[str, str] = cause
+        self.cause: Cause = cause
         self.cell: Cell | None = None
 
 
@@ -88,10 +88,11 @@ class Storages:
             if self.tape.kept.pop(slot.value, None) is not None:
                 self.allowance += self.sizes[slot.value]
 
-    def lose(self, tensor: Tensor, cause: tuple[str, str]) -> Slot:
+    def lose(self, tensor: Tensor, why: tuple[str, str]) -> Slot:
         """No replayable call explains what `tensor`'s storage holds now."""
         key = ref(tensor.untyped_storage())
         slot = self.slots.get(key)
+        cause = Cause(self.tape.host.locate(), *why)
         if slot is None:
             slot = self.slots[key] = Slot(UNKNOWN, -1, None, cause)
         elif slot.state != WEIGHT:

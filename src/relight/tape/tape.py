@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 from weakref import ReferenceType, WeakSet, ref
 
 import torch
@@ -32,7 +33,7 @@ class Host:
     allowance = 0  # at most this many bytes of them
 
     def locate(self) -> str:
-        """In an audit: where in the block the present call is made."""
+        """The module within the block that makes the present call."""
         return ""
 
     def recorded(self, tape: "Tape") -> None:
@@ -60,6 +61,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
+class Cause(NamedTuple):
+    """Why a value is pinned."""
+
+    module: str
+    call: str
+    reason: str
+
+
 class Cell:
     """Where the saved tensors of one storage find it. It dies with the last of them."""
 
@@ -83,9 +92,9 @@ class Tape:
         self.guards: dict[int, Guard] = {}  # pinned values, and kept ones that others can reach
         self.kept: dict[int, Tensor] = {}
         self.cells: dict[int, ReferenceType[Cell]] = {}
-        self.pins: dict[int, tuple[str, str]] = {}  # value: (the call or place, the reason)
+        self.pins: dict[int, Cause] = {}
         # Other storages that outlive the block, with the cause where autograd holds them pinned.
-        self.strays: list[tuple[StorageRef, tuple[str, str] | None]] = []
+        self.strays: list[tuple[StorageRef, Cause | None]] = []
         self.places: list[str] = []  # in an audit: the module that made each call
         self.account: Any = None  # the host's
         self.feeds: list[ReferenceType[Guard]] = []  # later blocks' guards on its outputs
@@ -122,17 +131,15 @@ class Tape:
     def begin(self, backward: int) -> None:
         """Runs at a backward's first unpack, whatever the plan: ranks must gather alike."""
         with self._lock, _torch.without_torch_function():
-            serving = getattr(_thread, "serving", None)
-            if serving is not None and (other := serving()) is not None:
-                other._end()
+            _end(getattr(_thread, "serving", None))
             _thread.serving = mine = ref(self)
             self.backward = backward
             self._stages = list(self.host.backward_begins(self))
             self._gather()
             if backward >= 0:
-                _torch.after_backward(lambda: (tape := mine()) and tape._end())
+                _torch.after_backward(partial(_end, mine))
 
-    def _end(self) -> None:
+    def end(self) -> None:
         """Let go of all that another backward could get again."""
         with self._lock:
             self._gathered.clear()
@@ -292,6 +299,11 @@ class Tape:
                 each = dropped[value]
                 each.tensor, each.is_copy = view(tensor, each.geometry), True
                 self.host.rebuilt(each)
+
+
+def _end(reference: ReferenceType[Tape] | None) -> None:
+    if reference is not None and (tape := reference()) is not None:
+        tape.end()
 
 
 class Saved:

@@ -1,0 +1,57 @@
+"""`relight.check`: a model as it is set up, beside a plain run."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from relight.doctor import diagnoses
+from relight.doctor.findings import Finding, Result
+from relight.doctor.runs import run_step
+from relight.runtime import engines
+from relight.tape.tape import is_out_of_memory
+
+_DOES_NOT_FIT = Finding(
+    "plain-does-not-fit",
+    "warning",
+    "the plain run",
+    "without checkpointing this batch does not fit in memory, so nothing was compared",
+    "Check a shorter batch: a few dozen tokens show the same faults.",
+)
+
+
+def check(model: nn.Module, loss_fn: Callable[[Any], Tensor]) -> Result:
+    """Run `loss_fn(model)` and its backward as the model is set up, and again plainly.
+
+    It works with relight, with stock checkpointing and with none. Weights, gradients, buffers and
+    generators are left as they were. The result has `.ok` and `.findings`, and prints well.
+    """
+    if not isinstance(model, nn.Module) or not callable(loss_fn):
+        raise TypeError("relight.check takes a model, and a function from that model to its loss")
+    if any(map(engines.is_sharded, model.modules())):
+        raise ValueError(
+            "relight.check cannot run a sharded model: the engine would take its gradients for "
+            "real ones. Check the model before it is sharded."
+        )
+    if finding := diagnoses.nothing_trainable(model):
+        return Result([finding])
+    run = run_step(model, loss_fn, plainly=False)
+    if run.error is not None and is_out_of_memory(run.error):
+        raise run.error
+    try:
+        plain = run_step(model, loss_fn, plainly=True)
+    except (RuntimeError, MemoryError) as error:
+        if not (is_out_of_memory(error) or isinstance(error, MemoryError)):
+            raise
+        finding = diagnoses.overflow(run) or diagnoses.no_gradient(model, run, None)
+        return Result([*filter(None, [finding]), _DOES_NOT_FIT], compared=False)
+
+    fault = (
+        diagnoses.overflow(plain)
+        or diagnoses.no_gradient(model, run, plain)
+        or diagnoses.gradients_differ(model, run, plain, lambda: run_step(model, loss_fn, True))
+    )
+    if fault is not None and fault.code != "gradients-differ":
+        return Result([fault])
+    found = [fault, *diagnoses.state_differs(model, run, plain)]
+    return Result([each for each in (*found, diagnoses.no_saving(model, run, plain)) if each])

@@ -1,0 +1,55 @@
+"""transformers' Trainer under `relight run`: its opening line, and --check on its first batch."""
+
+from copy import copy
+from functools import wraps
+from typing import Any
+
+
+def patch(module: Any, takeover: Any) -> None:
+    training_step = module.Trainer.training_step
+
+    @wraps(training_step)
+    def first_step_speaks(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if vars(trainer).get("_relight_run") is not trainer.state:  # new for every train()
+            trainer._relight_run = trainer.state
+            takeover.trainer_begins(trainer.model, _facts(trainer))
+            if takeover.check:
+                _check_next_loss(trainer, takeover)
+        return training_step(trainer, *args, **kwargs)
+
+    module.Trainer.training_step = first_step_speaks
+
+
+def _facts(trainer: Any) -> str:
+    args = trainer.args
+    batch, steps = trainer.get_total_train_batch_size(args), args.gradient_accumulation_steps
+    micro = trainer.state.train_batch_size or args.train_batch_size
+    return (
+        f"effective batch {batch} ({micro} per rank x {steps} accumulation steps x "
+        f"{batch // (micro * steps)} ranks), {trainer.state.max_steps} optimizer steps"
+    )
+
+
+def _check_next_loss(trainer: Any, takeover: Any) -> None:
+    from relight.doctor import check
+
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        takeover.say(
+            "relight: --check is skipped under DeepSpeed and FSDP, which would take its gradients "
+            "for real ones. Run it once on a single process."
+        )
+        return
+    compute_loss, own = trainer.compute_loss, vars(trainer).get("compute_loss")
+
+    def checked(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        del trainer.compute_loss
+        if own is not None:
+            trainer.compute_loss = own
+        # On the bare model, so that DDP reduces nothing.
+        result = check(
+            trainer.model, lambda bare: compute_loss(bare, copy(inputs), *args, **kwargs)
+        )
+        takeover.say(str(result))
+        return compute_loss(model, inputs, *args, **kwargs)
+
+    trainer.compute_loss = checked

@@ -1,0 +1,79 @@
+"""Peak memory against extra compute, for a run of blocks and the head after them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from relight.plan import chain
+from relight.plan.profile import Profile
+
+
+class Link(NamedTuple):
+    """One block of the run."""
+
+    profile: Profile
+    input_bytes: int
+    pinned_bytes: int
+    chained: bool
+
+
+class Point(NamedTuple):
+    peak_bytes: int
+    extra_compute: float  # replayed FLOPs, as a share of the blocks' own in a plain step
+
+
+def plain_flops(links: Sequence[Link]) -> float:
+    return max(sum(link.profile.plain_flops for link in links), 1.0)
+
+
+def floor(links: Sequence[Link], head_bytes: int) -> Point:
+    """Nothing kept, replay in stages where it counts, and all inputs dropped that may be."""
+    droppable = chain.droppable(len(links))
+    held = run = peak = 0
+    flops = 0.0
+    for place, link in enumerate(links):
+        profile, graph = link.profile, link.profile.graph
+        flops += profile.flops_of(graph.program(graph.saved))
+        if link.chained and place in droppable:
+            earlier = links[place - 1].profile
+            flops += earlier.flops_of(earlier.graph.program(frozenset(earlier.graph.outputs)))
+            held, run = held + link.pinned_bytes, run + link.input_bytes
+        else:
+            held, run = held + link.pinned_bytes + link.input_bytes, 0
+        work = max(profile.backward_peak(staged=True), profile.forward_peak(0))
+        peak = max(peak, held + run + work)
+    output = links[-1].input_bytes
+    return Point(max(peak, held + 2 * output + head_bytes), flops / plain_flops(links))
+
+
+def frontier(links: Sequence[Link], head_bytes: int) -> list[Point]:
+    """From the floor up to replaying nothing, best time saved per byte first."""
+    rungs, total = [0] * len(links), plain_flops(links)
+    steps = []
+    for place, link in enumerate(links):
+        prices = [rung.price for rung in link.profile.rungs[1:]]
+        steps += [(-max(prices[k:]), k, -place) for k in range(len(prices))]
+
+    def flops(place: int) -> float:
+        profile = links[place].profile
+        return profile.flops_of(profile.graph.program(profile.wanted, keeps(place)))
+
+    def keeps(place: int) -> frozenset[int]:
+        return links[place].profile.rungs[rungs[place]].keeps
+
+    def point() -> Point:
+        last = links[-1]
+        own = last.profile.rungs[rungs[-1]].nbytes
+        on_top = max(last.profile.backward_peak(keeps(-1)) - own, 2 * last.input_bytes + head_bytes)
+        return Point(held + on_top, max(replayed, 0.0) / total)
+
+    held = sum(link.input_bytes + link.pinned_bytes for link in links)
+    replayed = sum(map(flops, range(len(links))))
+    points = [floor(links, head_bytes), point()]
+    for _, _, place in sorted(steps):
+        place, ladder = -place, links[-place].profile.rungs
+        replayed -= flops(place)
+        rungs[place] += 1
+        held += ladder[rungs[place]].nbytes - ladder[rungs[place] - 1].nbytes
+        replayed += flops(place)
+        points.append(point())
+    return points
