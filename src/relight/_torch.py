@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
+from torch._functorch import pyfunctorch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device, _python_dispatch, _pytree
 
@@ -115,6 +116,18 @@ def top_saved_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """The pack and unpack hooks in force, if any."""
     hooks: tuple[Any, Any] | None = _C._autograd._top_saved_tensors_default_hooks(True)
     return hooks
+
+
+def batching_active() -> bool:
+    """Whether backward runs under vmap, as for a vectorised Jacobian."""
+    return transforms_active() or bool(_C._dispatch_tls_is_dispatch_key_included("VmapMode"))
+
+
+@contextmanager
+def without_batching() -> Iterator[None]:
+    old_vmap = _C.DispatchKeySet(_C._dispatch_key_parse("VmapMode"))
+    with pyfunctorch.temporarily_clear_interpreter_stack(), _C._ExcludeDispatchKeyGuard(old_vmap):
+        yield
 
 
 def forward_mode_active() -> bool:

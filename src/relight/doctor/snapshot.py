@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from relight import _torch
 from relight.tape import ambient
 from relight.tape.arguments import CONSTANT_TYPES, is_dense
-from relight.tape.values import Guard
+from relight.tape.values import Guard, disarm
 
 
 @contextmanager
@@ -48,6 +48,7 @@ def restored(model: nn.Module) -> Iterator[None]:
                 else:
                     tensor.data = guard.tensor.clone()
             guard.release()
+            disarm(tensor.untyped_storage())
         for parameter, gradient, (found, own_hooks) in zip(
             parameters, gradients, hooks, strict=True
         ):

@@ -17,7 +17,7 @@ from relight.runtime import engines
 from relight.runtime.block import obstacle
 from relight.runtime.chunking import LossRoom
 from relight.runtime.manager import Manager
-from relight.runtime.wrapping import Role, manager_of
+from relight.runtime.wrapping import Role, has_foreign_forward, manager_of
 from relight.tape import recorder
 from relight.tape.rules import Rule, register_operator
 
@@ -60,34 +60,52 @@ class Model(Role):
         head = head_of(module) if chunks else None
         if head is None or recorder.current.recorder is not None or obstacle():
             return forward(*args, **kwargs)
+        if not _can_defer(head):
+            self.manager.warn_once(
+                "head",
+                "chunk_loss=True does nothing here: the head is not a plain linear layer, or has "
+                "hooks or parametrizations inside that must run exactly once.",
+            )
+            return forward(*args, **kwargs)
+        is_bare = type(head).forward is nn.Linear.forward and not has_foreign_forward(head)
         # Looked up at every call: PEFT may have put an adapter on the head since `enable`.
-        with swapped_forward(head, partial(self._defer, head, head.forward)):
+        with swapped_forward(head, partial(self._defer, head, head.forward, is_bare)):
             return forward(*args, **kwargs)
 
-    def _defer(self, head: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
-        width = _width_of(head)
+    def _defer(self, head: Any, forward: Any, is_bare: bool, *args: Any, **kwargs: Any) -> Any:
         hidden = args[0] if len(args) == 1 and not kwargs else None
-        if (
-            type(hidden) is not Tensor
-            or not width
-            or hidden.ndim < 2
-            or not torch.is_grad_enabled()
-        ):
+        if type(hidden) is not Tensor or hidden.ndim < 2 or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         if not (hidden.requires_grad or any(each.requires_grad for each in head.parameters())):
             return forward(hidden)
         room = LossRoom(self.manager, hidden, self)
-        call = HeadCall(head, forward, hidden, room, _gathers_when_called)
+        call = HeadCall(head, forward, hidden, room, _gathers_when_called, is_bare)
         device = hidden.device.type
         autocast = device != "meta" and torch.is_autocast_enabled(device)
-        return defer(call, width, torch.get_autocast_dtype(device) if autocast else hidden.dtype)
+        return defer(
+            call,
+            _base_of(head).out_features,
+            torch.get_autocast_dtype(device) if autocast else hidden.dtype,
+        )
 
 
-def _width_of(head: nn.Module) -> int:
-    """The logits' last size, or 0 for a head that is no linear layer, adapted or not."""
+def _base_of(head: nn.Module) -> Any:
+    """The layer under PEFT's wrappers."""
     base = getattr(head, "original_module", head)
-    base = getattr(base, "base_layer", base)
-    return base.out_features if isinstance(base, nn.Linear) else 0
+    return getattr(base, "base_layer", base)
+
+
+def _can_defer(head: nn.Module) -> bool:
+    """Whether the head gives the same on some rows as on all, and has no effect besides."""
+    base = _base_of(head)
+    # Pruning, weight norm and parametrizations replace the weight by something computed.
+    if not isinstance(base, nn.Linear) or "weight" not in dict(base.named_parameters()):
+        return False
+    return not any(
+        (has_foreign_forward(each) and not hasattr(each, "_hf_hook"))  # accelerate's only moves
+        or (each is not head and _torch.has_forward_hooks(each) and not _gathers_when_called(each))
+        for each in head.modules()
+    )
 
 
 def _gathers_when_called(module: nn.Module) -> bool:

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from relight import _torch
-from relight.loss.head import HeadCall
+from relight.loss.head import HeadCall, aliased
 
 
 @dataclass
@@ -44,6 +44,8 @@ class Job:
             pairs = zip(weights.items(), wanted[1:], strict=True)
             weights = {k: w.detach().requires_grad_(on and k != direct) for (k, w), on in pairs}
             hidden = hidden.detach()
+        else:
+            hidden, weights = aliased(hidden, weights)
         flat = hidden.reshape(-1, hidden.shape[-1])
         if wanted[0]:
             gradients[0] = torch.zeros_like(flat)
@@ -63,7 +65,7 @@ class Job:
                     logits.register_hook(partial(_add_product, buffer, rows.detach()))
                 for step in self.steps:
                     logits = step(logits)
-                if self.works_in_place and not graph:
+                if self.works_in_place and not graph and logits.dtype is torch.float32:
                     root, (loss, seed) = (
                         logits,
                         self._loss_in_place(logits.detach(), target, factor),
@@ -123,8 +125,7 @@ class Job:
 
     def _direct_weight(self, weights: dict[int, Tensor]) -> int | None:
         """A plain linear head's weight, whose gradient can be added into one buffer in place."""
-        module = self.head.module
-        if type(module).forward is not nn.Linear.forward or next(module.children(), None):
+        if not self.head.is_bare_linear:
             return None
         matrices = [key for key, each in weights.items() if each.ndim == 2 and each.requires_grad]
         return matrices[0] if matrices else None

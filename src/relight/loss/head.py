@@ -30,9 +30,13 @@ class HeadCall:
         hidden: Tensor,
         room: Room,
         is_sharded: Callable[[nn.Module], bool],
+        is_bare_linear: bool,
     ) -> None:
         self.module, self.forward, self.hidden, self.room = module, forward, hidden, room
         self.sharded = [each for each in module.modules() if is_sharded(each)]
+        self.is_bare_linear = is_bare_linear
+        self.went_into_loss = False
+        self.inputs_of_whole: list[Tensor] = []
         self.settings = ambient.all_settings()
         self.versions = [(each, each._version) for each in (hidden, *module.parameters())]
         self._dropouts = [
@@ -81,9 +85,15 @@ class HeadCall:
 
     def whole(self) -> Tensor:
         with torch.enable_grad():
-            weights = self.weights()
+            hidden, weights = aliased(self.hidden, self.weights())
+        self.inputs_of_whole = [hidden, *weights.values()]
         with self.bound(weights) as head:
-            return head(self.hidden, slice(None))
+            return head(hidden, slice(None))
+
+
+def aliased(hidden: Tensor, weights: dict[int, Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
+    """Nodes at which `autograd.grad` stops. A tied weight is also reached through `hidden`."""
+    return hidden.view_as(hidden), {key: each.view_as(each) for key, each in weights.items()}
 
 
 @contextmanager

@@ -68,7 +68,14 @@ class _Recipe:
         self.family.append(ref(self))
 
     def materialise(self) -> Tensor:
-        # All relatives at once, so that a later write through one reaches exactly its views.
+        if self.real is None:
+            with torch.inference_mode(False):
+                self._materialise_family()
+        assert self.real is not None
+        return self.real
+
+    def _materialise_family(self) -> None:
+        # All at once, so that a later write through one reaches exactly its views.
         for reference in self.family:
             if (each := reference()) is not None and each.real is None:
                 if each.parent is None or each.step is None:
@@ -77,8 +84,6 @@ class _Recipe:
                     assert each.parent.real is not None
                     with torch.enable_grad():
                         each.real = each.step(each.parent.real)
-        assert self.real is not None
-        return self.real
 
 
 class LazyLogits(Tensor):
@@ -99,6 +104,11 @@ class LazyLogits(Tensor):
                 result = _note(args[0], name, func, args[1:], kwargs)
             if result is not None:
                 return result
+        if name in ("register_hook", "retain_grad") and args[0].recipe.head.went_into_loss:
+            raise RuntimeError(
+                f"relight: {name} on the logits would never see the loss's gradient, which "
+                "chunk_loss=True computes without them. Turn chunk_loss off."
+            )
         args, kwargs = _torch.tree_map_only(cls, _reveal, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -141,28 +151,25 @@ class _StandIn(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, recipe: _Recipe, *inputs: Tensor) -> Tensor:
-        ctx.recipe, ctx.inputs = recipe, inputs
+        ctx.recipe = recipe
         ctx.set_materialize_grads(False)
         return _shell(recipe)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        recipe, inputs = ctx.recipe, ctx.inputs
+        recipe, needed = ctx.recipe, ctx.needs_input_grad[1:]
         if gradient is None:
-            return (None,) * (1 + len(inputs))
+            return (None,) * (1 + len(needed))
         if recipe.head.sharded and any(p.requires_grad for p in recipe.head.module.parameters()):
             raise RuntimeError(
                 "relight: the logits of a sharded head went into a custom autograd.Function, "
                 "which chunk_loss=True cannot follow. Turn chunk_loss off."
             )
-        wanted = [each for each in inputs if each.requires_grad]
+        real = recipe.materialise()
+        wanted = [x for x, on in zip(recipe.head.inputs_of_whole, needed, strict=False) if on]
         options = {"retain_graph": True, "create_graph": torch.is_grad_enabled()}
-        found = iter(
-            torch.autograd.grad(
-                recipe.materialise(), wanted, gradient, allow_unused=True, **options
-            )
-        )
-        return None, *[next(found) if each.requires_grad else None for each in inputs]
+        found = iter(torch.autograd.grad(real, wanted, gradient, allow_unused=True, **options))
+        return None, *[next(found) if on else None for on in needed]
 
 
 class _Reveal(torch.autograd.Function):
@@ -261,6 +268,7 @@ def _cross_entropy(call: inspect.BoundArguments) -> Tensor | None:
     )
     if not supported:
         return None
+    recipe.head.went_into_loss = True
     return chunked_cross_entropy(
         Job(
             recipe.head,

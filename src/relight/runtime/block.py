@@ -1,5 +1,6 @@
 """What happens around one block's forward: the choice of a rung, and the recording."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -20,6 +21,7 @@ from relight.runtime.manager import Account, Manager
 from relight.runtime.wrapping import Role, bytes_of, first_tensor
 from relight.sizes import format_size
 from relight.tape import audit, recorder
+from relight.tape.arguments import CONSTANT_TYPES
 from relight.tape.graph import Program
 from relight.tape.layout import Layout
 from relight.tape.storages import OUTSIDE
@@ -36,6 +38,10 @@ def obstacle() -> str:
     """Why nothing can be taped here and now, if so. A second run would not be safe either."""
     if _torch.transforms_active() or not _torch.saved_hooks_allowed():
         return "a torch.func transform is active"
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return "torch.jit is tracing"
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return "a CUDA graph is being captured"
     if _torch.forward_mode_active():
         return "forward-mode differentiation is active"
     if _torch.dispatch_modes():
@@ -81,6 +87,9 @@ class Block(Role):
         self.manager.block_begins(account)
         entry = Entry(self.name)
         account.journal.entries.append(entry)
+        if not (hidden is not None and hidden.requires_grad) and _is_frozen(module, args, kwargs):
+            entry.untaped = "nothing in it needs a gradient"
+            return forward(*args, **kwargs)
         if why := obstacle():
             self._fall_back(entry, f"{why}, so it runs plainly and saves no memory")
             return forward(*args, **kwargs)
@@ -136,6 +145,15 @@ class Block(Role):
         return audit.is_due(self.runs)
 
 
+def _is_frozen(module: nn.Module, args: Any, kwargs: Any) -> bool:
+    """An argument of unknown type, such as a cache, may hold a tensor that needs a gradient."""
+    leaves = _torch.tree_leaves((args, kwargs))
+    return all(
+        not each.requires_grad if isinstance(each, Tensor) else type(each) in CONSTANT_TYPES
+        for each in itertools.chain(leaves, module.parameters())
+    )
+
+
 def _signature(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """Enough of a call to expect the same layout again. A wrong guess costs no numbers."""
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and not x.is_nested]
@@ -164,6 +182,7 @@ class Visit(Host):
         self.name = block.name or "the model"
         self.keys = type(module), signature
         self.input_bytes = input_bytes
+        self.discrete_bytes = input_bytes or self.discrete_bytes
         self.rung: int | None = 0
         device_type = account.ledger.device.type
         self.offloads = block.manager.settings.offload and device_type in offload.DEVICE_TYPES

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # Lists by these names run in turn. Others inside a block, such as experts, run side by side.
@@ -149,4 +150,6 @@ def _is_callable(module: nn.Module) -> bool:
 
 
 def _weights(module: nn.Module) -> int:
-    return sum(getattr(p, "ds_numel", 0) or p.numel() for p in module.parameters())
+    return sum(
+        getattr(p, "ds_numel", 0) or (1 if is_lazy(p) else p.numel()) for p in module.parameters()
+    )

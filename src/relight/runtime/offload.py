@@ -11,7 +11,7 @@ from relight.plan.transfers import BufferBook, choose_shipment
 from relight.runtime import memory
 from relight.tape.storages import OUTSIDE
 from relight.tape.tape import Tape
-from relight.tape.values import geometry_of, view
+from relight.tape.values import as_bytes, geometry_of, view
 
 if TYPE_CHECKING:
     from relight.runtime.holding import Holding
@@ -53,9 +53,6 @@ class Link:
         done.record(self.stream)
         return done
 
-    def wait(self, event: Any) -> None:
-        event.wait(self.api.current_stream(self.device))
-
 
 link_of = cache(Link)
 
@@ -65,14 +62,15 @@ class Parcel:
 
     def __init__(self, link: Link, number: int, tensor: Tensor) -> None:
         self.link, self.number, self.geometry = link, number, geometry_of(tensor)
+        self.owner = link.api.current_stream(link.device)  # the stream that will reuse its memory
         self.nbytes = tensor.untyped_storage().nbytes()
-        self.moving: Tensor | None = view(tensor, (torch.Size([self.nbytes]), (1,), 0, torch.uint8))
+        self.moving: Tensor | None = as_bytes(tensor)
         self.event = link.copy(link.buffers[number][: self.nbytes], self.moving)
 
     def settle(self) -> Tensor | None:
         moving, self.moving = self.moving, None
         if moving is not None:
-            self.link.wait(self.event)
+            self.event.wait(self.owner)
         return moving
 
     def start_back(self) -> Tensor:

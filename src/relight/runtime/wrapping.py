@@ -87,15 +87,21 @@ def wrap(module: nn.Module, role: Role) -> None:
 
 def unwrap(module: nn.Module) -> None:
     state = vars(module)
-    forward: Any = state.get(_ATTRIBUTE)
-    if forward is None:
+    if _ATTRIBUTE not in state:
         return
+    forward: Forward = state[_ATTRIBUTE]
     forward.role = None
     # If another library has wrapped ours since, ours stays in its chain and does nothing.
-    if state.get("forward") is forward:
+    if state.setdefault("forward", forward) is forward:
         del state["forward"], state[_ATTRIBUTE], state[_torch.REPLICATE]
         if forward.inner is not None:
             state["forward"] = forward.inner
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether somebody else has set a forward on this instance."""
+    forward = vars(module).get("forward")
+    return (forward.inner if isinstance(forward, Forward) else forward) is not None
 
 
 def role_of(module: nn.Module) -> Role | None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Parameter
+from torch.nn.parameter import is_lazy
 
 from relight import _torch
 
@@ -29,6 +30,8 @@ def is_dense(tensor: Tensor) -> bool:
     """Whether `tensor` is fully described by its storage, dtype, size, stride and offset."""
     kind = type(tensor)
     if kind is not Tensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    if kind is not Tensor and is_lazy(tensor):
         return False
     try:
         tensor.untyped_storage()

@@ -78,8 +78,9 @@ class Fingerprints:
             raise ReplayError(
                 f"relight: in {place}, replaying {name} gave other numbers than forward did, so "
                 "the gradients would be wrong. Either a weight was changed through .data between "
-                "forward and backward, or the call depends on state that a tape does not see: "
-                "then pass its result to relight.pin()."
+                "forward and backward, or the optimizer steps inside autocast, whose cached casts "
+                "then go stale, or the call depends on state that a tape does not see: pass its "
+                "result to relight.pin() then."
             )
 
 
@@ -107,16 +108,19 @@ class Trial(NamedTuple):
         return len(real) == len(self.results) and all(map(_close, self.results, real))
 
 
-def run_trial(func: Callable[..., Any], tensors: Sequence[Tensor]) -> Trial:
+def run_trial(
+    func: Callable[..., Any], tensors: Sequence[Tensor], generators: Sequence[torch.Generator]
+) -> Trial:
     copies: dict[int, Tensor] = {}
     for tensor in tensors:
         if id(tensor) not in copies:
             copy = copy_of(tensor)
             # Not a leaf, so that the call may write it.
             copies[id(tensor)] = _Attach.apply(copy, _anchor()) if tensor.requires_grad else copy
+    draws = ambient.states_of([*ambient.default_generators(), *generators])
     _torch.push_saved_hooks(lambda _: None, never_unpacked)
     try:
-        with ambient.rewound(ambient.states_of(ambient.default_generators())), _PoisonGaps():
+        with ambient.rewound(draws), _PoisonGaps():
             result = func(*[copies[id(tensor)] for tensor in tensors])
     finally:
         _torch.pop_saved_hooks()

@@ -19,6 +19,9 @@ def close(storages: Storages, returned: list[Tensor]) -> None:
     stream = {slot.value for slot in outputs[:1]}
     tape.drop(stream)
     _share_copies(storages)
+    for guard in tape.guards.values():
+        if guard.is_small and (storage := guard.storage()) is not None:
+            values.disarm(storage)
     exports = _settle_slots(storages, outputs if tape.host.chains else [])
     tape.layout = find_layout(
         tuple(storages.wiring),

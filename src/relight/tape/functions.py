@@ -5,6 +5,7 @@ runs again, and whatever a raw kernel touches is pinned. It becomes one opaque, 
 if a rule says so, or if it runs raw kernels, is self-contained and passes the audit.
 """
 
+import inspect
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,10 +23,11 @@ from relight.tape.purity import is_self_contained
 class Usage:
     """What the audit has learnt about one Function, called in one way."""
 
-    def __init__(self, name: str, rule: rules.Rule) -> None:
+    def __init__(self, name: str, rule: rules.Rule, declared: bool) -> None:
         self.calls = 0
         writes = tuple((place, "") for place in rule.writes)
-        self.op = Op(name, Kind[rule.cost], writes=writes, pure=True, raw=True)
+        # Without a promise, every input that its kernels touch counts as written.
+        self.op = Op(name, Kind[rule.cost], writes=writes, pure=declared, raw=True)
 
     def audit_is_due(self) -> bool:
         self.calls += 1
@@ -42,11 +44,15 @@ class Usage:
 class Record:
     """What is known of one Function."""
 
-    def __init__(self, function: type) -> None:
+    def __init__(self, function: Any) -> None:
         self.name = function.__name__
         # Inductor reuses buffers at will, and a compiled graph may hold collectives.
         self.compiled = function.__module__.startswith(("torch._functorch", "torch._inductor"))
         self.rule = rules.for_function(function)
+        code = getattr(inspect.unwrap(function.backward), "__code__", None)
+        self._backward_names = (
+            {*code.co_names, *filter(_is_text, code.co_consts)} if code else set()
+        )
         self.declared = self.rule is not None
         self._examined = self.declared or self.compiled
         self._usages: dict[tuple[Any, ...], Usage] = {}
@@ -57,7 +63,21 @@ class Record:
         if rule is None or (rule.applies and not rule.applies(args)):
             return None
         way = tuple([_way(argument) for argument in args])
-        return self._usages.get(way) or self._usages.setdefault(way, Usage(self.name, rule))
+        return self._usages.get(way) or self._usages.setdefault(
+            way, Usage(self.name, rule, self.declared)
+        )
+
+    def reads_attributes(self, args: tuple[Any, ...]) -> bool:
+        """Whether backward looks at an attribute, such as `main_grad`, of a tensor in `args`.
+
+        Under saved-tensor hooks it would get back another object, without that attribute.
+        """
+        return any(
+            isinstance(each, Tensor)
+            and not self._backward_names.isdisjoint(vars(each))
+            and rules.gatherer(each) is None
+            for each in args
+        )
 
     def ran_raw_kernel(self, function: type) -> None:
         if not self._examined:
@@ -69,9 +89,13 @@ class Record:
         self.rule = None
         if self.declared:
             warn(
-                f"{self.name} has a rule that calls it replayable, but two runs on the same "
-                "arguments gave different results. What it makes is pinned from now on."
+                f"{self.name} has a rule that calls it replayable, but a second run on the same "
+                "arguments gave other results. What it makes is pinned from now on."
             )
+
+
+def _is_text(constant: Any) -> bool:
+    return isinstance(constant, str)
 
 
 def _way(argument: Any) -> Any:

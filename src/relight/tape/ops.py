@@ -15,6 +15,7 @@ from relight.tape import rules
 class Kind(Enum):
     PASS = "makes no value and writes none"
     ALIAS = "gives a view that does not remember its base"
+    REPOINT = "gives a tensor another storage"
     POINTWISE = "is priced in bytes, and no backend switch affects it"
     PRODUCT = "is a matrix product"
     ATTENTION = "is attention"
@@ -39,6 +40,7 @@ class Op:
     draws: bool = True  # may move a generator
     saves_first: bool = False  # all that it saves is ready before its kernel runs
     atomic: bool = False  # its sums have no fixed order on a GPU
+    discrete: bool = False  # a rounding difference could flip its result
     leaves_gaps: bool = False  # may leave memory uninitialised
 
 
@@ -69,8 +71,9 @@ _DISCRETE = _names(
 _ATOMIC = _names(
     "index_add index_reduce scatter_add scatter_reduce index_put put bincount histc cumsum"
 )
+_RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
 _GAPS = _GROUPED | _names(
-    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize resize_as"
+    "empty empty_like empty_strided empty_permuted new new_empty new_empty_strided resize resize_as"
 )
 _IN_PLACE = _names(
     "__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__ "
@@ -103,7 +106,9 @@ def describe(func: Callable[..., Any]) -> Op:
         op = Op(name, Kind.BACKWARD, "it comes from a backward inside the block")
     elif module.startswith("torch.distributed"):
         op = Op(name, Kind.COLLECTIVE, COLLECTIVE)
-    elif name == "detach" or func == _DATA:
+    elif func == _DATA.__set__:
+        op = Op("data", Kind.REPOINT, "it was set as a tensor's data")
+    elif name == "detach" or func == _DATA.__get__:
         op = Op(name, Kind.ALIAS)
     elif module == "torch" or module.startswith(_CORE_MODULES) or owner or _is_method(func):
         op = _describe_core(name)
@@ -114,7 +119,7 @@ def describe(func: Callable[..., Any]) -> Op:
     return op
 
 
-_DATA: Any = vars(_torch.TensorBase)["data"].__get__
+_DATA: Any = vars(_torch.TensorBase)["data"]
 
 
 def _is_method(func: Any) -> bool:
@@ -145,9 +150,11 @@ def _describe_core(name: str, writes: tuple[tuple[int, str], ...] = ()) -> Op:
     writes = writes or _HIDDEN_WRITES.get(name, ())
     stem = name if name.endswith("__") else name.rstrip("_")
     if stem in _DISCRETE:
-        return Op(name, Kind.PINNED, "a discrete choice must not flip", writes)
+        return Op(name, Kind.OTHER, writes=writes, discrete=True)
     if name in ("numpy", "__array__", "data_ptr", "__dlpack__", "__set__", "set_"):
         return Op(name, Kind.PINNED, "its memory was handed out")
+    if name in _RECURRENT and torch.cuda.is_initialized():
+        return Op(name, Kind.PINNED, "cuDNN keeps the state of its dropout to itself")
     if name == "record_stream":
         return Op(name, Kind.PINNED, "another stream uses it", _FIRST)
     if stem in _POINTWISE:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Parameter
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
 from relight import _torch
@@ -18,7 +19,7 @@ from relight.tape.arguments import Positional, Splitter, is_dense, tensors_in
 from relight.tape.closing import close
 from relight.tape.ops import Kind, Op
 from relight.tape.storages import UNSEEN, is_weight
-from relight.tape.tape import Host, Saved, unpack
+from relight.tape.tape import Host, Saved, is_out_of_memory, note_optimizer_step, unpack
 from relight.tape.writer import NO_KEYWORDS, Arguments, Keywords, Writer
 
 _COMPILED = Op("a compiled region", Kind.PINNED, "compiled code is never replayed")
@@ -120,6 +121,11 @@ class Recorder(TorchFunctionMode):
             if args and is_dense(args[0]) and is_weight(args[0]):
                 writer.storages.read(args[0])  # so that the alias is known for a weight
             return func(*args, **kwargs)
+        if kind is Kind.REPOINT:
+            func(*args)
+            if is_dense(args[0]):
+                writer.storages.repointed(args[0])
+            return None
         if kind is Kind.BACKWARD:
             self.cut()
         return self.writer.pinned_call(op, func, args, kwargs, op.reason)
@@ -143,10 +149,18 @@ class Recorder(TorchFunctionMode):
         if known.compiled:
             with paused():
                 return self.writer.pinned_call(_COMPILED, call, args, kwargs, _COMPILED.reason)
+        if not known.declared and not self.hooks_lifted and known.reads_attributes(args):
+            _lift_hooks()
+            try:
+                return self._apply_through(function, known, call, args, kwargs)
+            finally:
+                _restore_hooks()
         if known.rule and not kwargs and _nobody_else_listens(args):
             with paused(), _torch.without_subclasses():
-                if usage := known.usage(args):
-                    return self._apply_whole(known, usage, call, args)
+                usage = known.usage(args)
+                trial = self._try(known, usage, call, args) if usage else None
+                if usage and known.rule:
+                    return self._apply_whole(known, usage, trial, call, args)
         return self._apply_through(function, known, call, args, kwargs)
 
     def _apply_through(
@@ -167,24 +181,40 @@ class Recorder(TorchFunctionMode):
                         storages.unseen += 1
         finally:
             storages.context = context
-        if storages.unseen > unseen:
+        if storages.unseen > unseen and storages is self.writer.storages:
             known.ran_raw_kernel(function)
         return result
 
-    def _apply_whole(
+    def _try(
         self, known: functions.Record, usage: functions.Usage, call: Any, args: Arguments
-    ) -> Any:
+    ) -> audit.Trial | None:
+        """If the audit is due: run the Function on copies, and learn what it writes."""
         if not usage.audit_is_due():
-            return self.writer.nested_call(usage.op, call, args, NO_KEYWORDS, opaque=True)
+            return None
         splitter = Splitter(any_object=True)
         positional = Positional(call, splitter.split(args), {})
         tensors = splitter.tensors
         self.host.make_room(2 * sum(tensor.nbytes for tensor in tensors))
-        trial = audit.run_trial(positional, tensors)
+        try:
+            trial = audit.run_trial(positional, tensors, splitter.generators)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                known.failed_audit()  # if the fault is the caller's, the real call raises it again
+            return None
         written = {id(tensors[place]) for place in trial.writes}
         usage.learn({place for place, x in enumerate(args) if _holds(x, written)}, trial.has_gaps())
+        return trial
+
+    def _apply_whole(
+        self,
+        known: functions.Record,
+        usage: functions.Usage,
+        trial: audit.Trial | None,
+        call: Any,
+        args: Arguments,
+    ) -> Any:
         result = self.writer.nested_call(usage.op, call, args, NO_KEYWORDS, opaque=True)
-        if not trial.agrees_with(result):
+        if trial and not trial.agrees_with(result):
             known.failed_audit()
             self.writer.storages.distrust_last(usage.op, (known.name, "it failed the audit"))
         return result
@@ -225,9 +255,10 @@ def _restore_hooks() -> None:
 
 @cache
 def _intercept() -> None:
-    """Done at the first recording, not at import. Both do nothing outside a recording."""
+    """Done at the first recording, not at import. None of them acts unless a tape is alive."""
     _torch.intercept_functions(_apply)
     _torch.intercept_hook_bans(_lift_hooks, _restore_hooks)
+    register_optimizer_step_post_hook(note_optimizer_step)
 
 
 _torch.hide_from_dynamo(record, _apply, Recorder.__torch_function__, Recorder.pack)

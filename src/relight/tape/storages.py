@@ -1,7 +1,7 @@
 """While a block runs: which value each storage holds."""
 
 from typing import Any
-from weakref import ref
+from weakref import ReferenceType, ref
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -45,6 +45,7 @@ class Storages:
         self.geometries: list[Geometry] = []
         self.wiring: list[Wiring] = []
         self.saves: list[tuple[int, Slot]] = []
+        self.saved_inputs: list[tuple[ReferenceType[Tensor], Saved]] = []
         self.overwritten: set[int] = set()
         self.unseen = 0  # how often a raw pointer was taken
         self.context = "a raw kernel"  # who is to blame for that
@@ -126,11 +127,7 @@ class Storages:
             weight = self.tape.weights[slot.value]
             if parameter is None:
                 parameter = weight.parameter
-            if (
-                parameter is weight.parameter
-                and not weight.changed()
-                and weight.version is not None
-            ):
+            if parameter is weight.parameter and not weight.changed() and not weight.is_copy:
                 return slot
         if parameter is not None:
             return self._read_weight(tensor, storage, parameter)
@@ -165,10 +162,14 @@ class Storages:
         disarm(storage)
         return slot if slot and slot.state <= GUARDED and slot.geometry[3] is tensor.dtype else None
 
-    def settle(self, saved: Saved, tensor: Tensor) -> None:
+    def settle(self, saved: Saved, tensor: Tensor, result: Any = None) -> None:
         """Make `saved` let go of `tensor`, wherever it can be found again."""
         if is_dense(tensor):
             self._save(saved, tensor)
+            if tensor is not result and not (
+                isinstance(result, tuple) and id(tensor) in map(id, result)
+            ):
+                self.saved_inputs.append((ref(tensor), saved))
             return
         splitter = Splitter()
         try:
@@ -213,6 +214,12 @@ class Storages:
                 return
         saved.witness = tensor if tensor is parameter else tensor.detach()
         saved.cell, saved.geometry = Cell(saved.witness), None
+
+    def repointed(self, tensor: Tensor) -> None:
+        """After `tensor.data = ...`. Autograd holds a saved input itself, and sees the new data."""
+        for reference, saved in self.saved_inputs:
+            if reference() is tensor:
+                self._save(saved, tensor)
 
     def distrust_last(self, op: Op, cause: tuple[str, str]) -> None:
         """Pin what the last call made, if that was `op`."""

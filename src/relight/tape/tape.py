@@ -1,5 +1,6 @@
 """One run of one block: what it holds, and how it serves autograd's saved tensors."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -30,6 +31,7 @@ class Host:
     audits = False  # fingerprint values in forward, and compare them in replay
     chains = False  # stay able to rebuild the outputs
     keeps: frozenset[int] | None = frozenset()  # the values to keep; None: whatever is saved
+    discrete_bytes: float = math.inf  # a larger discrete choice is replayed, not pinned
     allowance = 0  # at most this many bytes of them
 
     def locate(self) -> str:
@@ -55,6 +57,16 @@ class Host:
     def out_of_memory(self, error: BaseException, freed: bool = False) -> bool:
         """Whether memory was freed, here or by the caller, so that a call is worth another try."""
         return freed
+
+
+def note_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Fused optimizers write weights without moving their version."""
+    if waiting := [tape for tape in list(live) if tape.calls]:
+        groups = optimizer.param_groups
+        stepped = {id(p) for group in groups for p in group["params"] if p.grad is not None}
+        for weight in (each for tape in waiting for each in tape.weights.values()):
+            if id(weight.parameter) in stepped and weight.version is not None:
+                weight.version = -1
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -245,6 +257,8 @@ class Tape:
         with ExitStack() as stack:
             if _torch.dispatch_modes():
                 stack.enter_context(_torch.without_dispatch_modes())
+            if _torch.batching_active():
+                stack.enter_context(_torch.without_batching())
             if self.stream is not None:
                 self._enter_stream(self.stream, stack)
             replay.run(self.layout, self.calls, program, values, audit.again if audit else None)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 StorageRef = ReferenceType[UntypedStorage]
 
+_SMALL_BYTES = 2**14
+
 
 def geometry_of(tensor: Tensor) -> Geometry:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
@@ -46,9 +48,20 @@ def arm(tensor: Tensor) -> bool:
     return True
 
 
+def _can_watch(tensor: Tensor, storage: UntypedStorage) -> bool:
+    # A numpy array may point into a storage that is not resizable, and write unnoticed.
+    return storage.resizable() and arm(tensor)
+
+
 def disarm(storage: UntypedStorage) -> None:
     """torch cannot resize an armed storage, nor note a stream on it."""
     storage.data_ptr()
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """All of `tensor`'s storage."""
+    storage = tensor.untyped_storage()
+    return view_storage(storage, (torch.Size([storage.nbytes()]), (1,), 0, torch.uint8))
 
 
 def copy_of(tensor: Tensor) -> Tensor:
@@ -70,23 +83,21 @@ def _span(tensor: Tensor) -> Tensor:
 class Guard:
     """A tensor as it was when a tape read it, whatever happens to its storage afterwards."""
 
-    __slots__ = (
-        *("__weakref__", "fetch", "geometry", "in_graph", "is_copy"),
-        *("nbytes", "source", "storage", "tensor"),
-    )
-
     def __init__(self, tensor: Tensor, storage: UntypedStorage) -> None:
         self.storage = ref(storage)
         self.tensor: Tensor | None = None  # None once dropped
         self.source: tuple[Tape, int] | None = None  # the tape and value that can rebuild it
         self.fetch: Callable[[], Tensor] | None = None  # or how it comes back from the host
-        # A numpy array may point into a storage that is not resizable, and write unnoticed.
-        self.is_copy = not (storage.resizable() and arm(tensor))
+        self.in_graph = tensor.grad_fn is not None
+        self.is_copy = not _can_watch(tensor, storage)
+        # Running statistics and the like are copied outright, so that a write never moves them.
+        self.is_small = not (self.is_copy or self.in_graph) and storage.nbytes() <= _SMALL_BYTES
         self.tensor = copy_of(tensor) if self.is_copy else lazy_clone(tensor.detach())
+        if self.is_small:
+            disarm(self.tensor.untyped_storage())
         self.geometry = geometry_of(self.tensor)
         # A batch cut from a large tensor does not bring all of that tensor into the step.
         whole = self.tensor.untyped_storage().nbytes()
-        self.in_graph = tensor.grad_fn is not None
         self.nbytes = whole if self.in_graph else min(whole, tensor.nbytes)
 
     def covers(self, tensor: Tensor) -> bool:
@@ -94,6 +105,8 @@ class Guard:
             return False
         if self.is_copy:
             return same_bits(self.tensor, tensor)
+        if self.is_small:  # on a GPU another copy costs less than a comparison
+            return tensor.is_cpu and torch.equal(as_bytes(self.tensor), as_bytes(tensor))
         return data_address(tensor) == data_address(self.tensor)
 
     def retake(self, tensor: Tensor) -> None:
@@ -102,7 +115,7 @@ class Guard:
 
     def release(self) -> None:
         self.tensor = None
-        if not self.is_copy and (storage := self.storage()) is not None:
+        if not (self.is_copy or self.is_small) and (storage := self.storage()) is not None:
             disarm(storage)
 
     def __del__(self) -> None:
@@ -119,7 +132,8 @@ def guard(tensor: Tensor, storage: UntypedStorage) -> Guard:
     """The guard of `tensor`'s present state. All tapes that read that state share it."""
     key = ref(storage)
     found = _guards.get(key)
-    if found is not None and found.covers(tensor):
+    # A small guard's storage is armed only while a block reads it.
+    if found and found.covers(tensor) and (not found.is_small or _can_watch(tensor, storage)):
         return found
     export = _exports.pop(storage, None)
     untouched = export is not None and is_copy_on_write(tensor)
@@ -144,11 +158,12 @@ def export(storage: UntypedStorage, tape: "Tape", value: int) -> None:
 class Weight:
     """A parameter, which is never copied: a changed one is an error, as in plain autograd."""
 
-    __slots__ = ("parameter", "sharded", "tensor", "version")
+    __slots__ = ("is_copy", "parameter", "sharded", "tensor", "version")
 
     def __init__(self, parameter: Any, tensor: Tensor, sharded: bool) -> None:
         self.parameter = parameter
-        self.version: int | None = parameter._version
+        self.is_copy = False
+        self.version: int | None = None if parameter.is_inference() else parameter._version
         self.sharded = sharded
         # An engine frees a sharded weight by swapping `.data`, so nothing may hold its storage.
         self.tensor = None if sharded else tensor.detach()
@@ -161,3 +176,4 @@ class Weight:
         if self.tensor is not None and self.version is not None and not self.changed():
             whole = self.tensor.untyped_storage().clone()
             self.tensor, self.version = view_storage(whole, geometry_of(self.tensor)), None
+            self.is_copy = True

@@ -33,6 +33,7 @@ Keywords = dict[str, Any]
 
 NO_KEYWORDS: Keywords = {}
 _POINTWISE, _PRODUCT = Kind.POINTWISE, Kind.PRODUCT
+_DISCRETE = "a discrete choice must not flip"
 _NOT_DENSE = "it takes a tensor that is not dense"
 
 
@@ -64,8 +65,11 @@ class Writer:
         except Unrepeatable as why:
             return self.pinned_call(op, func, args, kwargs, str(why))
         result, draws, pending = self._run(op, func, args, kwargs, self.generators, not targets)
+        if op.discrete and self._is_small(result):
+            self._pin_effects((op.name, _DISCRETE), [args[at] for at in places], result, pending)
+            return result
         makes = self._effects(op, args, reads, slots, targets, result, pending)
-        self._append(op, (func, template, kwargs), reads, makes, draws, pending)
+        self._append(op, (func, template, kwargs), reads, makes, draws, pending, result)
         return result
 
     def nested_call(
@@ -88,6 +92,7 @@ class Writer:
             (guard, tensor)
             for tensor, slot in zip(tensors, slots, strict=True)
             if op.raw and slot not in targets and (guard := self.storages.guard_of(slot))
+            if not guard.is_small and (op.pure or not guard.in_graph)
         ]
         generators = [*self.generators, *splitter.generators]
         try:
@@ -98,14 +103,15 @@ class Writer:
         finally:
             for guard, tensor in lifted:
                 guard.retake(tensor)
-        if watch and watch.seen:
-            self._pin_effects((op.name, ops.COLLECTIVE), tensors, result, pending)
+        if (watch and watch.seen) or (op.discrete and self._is_small(result)):
+            reason = _DISCRETE if op.discrete else ops.COLLECTIVE
+            self._pin_effects((op.name, reason), tensors, result, pending)
             return result
         if not tensors and isinstance(result, Tensor) and not result.is_cpu:
             positional.kwargs["device"] = result.device  # the default one may be another later
         makes = self._effects(op, tensors, reads, slots, targets, result, pending)
         call = positional, [None] * len(tensors), NO_KEYWORDS
-        self._append(op, call, reads, makes, draws, pending)
+        self._append(op, call, reads, makes, draws, pending, result)
         return result
 
     def pinned_call(self, op: Op, func: Any, args: Arguments, kwargs: Keywords, why: str) -> Any:
@@ -121,6 +127,10 @@ class Writer:
         result, _, pending = self._run(op, func, args, kwargs, self.generators, retry)
         self._pin_effects((op.name, why), tensors, result, pending)
         return result
+
+    def _is_small(self, result: Any) -> bool:
+        nbytes = sum(tensor.nbytes for tensor in tensors_in(result))
+        return nbytes <= self.storages.tape.host.discrete_bytes
 
     def _check_surroundings(self, op: Op) -> None:
         if dispatch_modes() or transforms_active() or torch.is_inference_mode_enabled():
@@ -148,7 +158,10 @@ class Writer:
             if tensor.is_conj() or tensor.is_neg() or (slot is None and tensor.is_quantized):
                 raise Unrepeatable(_NOT_DENSE)
             if slot is None or slot.state != MADE or not is_copy_on_write(tensor):
-                slot = storages.read(tensor, owners.get(place) if owners else None)
+                if reads and (twin := _twin(args, reads, tensor)) is not None:
+                    slot = slots[[read[0] for read in reads].index(twin)]
+                else:
+                    slot = storages.read(tensor, owners.get(place) if owners else None)
             value = slot.value
             # Attention branches on `query is key`, so replay keeps both sameness and difference.
             first = first_place.setdefault(value, place)
@@ -231,7 +244,7 @@ class Writer:
             if slot.state <= GUARDED and not is_copy_on_write(tensor := args[place]):
                 if op.pure and slot not in targets:
                     guard = storages.guard_of(slot)
-                    guard.retake(tensor) if guard else arm(tensor)
+                    guard.retake(tensor) if guard and not guard.is_small else arm(tensor)
                 elif storages.made(tensor, tensor.untyped_storage(), slot):
                     makes.append((WRITTEN, place, slot.value, slot.geometry, tensor.requires_grad))
         if fingerprints := storages.tape.fingerprints:
@@ -261,6 +274,7 @@ class Writer:
         makes: list[Make],
         draws: ambient.Draws,
         pending: list[tuple[Saved, Tensor]],
+        result: Any,
     ) -> None:
         storages = self.storages
         if makes:
@@ -277,7 +291,7 @@ class Writer:
             if storages.tape.fingerprints:
                 storages.tape.places.append(storages.tape.host.locate())
         for saved, tensor in pending:
-            storages.settle(saved, tensor)
+            storages.settle(saved, tensor, result)
 
     def _pin_effects(
         self,
@@ -294,9 +308,12 @@ class Writer:
             if not (tensor.untyped_storage() in inputs or storages.knows(tensor)):
                 storages.lose(tensor, cause)
         for saved, tensor in pending:
-            storages.settle(saved, tensor)
+            storages.settle(saved, tensor, result)
 
 
 def _twin(args: Sequence[Any], reads: list[Read], tensor: Tensor) -> int | None:
     # Identity only steers functions of a few arguments, and a long list must stay linear.
-    return next((read[0] for read in reads[:16] if args[read[0]] is tensor), None)
+    for read in reads[:16]:
+        if args[read[0]] is tensor:
+            return read[0]
+    return None
