@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -58,7 +59,7 @@ def _flag(name: str, setter: str = "") -> Flag:
 
 def _precision(backend: str, op: str) -> Flag:
     read, write = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
-    return lambda: read(backend, op), lambda value: write(backend, op, value)
+    return partial(read, backend, op), partial(write, backend, op)
 
 
 def _reduction(dtype: str) -> Flag:
@@ -72,13 +73,16 @@ def _set_deterministic(state: tuple[bool, bool]) -> None:
 
 # The switches that choose a kernel. The properties in torch.backends are too slow to read per call.
 PRODUCT_FLAGS: tuple[Flag, ...] = (
-    _precision("cuda", "matmul"),
     _precision("mkldnn", "matmul"),
     _flag("mkldnn_enabled"),
-    _flag("cublas_allow_fp16_accumulation"),
-    _reduction("fp16"),
-    _reduction("bf16"),
 )
+if torch.backends.cuda.is_built():
+    PRODUCT_FLAGS += (
+        _precision("cuda", "matmul"),
+        _flag("cublas_allow_fp16_accumulation"),
+        _reduction("fp16"),
+        _reduction("bf16"),
+    )
 OTHER_FLAGS: tuple[Flag, ...] = (
     _flag("flash_sdp_enabled", "sdp_use_flash"),
     _flag("mem_efficient_sdp_enabled", "sdp_use_mem_efficient"),

@@ -55,8 +55,8 @@ def core_settings() -> Settings:
     )
 
 
-def product_settings() -> Settings:
-    return (*core_settings(), *[read() for read in _PRODUCT_READERS])
+def product_switches() -> Settings:
+    return tuple([read() for read in _PRODUCT_READERS])
 
 
 def all_settings() -> Settings:

@@ -20,6 +20,7 @@ from relight.tape.replay import never_unpacked
 from relight.tape.values import copy_of, same_bits
 
 _SAMPLE = 2**15
+_ALWAYS, _SOMETIMES = 128, 17
 
 
 def is_due(count: int) -> bool:
@@ -50,14 +51,20 @@ class Fingerprints:
     def __init__(self) -> None:
         self._forward: dict[int, Tensor] = {}
         self._replay: dict[int, Tensor] = {}
+        self._count = 0
         self._with_gaps: set[int] = set()
 
-    def note(self, value: int, tensor: Tensor, reads: Sequence[int], leaves_gaps: bool) -> None:
+    def note(
+        self, value: int, tensor: Tensor | None, reads: Sequence[int], leaves_gaps: bool
+    ) -> None:
         # Memory that a kernel leaves uninitialised differs between runs, and is no fault.
         if leaves_gaps or not self._with_gaps.isdisjoint(reads):
             self._with_gaps.add(value)
-        elif tensor.element_size() > 1 or tensor.dtype is torch.bool:
-            self._forward[value] = _fingerprint(tensor)
+        elif tensor is not None and (tensor.element_size() > 1 or tensor.dtype is torch.bool):
+            # A difference spreads, so on a long tape it is enough to look now and then.
+            self._count += 1
+            if self._count <= _ALWAYS or self._count % _SOMETIMES == 0:
+                self._forward[value] = _fingerprint(tensor)
 
     def again(self, value: int, tensor: Tensor) -> None:
         if value in self._forward:

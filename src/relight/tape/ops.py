@@ -41,6 +41,7 @@ class Op:
     saves_first: bool = False  # all that it saves is ready before its kernel runs
     atomic: bool = False  # its sums have no fixed order on a GPU
     discrete: bool = False  # a rounding difference could flip its result
+    quick: bool = False  # pure, draws nothing, and works in no place
     leaves_gaps: bool = False  # may leave memory uninitialised
 
 
@@ -94,6 +95,7 @@ SHARDED_DRAWS = _names(
 )
 
 known: dict[Any, Op] = {}
+takes_pointers: set[Op] = set()  # pure calls that were seen to disarm what they read
 
 
 def describe(func: Callable[..., Any]) -> Op:
@@ -151,16 +153,21 @@ def _describe_core(name: str, writes: tuple[tuple[int, str], ...] = ()) -> Op:
     stem = name if name.endswith("__") else name.rstrip("_")
     if stem in _DISCRETE:
         return Op(name, Kind.OTHER, writes=writes, discrete=True)
-    if name in ("numpy", "__array__", "data_ptr", "__dlpack__", "__set__", "set_"):
+    if name in ("numpy", "__array__", "data_ptr", "__dlpack__", "__set__"):
         return Op(name, Kind.PINNED, "its memory was handed out")
     if name in _RECURRENT and torch.cuda.is_initialized():
         return Op(name, Kind.PINNED, "cuDNN keeps the state of its dropout to itself")
+    if name == "set_":
+        return Op(name, Kind.PINNED, "it was given another storage", _FIRST)
     if name == "record_stream":
         return Op(name, Kind.PINNED, "another stream uses it", _FIRST)
     if stem in _POINTWISE:
-        return Op(name, Kind.POINTWISE, writes=writes, pure=True, draws=False)
+        return Op(name, Kind.POINTWISE, writes=writes, pure=True, draws=False, quick=not writes)
     if stem in _PRODUCT:
-        return Op(name, Kind.PRODUCT, "", writes, pure=True, draws=False, saves_first=not in_place)
+        first = not writes
+        return Op(
+            name, Kind.PRODUCT, "", writes, pure=True, draws=False, saves_first=first, quick=first
+        )
     if stem in ("conv1d", "conv2d", "conv3d"):
         return Op(name, Kind.CONVOLUTION, pure=True, draws=False, saves_first=True)
     if "scaled_dot_product" in stem:

@@ -18,6 +18,7 @@ from relight.tape import audit, functions, ops
 from relight.tape.arguments import Positional, Splitter, is_dense, tensors_in
 from relight.tape.closing import close
 from relight.tape.ops import Kind, Op
+from relight.tape.quick import quick_call
 from relight.tape.storages import UNSEEN, is_weight
 from relight.tape.tape import Host, Saved, is_out_of_memory, note_optimizer_step, unpack
 from relight.tape.writer import NO_KEYWORDS, Arguments, Keywords, Writer
@@ -115,6 +116,8 @@ class Recorder(TorchFunctionMode):
         writer, kwargs = self.writer, kwargs or NO_KEYWORDS
         if writer.pending is not None:
             return func(*args, **kwargs)
+        if op.quick and not writer.is_audited and op not in ops.takes_pointers:
+            return quick_call(writer, op, func, args, kwargs)
         if kind.replayable:
             return (writer.nested_call if op.raw else writer.call)(op, func, args, kwargs)
         if kind is Kind.ALIAS:

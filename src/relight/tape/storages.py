@@ -1,5 +1,6 @@
 """While a block runs: which value each storage holds."""
 
+from collections.abc import Callable
 from typing import Any
 from weakref import ReferenceType, ref
 
@@ -24,8 +25,12 @@ UNSEEN = "it was written, or its memory was handed out, where torch cannot see"
 _NOTHING = torch.empty(0, device="cpu")
 
 
+def _no_result() -> None:
+    return None
+
+
 class Slot:
-    __slots__ = ("cause", "cell", "geometry", "state", "value")
+    __slots__ = ("cause", "cell", "geometry", "result", "state", "value")
 
     def __init__(self, state: int, value: int, geometry: Any, cause: Any = None) -> None:
         self.state = state
@@ -33,6 +38,7 @@ class Slot:
         self.geometry: Geometry = geometry
         self.cause: Cause = cause
         self.cell: Cell | None = None
+        self.result: Callable[[], Tensor | None] = _no_result  # the very object that a call gave
 
 
 class Storages:
@@ -41,6 +47,7 @@ class Storages:
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
         self.slots: dict[StorageRef, Slot] = {}
+        self.results: dict[int, Slot] = {}  # by the id of a result, which spares looking at it
         self.sizes: list[int] = []
         self.geometries: list[Geometry] = []
         self.wiring: list[Wiring] = []
@@ -75,16 +82,17 @@ class Storages:
             if slot.cell is not None:
                 slot.cell.tensor = None
         if self.keeps and value in self.keeps:
-            self._keep(value, tensor)
+            self.keep(value, tensor)
         return slot
 
-    def _keep(self, value: int, tensor: Tensor) -> None:
+    def keep(self, value: int, tensor: Tensor) -> None:
         if self.sizes[value] <= self.allowance:
             self.allowance -= self.sizes[value]
             self.tape.kept[value] = tensor.detach()
 
     def _retire(self, slot: Slot) -> None:
         if slot.state == MADE:
+            slot.result = _no_result
             self.overwritten.add(slot.value)
             if self.tape.kept.pop(slot.value, None) is not None:
                 self.allowance += self.sizes[slot.value]
@@ -160,10 +168,16 @@ class Storages:
                     if weight.tensor is not None and weight.tensor.untyped_storage() is storage:
                         weight.preserve()
         disarm(storage)
+        if slot is not None:
+            slot.result = _no_result
         return slot if slot and slot.state <= GUARDED and slot.geometry[3] is tensor.dtype else None
 
     def settle(self, saved: Saved, tensor: Tensor, result: Any = None) -> None:
         """Make `saved` let go of `tensor`, wherever it can be found again."""
+        base = tensor._base
+        if type(tensor) is Tensor and type(base) is Parameter and not rules.gatherer(base):
+            saved.tape = None  # a view of a weight, such as a linear layer saves, stays as it is
+            return
         if is_dense(tensor):
             self._save(saved, tensor)
             if tensor is not result and not (
@@ -199,8 +213,8 @@ class Storages:
         if slot.cell is None:
             slot.cell = Cell() if slot.state == MADE else Cell(tensor.detach(), geometry)
         if self.keeps is None and slot.state == MADE and slot.value not in self.tape.kept:
-            self._keep(slot.value, values.view(tensor.detach(), slot.geometry))
-        saved.cell, saved.witness = slot.cell, _witness(tensor)
+            self.keep(slot.value, values.view(tensor.detach(), slot.geometry))
+        saved.cell, saved.witness = slot.cell, witness_of(tensor)
         self.saves.append((len(self.wiring), slot))
 
     def _save_weight(self, saved: Saved, tensor: Tensor, owner: Tensor | None) -> None:
@@ -210,13 +224,14 @@ class Storages:
             weight = self.tape.weights[value]
             if weight.sharded and saved.geometry:
                 saved.cell, saved.geometry = Cell(), relative(saved.geometry, weight.parameter)
-                saved.cell.value, saved.witness = value, _witness(tensor)
+                saved.cell.value, saved.witness = value, witness_of(tensor)
                 return
         saved.witness = tensor if tensor is parameter else tensor.detach()
         saved.cell, saved.geometry = Cell(saved.witness), None
 
     def repointed(self, tensor: Tensor) -> None:
         """After `tensor.data = ...`. Autograd holds a saved input itself, and sees the new data."""
+        self.results.pop(id(tensor), None)
         for reference, saved in self.saved_inputs:
             if reference() is tensor:
                 self._save(saved, tensor)
@@ -233,7 +248,7 @@ class Storages:
         return self.tape.guards[slot.value] if slot.state == GUARDED else None
 
 
-def _witness(tensor: Tensor) -> Tensor:
+def witness_of(tensor: Tensor) -> Tensor:
     """A tensor that shares `tensor`'s version counter, and none of its memory."""
     witness = tensor.detach()
     witness.data = _NOTHING

@@ -325,7 +325,7 @@ class Saved:
 
     __slots__ = ("cell", "geometry", "parts", "tape", "template", "version", "witness")
 
-    tape: Tape
+    tape: Tape | None  # None if `witness` is the tensor itself
     cell: Cell | None
     geometry: Geometry | None
     witness: Tensor  # shares the tensor's version counter, and none of its memory
@@ -347,7 +347,11 @@ def modified_in_place(tensor_version: int, expected: int, place: str) -> Runtime
 def unpack(saved: Saved) -> Tensor:
     tape = saved.tape
     if saved.witness._version != saved.version:
-        raise modified_in_place(saved.witness._version, saved.version, tape.host.name)
+        raise modified_in_place(
+            saved.witness._version, saved.version, tape.host.name if tape else "a block"
+        )
+    if tape is None:
+        return saved.witness
     if saved.parts is not None:
         whole: Tensor = fill(saved.template, [unpack(part) for part in saved.parts])
         return whole.detach()

@@ -144,6 +144,7 @@ def guard(tensor: Tensor, storage: UntypedStorage) -> Guard:
         and made.in_graph
         and not made.is_copy
         and (tape := export[0]()) is not None
+        and tape.calls
     ):
         made.source = tape, export[1]
         tape.feeds.append(ref(made))

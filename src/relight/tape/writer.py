@@ -19,7 +19,6 @@ from relight.tape.arguments import (
     Splitter,
     Unrepeatable,
     inner_tensors,
-    is_dense,
     tensors_in,
 )
 from relight.tape.layout import RESULT, SAVED, WRITTEN, Make, Read
@@ -42,7 +41,8 @@ class Writer:
         self.storages = Storages(Tape(host, device))
         self.stream = _torch.cuda_stream_id() if device.type == "cuda" else None
         self.generators = ambient.default_generators()
-        self.settings: ambient.Settings = ()
+        self.settings = self.core_settings = ambient.core_settings()
+        self.is_audited = host.audits
         # While a call runs: what it has saved so far. Its results are not known yet.
         self.pending: list[tuple[Saved, Tensor]] | None = None
 
@@ -60,14 +60,13 @@ class Writer:
             return self.nested_call(op, func, args, kwargs)
         try:
             self._check_surroundings(op)
-            reads, slots = self._read(args, places)
-            targets = self._prepare_writes(op, args, kwargs) if op.writes or kwargs else ()
+            reads, slots = self.read(args, places)
+            targets = self._prepare_writes(op, args, kwargs)
         except Unrepeatable as why:
             return self.pinned_call(op, func, args, kwargs, str(why))
         result, draws, pending = self._run(op, func, args, kwargs, self.generators, not targets)
         if op.discrete and self._is_small(result):
-            self._pin_effects((op.name, _DISCRETE), [args[at] for at in places], result, pending)
-            return result
+            return self.pin_afterwards(op, _DISCRETE, args, result, pending)
         makes = self._effects(op, args, reads, slots, targets, result, pending)
         self._append(op, (func, template, kwargs), reads, makes, draws, pending, result)
         return result
@@ -83,7 +82,7 @@ class Writer:
             positional = Positional(func, splitter.split(args), splitter.split(kwargs))
             if splitter.has_wrappers and op.name in ops.SHARDED_DRAWS:
                 raise Unrepeatable("a wrapper subclass may keep a generator of its own")
-            reads, slots = self._read(tensors, range(len(tensors)), splitter.owners)
+            reads, slots = self.read(tensors, range(len(tensors)), splitter.owners)
             targets = self._prepare_writes(op, args, kwargs)
         except Unrepeatable as why:
             return self.pinned_call(op, func, args, kwargs, str(why))
@@ -105,8 +104,7 @@ class Writer:
                 guard.retake(tensor)
         if (watch and watch.seen) or (op.discrete and self._is_small(result)):
             reason = _DISCRETE if op.discrete else ops.COLLECTIVE
-            self._pin_effects((op.name, reason), tensors, result, pending)
-            return result
+            return self.pin_afterwards(op, reason, tensors, result, pending)
         if not tensors and isinstance(result, Tensor) and not result.is_cpu:
             positional.kwargs["device"] = result.device  # the default one may be another later
         makes = self._effects(op, tensors, reads, slots, targets, result, pending)
@@ -125,8 +123,50 @@ class Writer:
                 disarm(tensor.untyped_storage())
         retry = op.kind not in (Kind.COLLECTIVE, Kind.BACKWARD) and not targets
         result, _, pending = self._run(op, func, args, kwargs, self.generators, retry)
-        self._pin_effects((op.name, why), tensors, result, pending)
+        return self.pin_afterwards(op, why, tensors, result, pending)
+
+    def finish_call(
+        self,
+        op: Op,
+        call: tuple[Callable[..., Any], list[Any], Keywords],
+        reads: list[Read],
+        result: Any,
+        pending: list[tuple[Saved, Tensor]],
+    ) -> Any:
+        """Take over a pure call that `quick_call` has made, whose results are not the usual."""
+        makes = self._new_values(result, pending)
+        self._append(op, call, reads, makes, (), pending, result)
         return result
+
+    def pin_afterwards(
+        self, op: Op, why: str, args: Any, result: Any, pending: list[tuple[Saved, Tensor]]
+    ) -> Any:
+        """Give up on replaying a call that has been made. Gives its result."""
+        storages, cause, tensors = self.storages, (op.name, why), list(tensors_in(args))
+        inputs = {tensor.untyped_storage() for tensor in tensors}
+        for tensor in tensors:
+            storages.check(tensor, cause)
+        for tensor in tensors_in([result, [tensor for _, tensor in pending]]):
+            if not (tensor.untyped_storage() in inputs or storages.knows(tensor)):
+                storages.lose(tensor, cause)
+        for saved, tensor in pending:
+            storages.settle(saved, tensor, result)
+        return result
+
+    def recover(self, error: BaseException, pending: list[tuple[Saved, Tensor]]) -> bool:
+        """Tidy up after a call that failed. Whether it lacked memory, and some has been freed."""
+        for saved, tensor in pending:
+            self.storages.settle(saved, tensor)
+        if not is_out_of_memory(error):
+            return False
+        tape = self.storages.tape
+        freed = bool(tape.kept)
+        tape.kept.clear()
+        self.storages.keeps = frozenset()
+        return tape.host.out_of_memory(error, freed)
+
+    def on_own_stream(self) -> bool:
+        return self.stream == _torch.cuda_stream_id()
 
     def _is_small(self, result: Any) -> bool:
         nbytes = sum(tensor.nbytes for tensor in tensors_in(result))
@@ -136,12 +176,12 @@ class Writer:
         if dispatch_modes() or transforms_active() or torch.is_inference_mode_enabled():
             raise Unrepeatable("it ran under a torch mode or transform")
         if self.stream is not None:
-            if self.stream != _torch.cuda_stream_id():
+            if not self.on_own_stream():
                 raise Unrepeatable("it ran on another stream")
             if op.atomic and not torch.are_deterministic_algorithms_enabled():
                 raise Unrepeatable("atomic sums are not repeatable")
 
-    def _read(
+    def read(
         self, args: Sequence[Any], places: Sequence[int], owners: dict[int, Tensor] | None = None
     ) -> tuple[list[Read], list[Slot]]:
         storages = self.storages
@@ -176,6 +216,8 @@ class Writer:
         return reads, slots
 
     def _prepare_writes(self, op: Op, args: Arguments, kwargs: Keywords) -> list[Slot]:
+        if not (op.writes or kwargs):
+            return []
         tensors = tensors_in(list(ops.declared_writes(op, args, kwargs)))
         slots = [self.storages.about_to_write(tensor) for tensor in tensors]
         if None in slots:
@@ -202,20 +244,22 @@ class Writer:
                     before = ambient.states_of(generators)
                     return func(*args, **kwargs), ambient.moved(before), pending
             except BaseException as error:
-                for saved, tensor in pending:
-                    self.storages.settle(saved, tensor)
-                if not (is_out_of_memory(error) and self._free_memory(error) and retry):
+                if not (self.recover(error, pending) and retry):
                     raise
                 ambient.restore(before)
             finally:
                 self.pending = None
 
-    def _free_memory(self, error: BaseException) -> bool:
-        tape = self.storages.tape
-        freed = bool(tape.kept)
-        tape.kept.clear()
-        self.storages.keeps = frozenset()
-        return tape.host.out_of_memory(error, freed)
+    def _new_values(self, result: Any, pending: list[tuple[Saved, Tensor]]) -> list[Make]:
+        """A call's results, and what it saved besides."""
+        makes: list[Make] = []
+        for place, tensor in enumerate(tensors_in(result)):
+            self._note(RESULT, place, tensor, makes)
+        dense = [inner for _, tensor in pending for inner in inner_tensors(tensor)]
+        for place, tensor in enumerate(dense):
+            if not is_weight(tensor):
+                self._note(SAVED, place, tensor, makes)
+        return makes
 
     def _effects(
         self,
@@ -228,21 +272,11 @@ class Writer:
         pending: list[tuple[Saved, Tensor]],
     ) -> list[Make]:
         """The values that a call has made: its results, what it saved, and what it wrote."""
-        storages = self.storages
-        makes: list[Make] = []
-        if type(result) is Tensor:
-            self._note(RESULT, 0, result, makes)
-        else:
-            for place, tensor in enumerate(tensors_in(result)):
-                self._note(RESULT, place, tensor, makes)
-        if pending and not all([storages.knows(tensor) for _, tensor in pending]):  # noqa: C419
-            dense = [inner for _, tensor in pending for inner in inner_tensors(tensor)]
-            for place, tensor in enumerate(dense):
-                if not is_weight(tensor):
-                    self._note(SAVED, place, tensor, makes)
+        storages, makes = self.storages, self._new_values(result, pending)
         for (place, _, _, _), slot in zip(reads, slots):  # noqa: B905
             if slot.state <= GUARDED and not is_copy_on_write(tensor := args[place]):
                 if op.pure and slot not in targets:
+                    ops.takes_pointers.add(op)
                     guard = storages.guard_of(slot)
                     guard.retake(tensor) if guard and not guard.is_small else arm(tensor)
                 elif storages.made(tensor, tensor.untyped_storage(), slot):
@@ -251,19 +285,15 @@ class Writer:
             # What a kernel saves for itself is left out: it often has padding.
             sources = {RESULT: list(tensors_in(result)), WRITTEN: args}
             for origin, place, value, _, _ in makes:
-                if origin != SAVED:
-                    values = [read[1] for read in reads]
-                    fingerprints.note(value, sources[origin][place], values, op.leaves_gaps)
+                tensor = None if origin == SAVED else sources[origin][place]
+                fingerprints.note(value, tensor, [read[1] for read in reads], op.leaves_gaps)
         return makes
 
     def _note(self, origin: int, place: int, tensor: Tensor, makes: list[Make]) -> None:
-        try:
-            storage = tensor.untyped_storage()
-        except RuntimeError:
-            return
-        if ref(storage) in self.storages.slots:
-            return
-        if is_dense(tensor) and (slot := self.storages.made(tensor, storage)):
+        storage = tensor.untyped_storage()
+        if ref(storage) not in self.storages.slots and (
+            slot := self.storages.made(tensor, storage)
+        ):
             makes.append((origin, place, slot.value, slot.geometry, tensor.requires_grad))
 
     def _append(
@@ -281,7 +311,7 @@ class Writer:
             if op.kind is _POINTWISE:
                 settings = ambient.core_settings()
             elif op.kind is _PRODUCT:
-                settings = ambient.product_settings()
+                settings = ambient.core_settings() + ambient.product_switches()
             else:
                 settings = ambient.all_settings()
             if settings != self.settings:
@@ -290,23 +320,6 @@ class Writer:
             storages.tape.calls.append((*call, self.settings, draws, len(pending)))
             if storages.tape.fingerprints:
                 storages.tape.places.append(storages.tape.host.locate())
-        for saved, tensor in pending:
-            storages.settle(saved, tensor, result)
-
-    def _pin_effects(
-        self,
-        cause: tuple[str, str],
-        tensors: Sequence[Tensor],
-        result: Any,
-        pending: list[tuple[Saved, Tensor]],
-    ) -> None:
-        storages = self.storages
-        inputs = {tensor.untyped_storage() for tensor in tensors}
-        for tensor in tensors:
-            storages.check(tensor, cause)
-        for tensor in tensors_in([result, [tensor for _, tensor in pending]]):
-            if not (tensor.untyped_storage() in inputs or storages.knows(tensor)):
-                storages.lose(tensor, cause)
         for saved, tensor in pending:
             storages.settle(saved, tensor, result)
 
