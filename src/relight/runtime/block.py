@@ -197,7 +197,7 @@ class Visit(Host):
     def prepare(self, expected: Layout | None) -> None:
         """Make room for the forward, and aim at the highest rung that fits."""
         account, ledger, block = self.account, self.account.ledger, self.block
-        layout, scale = expected or block.layout, 1.0
+        layout, scale, self.expects = expected or block.layout, 1.0, expected
         if layout is None:
             ledger.evict(_UNKNOWN_BLOCK * self.input_bytes, account.limit)
             self.allowance = int(account.limit - ledger.used) // 4

@@ -7,6 +7,7 @@ import enum
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -167,6 +168,20 @@ class Positional:
 
     def __call__(self, *tensors: Tensor) -> Any:
         return self.func(*fill(self.args, tensors), **fill(self.kwargs, tensors))
+
+
+def spread_out(
+    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]] | None:
+    """A `cat` or `stack` with its tensors as positional arguments, if it has the usual form."""
+    if not 0 < len(args) <= 2 or type(args[0]) not in (list, tuple) or "out" in kwargs:
+        return None
+    return _spread(func), tuple(args[0]), {"dim": args[1], **kwargs} if args[1:] else kwargs
+
+
+@cache
+def _spread(func: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *tensors, **kwargs: func(tensors, **kwargs)
 
 
 class CollectiveWatch(_torch.DispatchMode):

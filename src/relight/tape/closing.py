@@ -24,6 +24,7 @@ def close(storages: Storages, returned: list[Tensor]) -> None:
             values.disarm(storage)
     exports = _settle_slots(storages, outputs if tape.host.chains else [])
     tape.layout = find_layout(
+        tape.host.expects,
         tuple(storages.wiring),
         tuple(storages.sizes),
         tuple(storages.geometries),

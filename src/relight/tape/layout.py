@@ -25,6 +25,8 @@ _layouts: Cache["Layout"] = Cache(_CACHED_CALLS)
 
 
 class Layout:
+    key: tuple[Any, ...]
+
     def __init__(
         self,
         wiring: tuple[Wiring, ...],
@@ -49,9 +51,14 @@ class Layout:
         return view if isinstance(view, tuple) else self.geometries[value]
 
 
-def find_layout(*key: Any) -> Layout:
+def find_layout(expected: Layout | None, *key: Any) -> Layout:
     """The shared layout for these arguments of `Layout`."""
-    return _layouts.get(key) or _layouts.put(key, Layout(*key), len(key[0]) + 1)
+    if expected is not None and expected.key == key:  # mostly the same objects, so no hashing
+        return expected
+    if (layout := _layouts.get(key)) is None:
+        layout = _layouts.put(key, Layout(*key), len(key[0]) + 1)
+        layout.key = key
+    return layout
 
 
 def _node(wiring: Wiring) -> Node:

@@ -11,6 +11,8 @@ from torch import Tensor
 from relight import _torch
 from relight.tape import rules
 
+ViewTest = Callable[[tuple[Any, ...], dict[str, Any]], bool]
+
 
 class Kind(Enum):
     PASS = "makes no value and writes none"
@@ -41,7 +43,9 @@ class Op:
     saves_first: bool = False  # all that it saves is ready before its kernel runs
     atomic: bool = False  # its sums have no fixed order on a GPU
     discrete: bool = False  # a rounding difference could flip its result
-    quick: bool = False  # pure, draws nothing, and works in no place
+    scriptable: bool = False  # pure, draws nothing, and works in no place
+    joins: bool = False  # its first argument is a list of tensors
+    is_view: ViewTest | None = None  # tells from the arguments that it only gives a view
     leaves_gaps: bool = False  # may leave memory uninitialised
 
 
@@ -93,6 +97,30 @@ SHARDED_DRAWS = _names(
     "dropout dropout_ dropout1d dropout2d dropout3d bernoulli bernoulli_ rand_like randn_like "
     "randint_like normal normal_ uniform_"
 )
+
+
+def _casts_to_own_dtype(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return (
+        len(args) + len(kwargs) == 2
+        and (args[-1] if not kwargs else kwargs.get("dtype")) is args[0].dtype
+    )
+
+
+def _indexes_plainly(args: tuple[Any, ...], _: dict[str, Any]) -> bool:
+    index = args[1] if type(args[1]) is tuple else (args[1],)
+    return args[0].layout is torch.strided and _BASIC_INDICES.issuperset(map(type, index))
+
+
+def _is_contiguous(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return not kwargs and args[0].layout is torch.strided and bool(args[0].is_contiguous())
+
+
+_BASIC_INDICES = {int, slice, type(None), type(...)}
+_VIEW_TESTS: dict[str, ViewTest] = {
+    "to": _casts_to_own_dtype,
+    "__getitem__": _indexes_plainly,
+    **dict.fromkeys(("contiguous", "reshape", "flatten"), _is_contiguous),
+}
 
 known: dict[Any, Op] = {}
 takes_pointers: set[Op] = set()  # pure calls that were seen to disarm what they read
@@ -162,11 +190,27 @@ def _describe_core(name: str, writes: tuple[tuple[int, str], ...] = ()) -> Op:
     if name == "record_stream":
         return Op(name, Kind.PINNED, "another stream uses it", _FIRST)
     if stem in _POINTWISE:
-        return Op(name, Kind.POINTWISE, writes=writes, pure=True, draws=False, quick=not writes)
+        return Op(
+            name,
+            Kind.POINTWISE,
+            writes=writes,
+            pure=True,
+            draws=False,
+            scriptable=not writes,
+            is_view=_VIEW_TESTS.get(name),
+            joins=name in ("cat", "stack"),
+        )
     if stem in _PRODUCT:
         first = not writes
         return Op(
-            name, Kind.PRODUCT, "", writes, pure=True, draws=False, saves_first=first, quick=first
+            name,
+            Kind.PRODUCT,
+            "",
+            writes,
+            pure=True,
+            draws=False,
+            saves_first=first,
+            scriptable=first,
         )
     if stem in ("conv1d", "conv2d", "conv3d"):
         return Op(name, Kind.CONVOLUTION, pure=True, draws=False, saves_first=True)

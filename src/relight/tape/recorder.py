@@ -8,17 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Parameter
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
 from relight import _torch
-from relight.tape import audit, functions, ops
-from relight.tape.arguments import Positional, Splitter, is_dense, tensors_in
+from relight.tape import audit, functions, ops, rules, script
+from relight.tape.arguments import Positional, Splitter, is_dense, spread_out, tensors_in
 from relight.tape.closing import close
 from relight.tape.ops import Kind, Op
-from relight.tape.quick import quick_call
 from relight.tape.storages import UNSEEN, is_weight
 from relight.tape.tape import Host, Saved, is_out_of_memory, note_optimizer_step, unpack
 from relight.tape.writer import NO_KEYWORDS, Arguments, Keywords, Writer
@@ -80,6 +79,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self, host: Host, device: torch.device) -> None:
         self.host = host
         self.device = device
+        self.script = script.scripts.get(host.expects) if host.expects and not host.audits else None
         self.on_stack = True
         self.hooks_lifted = False
         self._start()
@@ -97,6 +97,7 @@ class Recorder(TorchFunctionMode):
         storages.tape.finish = None
         with _torch.without_torch_function():
             close(storages, list(tensors_in(result)))
+            script.learn(storages.tape)
             self.host.recorded(storages.tape)
 
     def cut(self) -> None:
@@ -105,7 +106,7 @@ class Recorder(TorchFunctionMode):
         self._start()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_compiling():
+        if is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
         op = ops.known.get(func) or ops.describe(func)
         kind = op.kind
@@ -116,8 +117,13 @@ class Recorder(TorchFunctionMode):
         writer, kwargs = self.writer, kwargs or NO_KEYWORDS
         if writer.pending is not None:
             return func(*args, **kwargs)
-        if op.quick and not writer.is_audited and op not in ops.takes_pointers:
-            return quick_call(writer, op, func, args, kwargs)
+        if op.scriptable:
+            if op.joins and (spread := spread_out(func, args, kwargs)):
+                func, args, kwargs = spread
+            if op.is_view and args and type(args[0]) is Tensor and op.is_view(args, kwargs):
+                return func(*args, **kwargs)
+            if self.script and op not in ops.takes_pointers:
+                return script.follow(writer, self.script, op, func, args, kwargs)
         if kind.replayable:
             return (writer.nested_call if op.raw else writer.call)(op, func, args, kwargs)
         if kind is Kind.ALIAS:
@@ -133,8 +139,15 @@ class Recorder(TorchFunctionMode):
             self.cut()
         return self.writer.pinned_call(op, func, args, kwargs, op.reason)
 
-    def pack(self, tensor: Tensor) -> Saved:
-        writer, saved = self.writer, Saved()
+    def pack(self, tensor: Tensor) -> Saved | tuple[Tensor, int]:
+        writer = self.writer
+        if writer.pending is not None and type(tensor) is Tensor:
+            base = tensor._base
+            if type(base) is Parameter and not rules.gatherer(base):
+                # A view of a weight, such as every linear layer saves, stays as it is.
+                writer.pending.append((None, tensor))
+                return tensor, tensor._version
+        saved = Saved()
         saved.tape, saved.cell, saved.parts = writer.storages.tape, None, None
         saved.witness = tensor
         if writer.pending is not None:

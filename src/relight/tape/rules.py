@@ -54,7 +54,7 @@ def for_operator(qualified_name: str) -> Rule | None:
 
 
 def gatherer(parameter: Tensor) -> Callable[[Any], Tensor] | None:
-    for marker, gather in gatherers.items():
-        if marker in vars(parameter):
-            return gather
+    for marker in gatherers:
+        if hasattr(parameter, marker):
+            return gatherers[marker]
     return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
-from weakref import ReferenceType, ref
+from weakref import ref
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -38,7 +38,7 @@ class Slot:
         self.geometry: Geometry = geometry
         self.cause: Cause = cause
         self.cell: Cell | None = None
-        self.result: Callable[[], Tensor | None] = _no_result  # the very object that a call gave
+        self.result: Callable[[], Any] = _no_result  # the very object that a call gave
 
 
 class Storages:
@@ -52,7 +52,7 @@ class Storages:
         self.geometries: list[Geometry] = []
         self.wiring: list[Wiring] = []
         self.saves: list[tuple[int, Slot]] = []
-        self.saved_inputs: list[tuple[ReferenceType[Tensor], Saved]] = []
+        self.saved_inputs: list[tuple[Callable[[], Tensor | None], Saved]] = []
         self.overwritten: set[int] = set()
         self.unseen = 0  # how often a raw pointer was taken
         self.context = "a raw kernel"  # who is to blame for that
@@ -81,6 +81,7 @@ class Storages:
             slot.state, slot.value, slot.geometry = MADE, value, geometry
             if slot.cell is not None:
                 slot.cell.tensor = None
+        slot.result, self.results[id(tensor)] = ref(tensor), slot
         if self.keeps and value in self.keeps:
             self.keep(value, tensor)
         return slot
@@ -172,11 +173,9 @@ class Storages:
             slot.result = _no_result
         return slot if slot and slot.state <= GUARDED and slot.geometry[3] is tensor.dtype else None
 
-    def settle(self, saved: Saved, tensor: Tensor, result: Any = None) -> None:
+    def settle(self, saved: Saved | None, tensor: Tensor, result: Any = None) -> None:
         """Make `saved` let go of `tensor`, wherever it can be found again."""
-        base = tensor._base
-        if type(tensor) is Tensor and type(base) is Parameter and not rules.gatherer(base):
-            saved.tape = None  # a view of a weight, such as a linear layer saves, stays as it is
+        if saved is None:
             return
         if is_dense(tensor):
             self._save(saved, tensor)

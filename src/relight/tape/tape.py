@@ -28,6 +28,7 @@ class Host:
     """What a tape asks of whoever manages its memory. The defaults keep nothing."""
 
     name = "a checkpointed function"
+    expects: Layout | None = None  # what the tape will probably look like
     audits = False  # fingerprint values in forward, and compare them in replay
     chains = False  # stay able to rebuild the outputs
     keeps: frozenset[int] | None = frozenset()  # the values to keep; None: whatever is saved
@@ -285,7 +286,8 @@ class Tape:
             elif guard.tensor is None and guard.fetch:
                 guard.tensor, guard.is_copy = guard.fetch(), True
             assert guard.tensor is not None
-            return guard.tensor
+            # Forward could not tell whether a call wrote such a value, so replay has to assume it.
+            return _torch.lazy_clone(guard.tensor) if guard.is_copy else guard.tensor
         weight = self.weights[value]
         if weight.changed():
             raise ReplayError(
@@ -325,7 +327,7 @@ class Saved:
 
     __slots__ = ("cell", "geometry", "parts", "tape", "template", "version", "witness")
 
-    tape: Tape | None  # None if `witness` is the tensor itself
+    tape: Tape
     cell: Cell | None
     geometry: Geometry | None
     witness: Tensor  # shares the tensor's version counter, and none of its memory
@@ -344,14 +346,15 @@ def modified_in_place(tensor_version: int, expected: int, place: str) -> Runtime
     )
 
 
-def unpack(saved: Saved) -> Tensor:
+def unpack(saved: Saved | tuple[Tensor, int]) -> Tensor:
+    if isinstance(saved, tuple):
+        weight, version = saved
+        if weight._version != version:
+            raise modified_in_place(weight._version, version, "a block")
+        return weight
     tape = saved.tape
     if saved.witness._version != saved.version:
-        raise modified_in_place(
-            saved.witness._version, saved.version, tape.host.name if tape else "a block"
-        )
-    if tape is None:
-        return saved.witness
+        raise modified_in_place(saved.witness._version, saved.version, tape.host.name)
     if saved.parts is not None:
         whole: Tensor = fill(saved.template, [unpack(part) for part in saved.parts])
         return whole.detach()

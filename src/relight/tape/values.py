@@ -5,6 +5,7 @@ never moves the data, and the state ends as soon as anybody takes a pointer to w
 an in-place call, `.data`, numpy, Triton or a C extension alike.
 """
 
+import ctypes
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from weakref import ReferenceType, WeakKeyDictionary, WeakValueDictionary, ref
@@ -64,6 +65,10 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return view_storage(storage, (torch.Size([storage.nbytes()]), (1,), 0, torch.uint8))
 
 
+def _host_bytes(tensor: Tensor) -> bytes:
+    return ctypes.string_at(data_address(tensor), tensor.untyped_storage().nbytes())
+
+
 def copy_of(tensor: Tensor) -> Tensor:
     """A real copy with the same strides, of no more memory than `tensor` spans."""
     return _span(tensor).clone().as_strided(tensor.shape, tensor.stride(), 0)
@@ -106,7 +111,7 @@ class Guard:
         if self.is_copy:
             return same_bits(self.tensor, tensor)
         if self.is_small:  # on a GPU another copy costs less than a comparison
-            return tensor.is_cpu and torch.equal(as_bytes(self.tensor), as_bytes(tensor))
+            return tensor.is_cpu and _host_bytes(self.tensor) == _host_bytes(tensor)
         return data_address(tensor) == data_address(self.tensor)
 
     def retake(self, tensor: Tensor) -> None:

@@ -29,6 +29,7 @@ from relight.tape.values import arm, disarm
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
+Pending = list[tuple[Saved | None, Tensor]]  # with None for what needs no settling
 
 NO_KEYWORDS: Keywords = {}
 _POINTWISE, _PRODUCT = Kind.POINTWISE, Kind.PRODUCT
@@ -41,10 +42,9 @@ class Writer:
         self.storages = Storages(Tape(host, device))
         self.stream = _torch.cuda_stream_id() if device.type == "cuda" else None
         self.generators = ambient.default_generators()
-        self.settings = self.core_settings = ambient.core_settings()
-        self.is_audited = host.audits
+        self.settings: ambient.Settings = ()
         # While a call runs: what it has saved so far. Its results are not known yet.
-        self.pending: list[tuple[Saved, Tensor]] | None = None
+        self.pending: Pending | None = None
 
     def call(self, op: Op, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         """Record a call that may be replayable."""
@@ -131,16 +131,14 @@ class Writer:
         call: tuple[Callable[..., Any], list[Any], Keywords],
         reads: list[Read],
         result: Any,
-        pending: list[tuple[Saved, Tensor]],
+        pending: Pending,
     ) -> Any:
-        """Take over a pure call that `quick_call` has made, whose results are not the usual."""
+        """Take over a pure call that `script.follow` has made, whose results are not the usual."""
         makes = self._new_values(result, pending)
         self._append(op, call, reads, makes, (), pending, result)
         return result
 
-    def pin_afterwards(
-        self, op: Op, why: str, args: Any, result: Any, pending: list[tuple[Saved, Tensor]]
-    ) -> Any:
+    def pin_afterwards(self, op: Op, why: str, args: Any, result: Any, pending: Pending) -> Any:
         """Give up on replaying a call that has been made. Gives its result."""
         storages, cause, tensors = self.storages, (op.name, why), list(tensors_in(args))
         inputs = {tensor.untyped_storage() for tensor in tensors}
@@ -153,7 +151,7 @@ class Writer:
             storages.settle(saved, tensor, result)
         return result
 
-    def recover(self, error: BaseException, pending: list[tuple[Saved, Tensor]]) -> bool:
+    def recover(self, error: BaseException, pending: Pending) -> bool:
         """Tidy up after a call that failed. Whether it lacked memory, and some has been freed."""
         for saved, tensor in pending:
             self.storages.settle(saved, tensor)
@@ -232,7 +230,7 @@ class Writer:
         kwargs: Keywords,
         generators: Sequence[torch.Generator],
         retry: bool,
-    ) -> tuple[Any, ambient.Draws, list[tuple[Saved, Tensor]]]:
+    ) -> tuple[Any, ambient.Draws, Pending]:
         """Make the call: its result, the generator states that it drew from, and what it saved."""
         before: ambient.Draws = ()
         while True:
@@ -250,7 +248,7 @@ class Writer:
             finally:
                 self.pending = None
 
-    def _new_values(self, result: Any, pending: list[tuple[Saved, Tensor]]) -> list[Make]:
+    def _new_values(self, result: Any, pending: Pending) -> list[Make]:
         """A call's results, and what it saved besides."""
         makes: list[Make] = []
         for place, tensor in enumerate(tensors_in(result)):
@@ -269,7 +267,7 @@ class Writer:
         slots: list[Slot],
         targets: Collection[Slot],
         result: Any,
-        pending: list[tuple[Saved, Tensor]],
+        pending: Pending,
     ) -> list[Make]:
         """The values that a call has made: its results, what it saved, and what it wrote."""
         storages, makes = self.storages, self._new_values(result, pending)
@@ -303,7 +301,7 @@ class Writer:
         reads: list[Read],
         makes: list[Make],
         draws: ambient.Draws,
-        pending: list[tuple[Saved, Tensor]],
+        pending: Pending,
         result: Any,
     ) -> None:
         storages = self.storages
