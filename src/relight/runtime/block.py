@@ -237,8 +237,10 @@ class Visit(Host):
             if block.manager.layouts.get((key, self.keys[1])) is not layout:
                 block.manager.layouts.put((key, self.keys[1]), layout)
         holding = tape.account = Holding(tape, account, self.entry, self.rung)
-        if self.offloads and self._short_of_memory(holding):
-            holding.freight = offload.Freight(holding, tape)
+        if self.offloads:
+            holding.freight = offload.Freight(account)
+            if self._short_of_memory(holding):
+                holding.freight.ship(holding, tape)
         account.ledger.offer(holding)
         if self.audits:
             self._warn_of_pins()
@@ -265,6 +267,9 @@ class Visit(Host):
     def backward_begins(self, tape: Tape) -> Sequence[frozenset[int]]:
         stages: Sequence[frozenset[int]] = tape.account.backward_begins(tape)
         return stages
+
+    def backward_ends(self, tape: Tape) -> None:
+        tape.account.backward_ends(tape)
 
     def replayed(self, tape: Tape, program: Program) -> None:
         tape.account.entry.programs.append(program)

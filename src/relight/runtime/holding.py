@@ -26,6 +26,7 @@ class Holding:
         self.freight: Freight | None = None
         self.in_backward = False
         self._met_input = False
+        self._released: set[int] = set()
         if optional := tape.optional():
             top = len(self.profile.rungs) - 1
             self.rung = top if rung is None else min(rung, top)
@@ -88,6 +89,7 @@ class Holding:
     def release_input(self, tape: Tape, value: int) -> None:
         guard, ledger = tape.guards[value], self.account.ledger
         tape.drop_input(value)
+        self._released.add(value)
         ledger.forget(guard)
         if (storage := guard.storage()) is not None:  # somebody else still holds it
             ledger.count(storage, storage.nbytes())
@@ -114,6 +116,14 @@ class Holding:
         need = profile.backward_peak(kept, self.entry.staged) - held
         account.make_room(need)
         return profile.stages if self.entry.staged else ()
+
+    def backward_ends(self, tape: Tape) -> None:
+        """The graph stays, so go back to what forward left, and be evictable again."""
+        for value in list(self._released):
+            if tape.guards[value].source or tape.guards[value].fetch:
+                self.release_input(tape, value)
+        self.in_backward = False
+        self.account.ledger.offer(self)
 
     def _staging_seconds(self, kept: frozenset[int]) -> float:
         graph, seconds_of = self.layout.graph, self.profile.seconds_of

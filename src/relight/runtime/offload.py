@@ -9,6 +9,7 @@ from torch import Tensor
 
 from relight.plan.transfers import BufferBook, choose_shipment
 from relight.runtime import memory
+from relight.runtime.manager import Account
 from relight.tape.storages import OUTSIDE
 from relight.tape.tape import Tape
 from relight.tape.values import as_bytes, geometry_of, view
@@ -92,17 +93,17 @@ class Parcel:
 class Freight:
     """All that one tape has on the host."""
 
-    def __init__(self, holding: "Holding", tape: Tape) -> None:
-        self.ledger = holding.account.ledger
+    def __init__(self, account: Account) -> None:
+        self.ledger = account.ledger
         self.kept: dict[int, Parcel] = {}
         self.inputs: dict[int, Parcel] = {}
-        self.earlier = holding.account.last_shipped
-        holding.account.last_shipped = ref(self)
+        self.earlier = account.last_shipped
+        account.last_shipped = ref(self)
         if (earlier := self._earlier()) is not None:
             earlier.settle()
-        self._ship(holding, tape, link_of(tape.device))
 
-    def _ship(self, holding: "Holding", tape: Tape, link: Link) -> None:
+    def ship(self, holding: "Holding", tape: Tape) -> None:
+        link = link_of(tape.device)
         # Only a hidden state: a mask or a rotary table is shared with the blocks to come.
         inputs = {
             value: guard

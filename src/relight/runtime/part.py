@@ -85,7 +85,9 @@ class Part(Role):
         # A module written by hand, such as a norm, saves intermediates that no leaf returns.
         by_hand = not type(module).__module__.startswith("torch.")
         unseen = 4 * hidden.numel() if by_hand and weight else 0
-        return int(_WORKING_COPIES * max(self.growth, 1) * nbytes) + unseen + weight, unseen
+        widest = 4 * hidden.numel() if by_hand else nbytes  # they tend to work in float32
+        copies = _WORKING_COPIES + 2 * by_hand
+        return int(copies * max(self.growth, 1) * widest) + unseen + weight, unseen
 
 
 def _is_head(module: nn.Module) -> bool:

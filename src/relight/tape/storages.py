@@ -250,7 +250,8 @@ class Storages:
 def witness_of(tensor: Tensor) -> Tensor:
     """A tensor that shares `tensor`'s version counter, and none of its memory."""
     witness = tensor.detach()
-    witness.data = _NOTHING
+    if not tensor.is_meta:
+        witness.data = _NOTHING
     return witness
 
 

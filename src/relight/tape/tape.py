@@ -46,6 +46,9 @@ class Host:
         """The groups of saved values to replay together. No groups: all at once."""
         return ()
 
+    def backward_ends(self, tape: "Tape") -> None:
+        """The tape has served a backward that keeps the graph."""
+
     def replayed(self, tape: "Tape", program: Program) -> None:
         """`program` has run."""
 
@@ -112,7 +115,6 @@ class Tape:
         self.account: Any = None  # the host's
         self.feeds: list[ReferenceType[Guard]] = []  # later blocks' guards on its outputs
         self.fingerprints = Fingerprints() if host.audits else None
-        self.dropped: set[int] = set()  # inputs that the tape before it rebuilds
         self.finish: Callable[[], None] | None = None  # set while it is being recorded
         self.backward: int | None = None  # the backward that it is serving
         self._stages: list[frozenset[int]] = []
@@ -136,7 +138,6 @@ class Tape:
         """Let go of an input that an earlier tape can rebuild, or that the host can fetch."""
         with self._lock:
             guard = self.guards[value]
-            self.dropped.add(value)
             if cell := self._cell(value):
                 cell.tensor, cell.origin = None, guard.storage
             guard.release()
@@ -160,9 +161,7 @@ class Tape:
                 for value in self.layout.graph.saved:
                     if cell := self._cell(value):
                         cell.tensor = None
-                for value in list(self.dropped):
-                    if self.guards[value].source or self.guards[value].fetch:
-                        self.drop_input(value)
+                self.host.backward_ends(self)
             self.backward = None
 
     def _gather(self) -> None:
