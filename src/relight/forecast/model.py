@@ -1,8 +1,10 @@
 """A model without weights, built from its config, and what a tape says of its blocks."""
 
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +13,13 @@ from torch.overrides import TorchFunctionMode
 
 from relight import _torch
 from relight.api import enable
+from relight.plan import costs
 from relight.plan.frontier import Link
 from relight.plan.profile import profile_of
 from relight.runtime.block import Block
 from relight.runtime.wrapping import manager_of, roles_in
 from relight.tape.layout import Layout
+from relight.tape.storages import OUTSIDE
 
 
 class ModelError(Exception):
@@ -88,6 +92,7 @@ class Skeleton:
         import transformers
 
         self.device, self.dtype = device, dtype
+        costs.stand_ins["meta"] = device
         try:
             with torch.device("meta"):
                 base = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
@@ -125,7 +130,9 @@ class Skeleton:
         try:
             for block in self.blocks:
                 block.forward = lambda *args, block=block, **kwargs: once(block, *args, **kwargs)
-            with _AsOnDevice(self.device), warnings.catch_warnings():
+            # Layers switch autocast off for their device, and meta has no such switch.
+            no_autocast = mock.patch("torch.autocast", lambda *_, **__: nullcontext())
+            with _AsOnDevice(self.device), no_autocast, warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 self.model(input_ids=ids, use_cache=False)
         except Exception as error:
@@ -136,10 +143,12 @@ class Skeleton:
             for block, forward in forwards.items():
                 block.forward = forward
         entries = [results[kind][1] for kind in order]
-        links = [
-            Link(profile_of(entry.layout), entry.input_bytes, entry.pinned_bytes, place > 0)
-            for place, entry in enumerate(entries)
-        ]
+        links = []
+        for place, entry in enumerate(entries):
+            # A mask or a rotary table is pinned once, by the first block that reads it.
+            own = sum(nbytes for cause, nbytes in entry.pins if cause is not OUTSIDE)
+            pinned = own if order[place] in order[:place] else entry.pinned_bytes
+            links.append(Link(profile_of(entry.layout), entry.input_bytes, pinned, place > 0))
         layouts = [entry.layout for entry in entries]
         results.clear()
         return Shapes(links, layouts, batch * tokens, entries[-1].input_bytes)

@@ -26,8 +26,16 @@ _CPU = Speeds(half_flops=1e11, single_flops=1e11, bandwidth=2e10, per_call=1e-5)
 _GPU = Speeds(half_flops=4e14, single_flops=5e13, bandwidth=2e12, per_call=4e-6)
 
 
+# The device that `relight plan` answers for.
+stand_ins = {"meta": "cuda"}
+
+
+def is_cpu(device_type: str) -> bool:
+    return stand_ins.get(device_type, device_type) == "cpu"
+
+
 def speeds_of(device_type: str) -> Speeds:
-    return _CPU if device_type == "cpu" else _GPU
+    return _CPU if is_cpu(device_type) else _GPU
 
 
 class Cost(NamedTuple):

@@ -7,12 +7,18 @@ pass through it. It leaves out what the block pins.
 from collections.abc import Sequence, Set
 from math import prod
 
-from relight.tape.layout import RESULT, Layout
+from relight.plan.costs import is_cpu
+from relight.tape.layout import RESULT, SAVED, Layout
 from relight.tape.ops import Kind
 
 # Calls whose backward passes the gradient on, and those that need scratch space for it.
 _PASS_THROUGH = {"add", "add_", "__add__", "__radd__", "__iadd__", "clone", "contiguous", "reshape"}
-_NO_SCRATCH = {"mul", "__mul__", "__rmul__", "silu", "relu", "relu_", "to", "neg", "gelu", "cat"}
+_NO_SCRATCH = {
+    *("mul", "__mul__", "__rmul__", "to", "float", "neg", "cat", "dropout", "layer_norm", "exp"),
+    *("silu", "relu", "relu_", "gelu", "tanh", "sigmoid", "softmax", "log_softmax"),
+    *("sum", "__getitem__", "index_copy_", "gather"),
+}
+_DIVISIONS = {"div", "__truediv__"}
 
 
 def forward_peak(layout: Layout, kept: Set[int]) -> int:
@@ -21,8 +27,8 @@ def forward_peak(layout: Layout, kept: Set[int]) -> int:
     live = peak = largest = 0
     for call, node in enumerate(graph.nodes):
         made = sum(sizes[value] for value in node.makes)
-        live, largest = live + made, max(largest, made)
-        peak = max(peak, live)
+        live, largest = live + made, max(largest, *[sizes[value] for value in node.makes])
+        peak = max(peak, live + _promotion(layout, call))
         for value in {*node.makes, *node.reads}:
             done = last_use[value] == call and value in graph.producer
             if done and value not in kept and value not in graph.outputs:
@@ -92,9 +98,11 @@ def _backward_of(layout: Layout, call: int, gradients: dict[int, _Buffer]) -> tu
                 rise, change, largest = rise + nbytes, change + nbytes, max(largest, nbytes)
                 outgoing.append((value, _Buffer(nbytes)))
     result = max([buffer.nbytes for buffer in incoming], default=0)
+    inner = [layout.sizes[make[2]] for make in makes if make[0] == SAVED]
+    is_simple = op.name in _NO_SCRATCH or (op.name in _DIVISIONS and len(outgoing) == 1)
     if op.kind is Kind.PRODUCT:
-        rise += sum(layout.sizes[make[2]] for make in makes if make[0] != RESULT)
-    elif op.name not in _NO_SCRATCH and op.name not in _PASS_THROUGH:
+        rise += sum(inner)  # each cast or copy has a gradient of its own
+    elif not is_simple and op.name not in _PASS_THROUGH:
         rise += 2 * max(largest, result)
     elif any(0 < buffer.nbytes < result for _, buffer in outgoing):
         rise += result  # a broadcast input's gradient is summed from one of full size
@@ -111,11 +119,21 @@ def _backward_of(layout: Layout, call: int, gradients: dict[int, _Buffer]) -> tu
     return rise, change
 
 
+def _promotion(layout: Layout, call: int) -> int:
+    """On a CPU, a pointwise call on mixed dtypes first converts its inputs."""
+    op, reads, makes = layout.wiring[call]
+    if op.kind is not Kind.POINTWISE or len(reads) < 2 or not is_cpu(layout.device_type):
+        return 0
+    dtype, inputs = makes[0][3][3], map(layout.geometry_of, reads)
+    return sum(prod(each[0]) * dtype.itemsize for each in inputs if each[3] is not dtype)
+
+
 def _replay_peak(layout: Layout, wanted: frozenset[int], kept: frozenset[int]) -> int:
     graph, sizes = layout.graph, layout.sizes
     live = peak = 0
     for call, stores, frees, _ in graph.slice(wanted, kept).instructions:
-        peak = max(peak, live + sum(sizes[value] for value in graph.nodes[call].makes))
+        made = sum(sizes[value] for value in graph.nodes[call].makes)
+        peak = max(peak, live + made + _promotion(layout, call))
         live += sum(sizes[value] for value in stores)
         live -= sum(sizes[v] for v in frees if v in graph.producer and v not in kept)
     return peak

@@ -13,7 +13,7 @@ from relight.tape.layout import Layout
 
 Stages = tuple[frozenset[int], ...]
 
-_MOST_SPLITS_TRIED = 24
+_MOST_CALLS_SIMULATED = 8000  # in all splits tried
 _MOST_EXTRA_TIME = 0.5  # of one whole replay
 _LEAST_SAVING = 0.03
 
@@ -25,7 +25,7 @@ def split_into_stages(layout: Layout, costs: Sequence[Cost]) -> Stages:
     whole = seconds_of(graph.slice(graph.saved, nothing), costs)
     best: Stages = (graph.saved,)
     least = (1 - _LEAST_SAVING) * backward_peak(layout, nothing, best)
-    for place in places[:: len(places) // _MOST_SPLITS_TRIED + 1]:
+    for place in places[:: len(places) * len(graph.nodes) // _MOST_CALLS_SIMULATED + 1]:
         late = frozenset(value for value, at in last_saver.items() if at >= place)
         stages = late, graph.saved - late
         seconds = sum(seconds_of(graph.slice(stage, nothing), costs) for stage in stages)

@@ -53,7 +53,7 @@ class Report(Printable):
             if e.layout
         ]
         estimate = frontier.floor(self._links, self._head).peak_bytes if self._links else 0
-        self._floor = journal.floor or min(estimate, journal.peak)
+        self._floor = journal.floor or min(max(estimate, journal.last_bytes), journal.peak)
         self._rows = rows_of(journal.entries)
         replayed = sum(row.replayed_flops * len(row.blocks) for row in self._rows)
         self._extra = replayed / frontier.plain_flops(self._links)

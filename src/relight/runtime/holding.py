@@ -114,6 +114,10 @@ class Holding:
                 whole, limit, dearest=self._staging_seconds(kept) / (whole - staged)
             )
         need = profile.backward_peak(kept, self.entry.staged) - held
+        if self.rung > self.lowest and not ledger.clear_out(need, limit):
+            while self.rung > self.lowest:  # with nothing kept, stages have more to spare
+                self.step_down()
+            return self.backward_begins(tape)
         account.make_room(need)
         return profile.stages if self.entry.staged else ()
 
@@ -142,13 +146,12 @@ class Holding:
         return total
 
 
-def _drop_input(reference: ReferenceType[Tape], value: int) -> bool:
+def _drop_input(reference: ReferenceType[Tape], value: int) -> None:
     tape = reference()
     if tape is None or value not in tape.guards or tape.account.in_backward:
-        return False
+        return
     guard = tape.guards[value]
     if guard.source is None or guard.tensor is None:
-        return False
+        return
     tape.account.release_input(tape, value)
     tape.account.entry.input_dropped = True
-    return True

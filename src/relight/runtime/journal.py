@@ -37,6 +37,7 @@ class Journal:
     floor: int = 0  # known only if the step ran at it
     head_bytes: int = 0
     least_head_bytes: int = 0
+    last_bytes: int = 0  # for the embedding's backward, when all else is gone
     loss_chunks: int = 0
     batch: tuple[int, ...] = ()
     entries: list[Entry] = field(default_factory=list)

@@ -40,7 +40,7 @@ class Ledger:
         self.backward_seen = True
         self._lines: dict[ReferenceType[Any], int] = {}
         self._optional: list[tuple[float, int, ReferenceType[Evictable]]] = []
-        self._inputs: deque[Callable[[], bool]] = deque()
+        self._inputs: deque[Callable[[], None]] = deque()
         self._order = itertools.count()
         self._baseline: int | None = None
         self._failed_at = 0
@@ -95,7 +95,7 @@ class Ledger:
             # Among equals the earliest block goes first: its replay comes when memory is free.
             heapq.heappush(self._optional, (price, next(self._order), ref(holder)))
 
-    def offer_input(self, drop: Callable[[], bool]) -> None:
+    def offer_input(self, drop: Callable[[], None]) -> None:
         self._inputs.append(drop)
 
     def evict(self, need: float, limit: float, dearest: float = math.inf) -> bool:
@@ -109,20 +109,23 @@ class Ledger:
                 self.offer(holder)
         return True
 
-    def make_room(self, need: float, limit: float) -> None:
-        """For memory that will be taken whether it fits or not."""
+    def clear_out(self, need: float, limit: float) -> bool:
+        """Like `evict`, but drops block inputs too if it has to."""
         if not self.evict(need, limit):
             while self._inputs and self.used + need > limit:
                 self._inputs.popleft()()
+        return self.used + need <= limit
+
+    def make_room(self, need: float, limit: float) -> None:
+        """For memory that will be taken whether it fits or not."""
+        self.clear_out(need, limit)
         self.peak = max(self.peak, int(self.used + need))
 
     def relieve(self) -> bool:
         """After a failed allocation: drop all that can go, and aim lower. Whether anything went."""
         before, self._failed_at = self.counted, self.step
         self.ceiling = 0.8 * min(self.ceiling, max(self.peak, self.used))
-        self.evict(0, -1)
-        while self._inputs:
-            self._inputs.popleft()()
+        self.clear_out(0, -1)
         return self.counted < before
 
 

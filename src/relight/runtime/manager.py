@@ -57,9 +57,10 @@ class Account:
 
     def _review(self) -> None:
         journal, budget = self.journal, self.manager.settings.budget
-        if journal.peak > self.limit:
-            # Everything that could go has gone, so this is the floor.
-            journal.floor = int(journal.peak / _MARGIN) + 1
+        # Above the limit, everything that could go has gone, so that is the floor.
+        over = [need for need in (journal.peak, journal.last_bytes) if need > self.limit]
+        journal.floor = int(max(over, default=0) / _MARGIN)
+        journal.peak = max(journal.peak, journal.last_bytes)
         if isinstance(budget, int) and journal.peak > budget:
             self.manager.warn_once(
                 "floor",

@@ -40,6 +40,7 @@ class Part(Role):
     def __init__(self, manager: Manager, name: str) -> None:
         super().__init__(manager, name)
         self.growth = 1.0  # bytes out per byte in, as last seen
+        self.is_tied: bool | None = None
 
     def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         hidden = first_tensor((args, kwargs))
@@ -53,6 +54,10 @@ class Part(Role):
             journal = account.journal
             journal.least_head_bytes = journal.head_bytes = max(journal.head_bytes, need)
             self.manager.head_ratio = need / max(nbytes, 1)
+        elif not hidden.is_floating_point():
+            # A tied head's gradient waits for the embedding's, and their sum is a third tensor.
+            last = _largest_gradient(module) * (3 if self.is_tied else 1)
+            account.journal.last_bytes = max(account.journal.last_bytes, last)
         account.make_room(need)
         try:
             result = forward(*args, **kwargs)
@@ -76,10 +81,17 @@ class Part(Role):
 
     def _estimate(self, module: Any, hidden: Tensor, nbytes: int) -> tuple[int, int]:
         """Its working memory, and what autograd will hold for it besides its result."""
-        if not hidden.is_floating_point():
-            return int(self.growth * nbytes), 0  # an embedding, whose backward comes last
-        weight = max((bytes_of(p) for p in module.parameters() if p.requires_grad), default=0)
+        weight = _largest_gradient(module)
+        if self.is_tied is None:
+            others = [each for each in self.manager.modules if each is not module]
+            shared = {id(p) for each in others for p in each.parameters(recurse=False)}
+            self.is_tied = any(id(p) in shared for p in module.parameters())
+        if not hidden.is_floating_point():  # an embedding, whose backward comes last
+            # The chunked loss counts the gradient that waits for it by itself.
+            waits = self.is_tied and not self.manager.settings.chunk_loss
+            return int(self.growth * nbytes), weight * waits
         if _is_head(module):
+            weight *= not self.is_tied or self.manager.settings.chunk_loss
             logits = hidden.numel() // max(hidden.shape[-1], 1) * module.out_features
             return logits * (hidden.element_size() + 4 * _LOSS_COPIES) + weight, 4 * logits
         # A module written by hand, such as a norm, saves intermediates that no leaf returns.
@@ -88,6 +100,10 @@ class Part(Role):
         widest = 4 * hidden.numel() if by_hand else nbytes  # they tend to work in float32
         copies = _WORKING_COPIES + 2 * by_hand
         return int(copies * max(self.growth, 1) * widest) + unseen + weight, unseen
+
+
+def _largest_gradient(module: nn.Module) -> int:
+    return max((bytes_of(p) for p in module.parameters() if p.requires_grad), default=0)
 
 
 def _is_head(module: nn.Module) -> bool:

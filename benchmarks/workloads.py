@@ -1,0 +1,63 @@
+"""The models and batches that the benchmarks use."""
+
+from typing import NamedTuple
+
+import peft
+import torch
+import transformers
+from measure import DEVICE
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Workload(NamedTuple):
+    """A Llama shaped like Llama-3-8B with `hidden` columns, or a pretrained model by name."""
+
+    hidden: int | str
+    tokens: int = 512
+    layers: int = 32
+    lora_rank: int = 0
+
+    def model(self) -> torch.nn.Module:
+        torch.manual_seed(0)
+        auto = transformers.AutoModelForCausalLM
+        dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+        with DEVICE:
+            if isinstance(self.hidden, str):
+                model = auto.from_pretrained(self.hidden, dtype=dtype)
+            else:
+                model = auto.from_config(self._llama(self.hidden), dtype=dtype)
+        model.config.use_cache = False
+        if self.lora_rank:
+            # With the usual zeros in B, half of all gradients would be zero whatever we did.
+            adapter = peft.LoraConfig(
+                r=self.lora_rank, target_modules="all-linear", init_lora_weights=False
+            )
+            model = peft.get_peft_model(model, adapter, autocast_adapter_dtype=False)
+        return model.train()
+
+    def batch(self, model: torch.nn.Module) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(0)
+        ids = torch.randint(model.config.vocab_size, (1, self.tokens), generator=generator)
+        return ids.to(DEVICE)
+
+    def _llama(self, hidden: int) -> transformers.LlamaConfig:
+        heads = min(32, max(4, hidden // 64))
+        return transformers.LlamaConfig(
+            vocab_size=128256 * hidden // 4096,
+            hidden_size=hidden,
+            intermediate_size=hidden * 7 // 2,
+            num_attention_heads=heads,
+            num_key_value_heads=heads // 4,
+            num_hidden_layers=self.layers,
+        )
+
+
+WORKLOADS = {
+    "lora": Workload(512, lora_rank=4),
+    "full": Workload(512),
+    "host": Workload(64, tokens=16, layers=16, lora_rank=2),
+    "smollm2": Workload(SMOLLM2, lora_rank=4),
+    "gpu-lora": Workload(4096, tokens=4096, lora_rank=32),
+    "gpu-full": Workload(4096, tokens=4096, layers=16),
+}

@@ -1,0 +1,191 @@
+"""One engine's cells of the training matrix. Each must move the weights as plain training does."""
+
+import gc
+import itertools
+import logging
+import os
+import sys
+import warnings
+from contextlib import nullcontext
+from datetime import timedelta
+from typing import NamedTuple
+
+import measure
+import peft
+import torch
+import torch.distributed as dist
+import transformers
+from support import VOCAB, causal_model
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+import relight
+
+RANK = int(os.environ.get("RANK", "0"))
+# In each step one rank is long and the other short, so under a budget their plans differ.
+LENGTHS = [(40, 96, 12), (56, 20, 88)][RANK]
+
+
+class Cell(NamedTuple):
+    tuning: str
+    loss: str = "causal"
+    budget: str | int = "min"
+    extra: str = ""
+
+
+CELLS = [
+    Cell(*x) for x in itertools.product(["full", "lora", "4bit", "8bit"], ["causal", "reward"])
+]
+CELLS += [Cell("full", budget=700_000), Cell("lora", "reward", 700_000), Cell("lora", budget=2**30)]
+CELLS += [Cell("full", extra=x) for x in ("enable last", "accumulate", "bf16", "tied chunks")]
+CELLS += [Cell("lora head", budget=700_000, extra="chunks"), Cell("lora", extra="chunks")]
+ONLY = {
+    "single": [Cell("lora", extra="fp16 scaler"), Cell("full", extra="fp16 scaler, chunks")],
+    "ddp": [Cell("lora", extra="fp16 scaler")],
+    "fsdp2": [
+        Cell("full", extra="mixed precision"),
+        Cell("full", budget=700_000, extra="own head, chunks"),
+        Cell("full", extra="inner units"),
+    ],
+}
+
+
+def build(cell):
+    torch.manual_seed(0)
+    model = causal_model(hidden_size=64, head_dim=16, tie_word_embeddings="tied" in cell.extra)
+    if cell.loss == "reward":
+        model.config.num_labels = 1
+        model = transformers.LlamaForSequenceClassification(model.config)
+    if "bit" in cell.tuning:
+        packing = transformers.BitsAndBytesConfig(
+            **{f"load_in_{cell.tuning}": True}, bnb_4bit_quant_storage=torch.float32
+        )
+        options = {"config": model.config, "state_dict": model.state_dict(), "device_map": "cpu"}
+        model = type(model).from_pretrained(None, quantization_config=packing, **options)
+    if cell.tuning != "full":
+        targets = ["q_proj", "up_proj", *["lm_head"] * ("head" in cell.tuning)]
+        adapter = peft.LoraConfig(
+            r=4, lora_dropout=0.1, init_lora_weights=False, target_modules=targets
+        )
+        model = peft.get_peft_model(model, adapter)
+    return model.train()
+
+
+class Plain:
+    """An optimizer, and whatever wraps the model."""
+
+    def __init__(self, model, engine, cell):
+        self.model = model
+        if engine.startswith("ddp"):
+            self.model = torch.nn.parallel.DistributedDataParallel(
+                model, find_unused_parameters=engine == "ddp-unused"
+            )
+        if engine == "fsdp2":
+            shard(model, cell)
+        self.optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
+        self.scaler = torch.amp.GradScaler("cpu", 256.0, enabled="scaler" in cell.extra)
+
+    def backward(self, loss):
+        self.scaler.scale(loss).backward()
+
+    def step(self):
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+
+def shard(model, cell):
+    kinds = {"DecoderLayer", "MLP"} if "inner" in cell.extra else {"DecoderLayer"}
+    units = [m for m in model.modules() if type(m).__name__.removeprefix("Llama") in kinds][::-1]
+    units += [model.lm_head] if "own head" in cell.extra else []
+    policy = MixedPrecisionPolicy(torch.bfloat16 if "mixed" in cell.extra else None)
+    mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+    for unit in (*units, model):
+        fully_shard(unit, mesh=mesh, mp_policy=policy)
+
+
+def start_zero(model, stage, cell):
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it would be compiled
+    # Left alone, ZeRO-3 would never release weights as small as these.
+    zero = dict.fromkeys(["stage3_param_persistence_threshold", "stage3_max_reuse_distance"], 0)
+    zero |= dict.fromkeys(["reduce_bucket_size", "stage3_prefetch_bucket_size"], 20_000)
+    config = {
+        "zero_optimization": {"stage": stage, **zero},
+        "train_micro_batch_size_per_gpu": 2,
+        "gradient_accumulation_steps": 2 if "accumulate" in cell.extra else 1,
+        "zero_allow_untested_optimizer": True,
+    }
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    vars(engine)["model"] = engine
+    return engine
+
+
+def loss_of(model, cell, length):
+    ids = torch.randint(3, VOCAB, (2, length))
+    dtype = torch.float16 if "fp16" in cell.extra else torch.bfloat16
+    with torch.autocast("cpu", dtype, enabled="16" in cell.extra):
+        if cell.loss == "causal":
+            return model(input_ids=ids, labels=ids).loss
+        gap = model(input_ids=ids).logits - model(input_ids=ids.flip(1)[:, 3:]).logits
+        return torch.nn.functional.softplus(-gap).mean()
+
+
+def own_weights(model):
+    shards = [getattr(p, "ds_tensor", p) for p in model.parameters() if p.requires_grad]
+    return torch.cat(
+        [(s.to_local() if isinstance(s, DTensor) else s).detach().flatten() for s in shards]
+    )
+
+
+def train(engine, cell, checkpointed):
+    """How the weights moved, and the most that a forward left."""
+    gc.collect()
+    model, is_zero = build(cell), engine.startswith("zero")
+    if checkpointed and "enable last" not in cell.extra:
+        relight.enable(model, cell.budget, chunk_loss="chunks" in cell.extra)
+    runner = start_zero(model, int(engine[-1]), cell) if is_zero else Plain(model, engine, cell)
+    if checkpointed and "enable last" in cell.extra:
+        relight.enable(runner.model, cell.budget)
+    start, held, losses = own_weights(model), [], []
+    torch.manual_seed(1 + RANK)
+    for length in LENGTHS:
+        if "accumulate" in cell.extra:
+            with runner.model.no_sync() if engine.startswith("ddp") else nullcontext():
+                runner.backward(loss_of(runner.model, cell, length))
+            if is_zero:
+                runner.step()
+        forward = lambda n=length: losses.append(loss_of(runner.model, cell, n))  # noqa: E731
+        held.append(measure.allocations(forward)[-1])
+        runner.backward(losses.pop())
+        runner.step()
+    if checkpointed and "chunks" in cell.extra:
+        assert relight.report(model).to_dict()["loss_chunks"], cell
+    return own_weights(model) - start, max(held)
+
+
+def main(engines):
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    gc.freeze()
+    if engines != ["single"]:
+        dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+    for engine in engines:
+        for cell in CELLS + ONLY.get(engine, []):
+            if (engine, cell.tuning) == ("fsdp2", "8bit"):
+                continue  # FSDP2 cannot train 8-bit weights at all
+            (want, plain_held), (got, held) = train(engine, cell, False), train(engine, cell, True)
+            error = float((got - want).norm() / want.norm())
+            allowed = (2e-3 if "16" in cell.extra else 2e-5) * ("chunks" in cell.extra)
+            assert error <= allowed, (engine, cell, error)
+            limit = plain_held * (0.9 if "inner" in cell.extra else 0.5)
+            assert held <= (limit if cell.budget == "min" else cell.budget), (engine, cell, held)
+        print(engine, "passed", flush=True)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
