@@ -104,4 +104,4 @@ for kind in sys.argv[2:]:
     got, held = train(build(kind, True), **resume)
     torch.testing.assert_close(got, want, rtol=0, atol=1e-6)
     assert held < plain_held / 2, (kind, held, plain_held)
-    print(kind, "passed", flush=True)
+    print(f"{kind} passed\n", end="", flush=True)

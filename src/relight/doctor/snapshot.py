@@ -27,7 +27,7 @@ def restored(model: nn.Module) -> Iterator[None]:
     buffers = [(m, dict(m.named_buffers(recurse=False))) for m in modules]
     # A guard costs no memory unless forward writes. Packed integer weights are never written.
     tensors = [*(p for p in parameters if p.is_floating_point()), *model.buffers()]
-    guards = [(t, Guard(t, t.untyped_storage())) for t in tensors if is_dense(t)]
+    guards = [(t, Guard(t, t.untyped_storage(), outside=True)) for t in tensors if is_dense(t)]
     gradients = [parameter.grad for parameter in parameters]
     hooks = [(found, dict(found)) for found in map(_torch.accumulation_hooks, parameters)]
     for parameter, (found, _) in zip(parameters, hooks, strict=True):

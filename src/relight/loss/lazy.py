@@ -39,7 +39,7 @@ _ABOUT_SHAPE = {
         "is_cpu",
         "layout",
     ),
-    *("is_leaf", "is_nested", "is_sparse", "is_meta", "__hash__", "output_nr"),
+    *("_base", "is_leaf", "is_nested", "is_sparse", "is_meta", "__hash__", "output_nr"),
 }
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
 # Nodes that pass a gradient on unchanged, so that the loss may go round them.
@@ -195,8 +195,9 @@ def _is_ours(lazy: LazyLogits) -> bool:
 
 
 def _is_engine_hook(hook: Any) -> bool:
+    """Engines hook every output only to learn that backward has begun."""
     owner = getattr(getattr(hook, "func", hook), "__module__", "")
-    return str(owner).startswith("torch.distributed")
+    return str(owner).startswith(("torch.distributed", "deepspeed"))
 
 
 def _reveal(lazy: LazyLogits) -> Tensor:

@@ -103,8 +103,9 @@ class Holding:
             self.freight.arrive(tape)
         if not tape.calls:
             return ()
-        kept = tape.optional()
-        held = sum(self.layout.sizes[value] for value in kept) - self._bytes_to_rebuild(tape)
+        kept, sizes = tape.optional(), self.layout.sizes
+        gathered = sum(sizes[value] for value, weight in tape.weights.items() if weight.sharded)
+        held = sum(sizes[value] for value in kept) - self._bytes_to_rebuild(tape) - gathered
         whole = profile.backward_peak(kept) - held
         # Below the floor, staging a block helps only where that block would set the peak.
         limit = max(account.limit, ledger.peak)

@@ -54,6 +54,8 @@ def _settle_slots(storages: Storages, outputs: list[Slot]) -> dict[int, UntypedS
     for key, slot in storages.slots.items():
         state, value, cell = slot.state, slot.value, slot.cell
         if state == WEIGHT:
+            if tape.weights[value].sharded:
+                tape.strays.append((key, None))  # the engine may keep it gathered for backward
             continue
         if cell is not None and state != UNKNOWN:
             cell.value, tape.cells[value] = value, ref(cell)

@@ -142,7 +142,7 @@ class Storages:
             return self._read_weight(tensor, storage, parameter)
         if slot is None:
             slot = self.slots[ref(storage)] = Slot(UNKNOWN, -1, None, OUTSIDE)
-        guard = values.guard(tensor, storage)
+        guard = values.guard(tensor, storage, outside=slot.cause is OUTSIDE)
         value = self._number(guard.nbytes, guard.geometry)
         self.tape.guards[value], self.tape.pins[value] = guard, slot.cause
         if guard.is_copy:

@@ -88,7 +88,7 @@ def _span(tensor: Tensor) -> Tensor:
 class Guard:
     """A tensor as it was when a tape read it, whatever happens to its storage afterwards."""
 
-    def __init__(self, tensor: Tensor, storage: UntypedStorage) -> None:
+    def __init__(self, tensor: Tensor, storage: UntypedStorage, outside: bool = False) -> None:
         self.storage = ref(storage)
         self.tensor: Tensor | None = None  # None once dropped
         self.source: tuple[Tape, int] | None = None  # the tape and value that can rebuild it
@@ -96,7 +96,8 @@ class Guard:
         self.in_graph = tensor.grad_fn is not None
         self.is_copy = not _can_watch(tensor, storage)
         # Running statistics and the like are copied outright, so that a write never moves them.
-        self.is_small = not (self.is_copy or self.in_graph) and storage.nbytes() <= _SMALL_BYTES
+        is_state = outside and not (self.is_copy or self.in_graph)
+        self.is_small = is_state and storage.nbytes() <= _SMALL_BYTES
         self.tensor = copy_of(tensor) if self.is_copy else lazy_clone(tensor.detach())
         if self.is_small:
             disarm(self.tensor.untyped_storage())
@@ -133,7 +134,7 @@ _guards: WeakValueDictionary[StorageRef, Guard] = WeakValueDictionary()
 _exports: WeakKeyDictionary[UntypedStorage, tuple[ReferenceType["Tape"], int]] = WeakKeyDictionary()
 
 
-def guard(tensor: Tensor, storage: UntypedStorage) -> Guard:
+def guard(tensor: Tensor, storage: UntypedStorage, outside: bool = False) -> Guard:
     """The guard of `tensor`'s present state. All tapes that read that state share it."""
     key = ref(storage)
     found = _guards.get(key)
@@ -142,7 +143,7 @@ def guard(tensor: Tensor, storage: UntypedStorage) -> Guard:
         return found
     export = _exports.pop(storage, None)
     untouched = export is not None and is_copy_on_write(tensor)
-    made = _guards[key] = Guard(tensor, storage)
+    made = _guards[key] = Guard(tensor, storage, outside)
     if (
         export
         and untouched
