@@ -182,6 +182,7 @@ def _taped(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> A
     if device.type not in Block.DEVICE_TYPES:
         inner = partial(function, **kwargs)
         return torch.utils.checkpoint.checkpoint(inner, *args, use_reentrant=False)
+    deepspeed.prepare_if_loaded()
     return recorder.record(_Region(), device, partial(function, *args, **kwargs))
 
 

@@ -7,6 +7,7 @@ import torch
 from relight.forecast.answer import Answer, Question
 from relight.forecast.estimates import Estimator
 from relight.forecast.model import Skeleton, load_config
+from relight.plan.frontier import Point
 from relight.runtime.memory import CUDA_SHARE
 
 __all__ = ["Question", "forecast"]
@@ -22,11 +23,13 @@ def forecast(question: Question) -> Answer:
     skeleton = Skeleton(config, getattr(torch, question.dtype), question.lora, question.device)
     estimator = Estimator(skeleton, question.quantize)
     shapes = skeleton.trace(question.batch, question.tokens)
-    points = estimator.frontier(shapes)
+    plain = Point(estimator.plain_peak(shapes), 0.0)
+    floor, *points = estimator.frontier(shapes)
+    points = [floor, *(each for each in points if each.peak_bytes < plain.peak_bytes), plain]
     answer = Answer(
         question,
         *estimator.fixed,
-        plain_peak_bytes=estimator.plain_peak(shapes),
+        plain_peak_bytes=plain.peak_bytes,
         floor_peak_bytes=points[0].peak_bytes,
         frontier=points,
         position_limit=getattr(config.get_text_config(), "max_position_embeddings", None),

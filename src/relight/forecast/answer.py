@@ -12,7 +12,7 @@ from relight.reporting.picture import draw_frontier
 from relight.reporting.text import as_text, table
 from relight.sizes import format_size
 
-_POINTS_SHOWN = 6
+_POINTS_SHOWN = 7
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,8 @@ class Answer:
             "Activations, relight's floor": self.floor_peak_bytes,
         }
         low, high = self.frontier[1].peak_bytes, self.frontier[-1].peak_bytes
-        budgets = [low + (high - low) * k // (_POINTS_SHOWN - 2) for k in range(_POINTS_SHOWN - 1)]
+        steps = _POINTS_SHOWN - 2
+        budgets = [round(low * (high / low) ** (k / steps)) for k in range(steps + 1)]
         rows = [
             (format_size(budget), f"{self._extra_at(budget):.0%}")
             for budget in dict.fromkeys((self.floor_peak_bytes, *budgets))

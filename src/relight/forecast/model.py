@@ -1,6 +1,7 @@
 """A model without weights, built from its config, and what a tape says of its blocks."""
 
 import warnings
+from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +31,12 @@ def _first_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:200] or type(error).__name__
 
 
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
 def load_config(name: str) -> Any:
     import transformers
     from huggingface_hub import errors
@@ -43,18 +50,20 @@ def load_config(name: str) -> Any:
         source = str(path) if path.exists() else name.strip()
         return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     except Exception as error:
-        cause = error.__cause__
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        if path.exists():
+        causes = list(_causes(error))
+        statuses = {
+            getattr(getattr(each, "response", None), "status_code", None) for each in causes
+        }
+        if path.exists() or not isinstance(error, OSError):
             why = f"its config is broken or not supported: {_first_line(error)}"
-        elif isinstance(cause, errors.GatedRepoError):
+        elif any(isinstance(each, errors.GatedRepoError) for each in causes):
             why = "it is gated. Accept its licence on the hub and run `hf auth login`"
-        elif isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 403, 404):
-            why = "the hub does not know it, or it is private or gated. Check the name and login"
-        elif isinstance(error, OSError):
-            why = f"it is no local folder, and the hub did not give it: {_first_line(error)}"
+        elif any(isinstance(each, errors.HFValidationError) for each in causes):
+            why = "it is neither a folder nor a hub name of the form owner/model"
+        elif statuses & {401, 403, 404}:
+            why = "the model is unknown, private or gated. Check the name, and `hf auth login`"
         else:
-            why = f"its config is broken or not supported: {_first_line(error)}"
+            why = "it is not a folder, and the hub cannot be reached. Give a folder with its config"
         raise ModelError(f"cannot read {name!r}: {why}") from None
 
 

@@ -3,6 +3,7 @@
 Stages 1 and 2 need nothing.
 """
 
+import sys
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
@@ -49,6 +50,12 @@ def _prepare() -> None:
 
     for name in ("pre_sub_module_forward_function", "post_sub_module_forward_function"):
         setattr(DeepSpeedZeRoOffload, name, _off_the_tape(getattr(DeepSpeedZeRoOffload, name)))
+
+
+def prepare_if_loaded() -> None:
+    """For `relight.checkpoint`, which has no module to look at."""
+    if "deepspeed.runtime.zero.parameter_offload" in sys.modules:
+        _prepare()
 
 
 def patch(_: Any, takeover: Any) -> None:
