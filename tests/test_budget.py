@@ -59,6 +59,19 @@ def test_a_budget_holds_on_every_step_and_is_used(schedule, lora, chunk_loss):
     assert used >= 0.85 * budget
 
 
+@pytest.mark.parametrize("chunk_loss", [True, False])
+def test_a_budget_counts_the_casts_that_autocast_caches(chunk_loss):
+    model, batch = language_model(lora=False), tokens(1, 128)
+    relight.enable(model, "2.5MiB", chunk_loss=chunk_loss)
+
+    def step():
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(**batch).loss
+        loss.backward()
+
+    assert max(peak(step) for _ in range(3)) <= 2.5 * 2**20
+
+
 def test_more_memory_never_costs_more_flops_and_enough_costs_none():
     model = language_model(lora=True)
     step = stepper(model, [(1, 128)])

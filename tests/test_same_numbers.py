@@ -1,5 +1,6 @@
 """Whatever a block does, training gives the numbers that it gives without relight."""
 
+import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -173,6 +174,23 @@ def test_python_runs_once_and_may_branch():
         return model
 
     assert_same_as_plain(make, steps=6)
+
+
+CHANGES = {
+    "set_": lambda h, on: h * ((y := h.detach() * 2).set_(y.flip(0)) if on else h.detach() * 2),
+    "negative zero": lambda h, on: h.copysign(h.detach().clamp(min=-0.0 if on else 0.0)),
+    "strides": lambda h, on: (h.t() if on else h) @ h.cos() / WIDE,
+    "dtype": lambda h, on: h.to(torch.float64 if on else torch.float32).exp().float(),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_block_that_changes_on_a_step_that_follows_a_script(name):
+    def make():
+        calls = itertools.count()
+        return stack(lambda h: CHANGES[name](h, next(calls) // 6 == 2))
+
+    assert_same_as_plain(make)
 
 
 class Softer(TorchFunctionMode):

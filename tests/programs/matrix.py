@@ -23,7 +23,7 @@ import relight
 
 RANK = int(os.environ.get("RANK", "0"))
 # In each step one rank is long and the other short, so under a budget their plans differ.
-LENGTHS = [(40, 96, 12), (56, 20, 88)][RANK]
+LENGTHS = [(96, 40, 12), (20, 56, 88)][RANK]
 
 
 class Cell(NamedTuple):
@@ -36,15 +36,19 @@ class Cell(NamedTuple):
 CELLS = [
     Cell(*x) for x in itertools.product(["full", "lora", "4bit", "8bit"], ["causal", "reward"])
 ]
-CELLS += [Cell("full", budget=700_000), Cell("lora", "reward", 700_000), Cell("lora", budget=2**30)]
+CELLS += [
+    Cell("full", budget=1_200_000),
+    Cell("lora", "reward", 1_200_000),
+    Cell("lora", budget=2**30),
+]
 CELLS += [Cell("full", extra=x) for x in ("enable last", "accumulate", "bf16", "tied chunks")]
-CELLS += [Cell("lora head", budget=700_000, extra="chunks"), Cell("lora", extra="chunks")]
+CELLS += [Cell("lora head", budget=1_200_000, extra="chunks"), Cell("lora", extra="chunks")]
 ONLY = {
     "single": [Cell("lora", extra="fp16 scaler"), Cell("full", extra="fp16 scaler, chunks")],
     "ddp": [Cell("lora", extra="fp16 scaler")],
     "fsdp2": [
         Cell("full", extra="mixed precision"),
-        Cell("full", budget=700_000, extra="own head, chunks"),
+        Cell("full", budget=1_200_000, extra="own head, chunks"),
         Cell("full", extra="inner units"),
     ],
 }

@@ -58,8 +58,10 @@ def overflow(run: Run) -> Finding | None:
 def no_gradient(model: nn.Module, run: Run, plain: Run | None) -> Finding | None:
     trainable = [name for name, each in model.named_parameters() if each.requires_grad]
     lost = [name for name in plain.gradients if name not in run.gradients] if plain else []
-    # An expert that no token was routed to is sound.
-    missing = [name for name in trainable if name not in run.gradients and "expert" not in name]
+    # Sound without a gradient: an idle expert, an unused pooler, a block that LayerDrop skipped.
+    skipped = tuple(f"{block}." for block in _block_names(model) if not run.calls[block])
+    excused = {n for n in trainable if "expert" in n or "pooler" in n or n.startswith(skipped)}
+    missing = [name for name in trainable if name not in run.gradients and name not in excused]
     if run.error is not None or not (lost or missing or not run.has_graph):
         return None
     names = [name for name in trainable if name in set(lost or missing)]
@@ -96,10 +98,7 @@ def gradients_differ(
         gaps = {name: gap for name, gap in gaps.items() if not gap <= 5 * noise}
     if not gaps:
         return None
-    try:
-        blocks = list(find_blocks(model))
-    except NoBlocksError:
-        blocks = []
+    blocks = _block_names(model)
     hit = [block for name in gaps for block in blocks if name.startswith(f"{block}.")]
     place = hit[0] if hit else next(iter(gaps))
     cause = (
@@ -108,6 +107,13 @@ def gradients_differ(
         + (f", and the error spreads down to {hit[-1]}" if hit and hit[-1] != place else "")
     )
     return Finding("gradients-differ", "error", place, cause, _fix(model))
+
+
+def _block_names(model: nn.Module) -> list[str]:
+    try:
+        return list(find_blocks(model))
+    except NoBlocksError:
+        return []
 
 
 def _fix(model: nn.Module) -> str:

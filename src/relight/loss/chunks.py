@@ -17,6 +17,8 @@ from torch import Tensor
 from relight import _torch
 from relight.loss.head import HeadCall, aliased
 
+_SLICES = 8
+
 
 @dataclass
 class Job:
@@ -137,7 +139,7 @@ def _add_product(buffer: Tensor, rows: Tensor, gradient: Tensor) -> None:
             buffer.addmm_(gradient.T, rows.to(buffer.dtype))
         else:  # under autocast: in slices, so that no temporary has the size of the weight
             rows = rows.to(gradient.dtype)
-            for part, columns in zip(buffer.chunk(8), gradient.T.chunk(8), strict=True):
+            for part, columns in zip(buffer.chunk(_SLICES), gradient.T.chunk(_SLICES), strict=True):
                 part += columns @ rows
 
 
@@ -178,10 +180,11 @@ def chunked_cross_entropy(job: Job) -> Tensor:
     parameters = [weights.get(id(each), each) for each in head.module.parameters()]
     gradients = sum(each.nbytes for each in (head.hidden, *weights.values()) if each.requires_grad)
     gathered = sum(each.nbytes for each in weights.values()) if head.sharded else 0
+    casts = sum(w.numel() * job.dtype.itemsize for w in parameters if w.dtype is not job.dtype)
     job.count = head.room.chunks(
         rows=len(job.rows),
         row_bytes=row_bytes(job.width, job.dtype, job.works_in_place),
-        fixed_bytes=gradients + gathered,
+        fixed_bytes=gradients + gathered + casts + casts // _SLICES,
         weight_bytes=sum(each.nbytes for each in parameters),
     )
     loss: Tensor = _ChunkedLoss.apply(job, list(weights), head.hidden, *weights.values())

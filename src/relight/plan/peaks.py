@@ -25,6 +25,7 @@ def forward_peak(layout: Layout, kept: Set[int]) -> int:
     graph, sizes = layout.graph, layout.sizes
     last_use = {v: call for call, node in enumerate(graph.nodes) for v in node.makes + node.reads}
     live = peak = largest = 0
+    kept = kept | _cached_casts(layout)
     for call, node in enumerate(graph.nodes):
         made = sum(sizes[value] for value in node.makes)
         live, largest = live + made, max(largest, *[sizes[value] for value in node.makes])
@@ -117,6 +118,17 @@ def _backward_of(layout: Layout, call: int, gradients: dict[int, _Buffer]) -> tu
             rise = max(rise, change + total.nbytes)
             change += total.nbytes - earlier.leave() - buffer.leave()
     return rise, change
+
+
+def _cached_casts(layout: Layout) -> set[int]:
+    """autocast holds its copy of each trainable weight until its context ends."""
+    casts = set()
+    for _, reads, makes in layout.wiring:
+        halves = {
+            layout.sizes[read[1]] // 2 for read in reads if read[3] and read[1] in layout.weights
+        }
+        casts |= {make[2] for make in makes if make[0] == SAVED and layout.sizes[make[2]] in halves}
+    return casts
 
 
 def _promotion(layout: Layout, call: int) -> int:

@@ -10,7 +10,7 @@ from relight.runtime.manager import Account
 from relight.runtime.offload import Freight
 from relight.tape.storages import OUTSIDE
 from relight.tape.tape import Tape
-from relight.tape.values import Guard
+from relight.tape.values import Guard, StorageRef
 
 
 class Holding:
@@ -30,7 +30,7 @@ class Holding:
         if optional := tape.optional():
             top = len(self.profile.rungs) - 1
             self.rung = top if rung is None else min(rung, top)
-            tape.drop(optional - self.profile.rungs[self.rung].keeps)
+            self._drop(tape, optional - self.profile.rungs[self.rung].keeps)
         entry.kept = tape.optional()
         self._count(tape)
         account.ledger.waiting.add(self)
@@ -84,15 +84,25 @@ class Holding:
         going = rungs[self.rung + 1].keeps - rungs[self.rung].keeps
         self.entry.kept -= going
         if (tape := self.tape()) is not None:
-            tape.drop(going)
+            self._drop(tape, going)
+
+    def _drop(self, tape: Tape, values: frozenset[int]) -> None:
+        # A guarded one is held by somebody else too, such as autocast's cache, and may stay.
+        storages = [tape.guards[value].storage for value in values if value in tape.guards]
+        tape.drop(values)
+        for key in storages:
+            self._count_if_alive(key)
+
+    def _count_if_alive(self, key: StorageRef) -> None:
+        if (storage := key()) is not None:
+            self.account.ledger.count(storage, storage.nbytes())
 
     def release_input(self, tape: Tape, value: int) -> None:
         guard, ledger = tape.guards[value], self.account.ledger
         tape.drop_input(value)
         self._released.add(value)
         ledger.forget(guard)
-        if (storage := guard.storage()) is not None:  # somebody else still holds it
-            ledger.count(storage, storage.nbytes())
+        self._count_if_alive(guard.storage)
 
     def backward_begins(self, tape: Tape) -> Sequence[frozenset[int]]:
         """Makes room for replay and backward, and gives the stages."""

@@ -16,6 +16,7 @@ from relight.runtime.auto import Trainee
 from relight.runtime.journal import Journal
 from relight.runtime.ledger import Ledger, ledger_of
 from relight.sizes import Budget, format_size
+from relight.tape.graph import Graph
 from relight.tape.layout import Layout
 
 _MARGIN = 0.99  # for scalars, indices and the allocator's rounding
@@ -38,6 +39,7 @@ class Account:
         self.budget = budget
         self.journal = manager.journal
         self.blocks_run = 0
+        self.audited: set[Graph] = set()
         self.last_shipped: Any = None
         self._reviewing = False
 

@@ -8,12 +8,12 @@ to the writer, and the next may match again. Audited tapes never come here.
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
-from torch import Tensor, get_default_dtype, is_autocast_enabled, is_grad_enabled
+from torch import Tensor, get_default_dtype, get_num_threads, is_autocast_enabled, is_grad_enabled
 from torch.nn import Parameter
 
 from relight._torch import dispatch_modes, is_copy_on_write, lazy_clone, transforms_active
 from relight.tape import ambient, rules
-from relight.tape.arguments import CONSTANT_TYPES, Positional
+from relight.tape.arguments import Positional
 from relight.tape.layout import RESULT, Geometry, Layout, Wiring
 from relight.tape.ops import Kind, Op
 from relight.tape.replay import Call
@@ -26,7 +26,7 @@ from relight.tape.writer import Arguments, Keywords, Writer
 class Line(NamedTuple):
     func: Any
     arity: int
-    constants: tuple[tuple[int, Any, type], ...]
+    constants: tuple[tuple[int, Any], ...]
     kwargs: Keywords
     # (place, value, geometry, whether that is the value's own, requires_grad)
     reads: tuple[tuple[int, int, Geometry, bool, bool], ...]
@@ -43,7 +43,7 @@ scripts: WeakKeyDictionary[Layout, Script] = WeakKeyDictionary()
 
 def learn(tape: Tape) -> None:
     layout = tape.layout
-    if layout not in scripts:
+    if layout not in scripts or tape.host.audits:  # settings may have changed for good
         pairs = zip(layout.wiring, tape.calls, strict=True)
         scripts[layout] = [*(_line(layout, wiring, call) for wiring, call in pairs), None]
 
@@ -69,7 +69,7 @@ def _line(layout: Layout, wiring: Wiring, call: Call) -> Line | None:
     return Line(
         func,
         len(template),
-        tuple((place, x, type(x)) for place, x in enumerate(template) if place not in places),
+        tuple((place, x) for place, x in enumerate(template) if place not in places),
         kwargs,
         tuple(
             (place, value, geometry, view is None, requires_grad)
@@ -98,27 +98,28 @@ def follow(
         or dispatch_modes()
         or transforms_active()
         or (
-            ambient.core_settings()[:4] != call[3][:4]
+            ambient.core_settings() != call[3][:5]
             if autocasts
             else is_autocast_enabled("cpu")
             or is_autocast_enabled("cuda")
             or get_default_dtype() is not call[3][3]
+            or get_num_threads() != call[3][4]
         )
         or (switches and switches != ambient.product_switches())
         or (writer.stream is not None and not writer.on_own_stream())
     ):
         return writer.call(op, func, args, kwargs)
-    for place, constant, kind in constants:
+    for place, constant in constants:
         given = args[place]
-        # 0.0 equals -0.0, so a zero has to be the very same object.
-        if given is not constant and (type(given) is not kind or given != constant or not given):
+        if given is not constant and not _same_constant(given, constant):
             return writer.call(op, func, args, kwargs)
 
     slots, sizes = storages.slots, storages.sizes
     for place, value, geometry, is_own, requires_grad in reads:
         tensor: Any = args[place]
         slot = storages.results.get(id(tensor))
-        if slot is not None and slot.result() is tensor:
+        # `set_` reaches no mode, but it moves the version.
+        if slot is not None and slot.result() is tensor and slot.version == tensor._version:
             matches = is_own and slot.geometry == geometry and is_copy_on_write(tensor)
         elif (kind := type(tensor)) is Tensor or kind is Parameter:
             try:
@@ -159,7 +160,7 @@ def follow(
         return writer.finish_call(op, call[:3], list(wires[1]), result, pending)
     lazy_clone(result)  # arms it
     slot = slots[ref(storage)] = storages.results[id(result)] = Slot(MADE, value, geometry)
-    slot.result = ref(result)
+    slot.result, slot.version = ref(result), result._version
     sizes.append(storage.nbytes())
     storages.geometries.append(geometry)
     if storages.keeps and value in storages.keeps:
@@ -184,10 +185,12 @@ def follow(
     return result
 
 
+def _same_constant(given: Any, expected: Any) -> bool:
+    # 0.0 equals -0.0, so a zero has to be the very same object.
+    return given is expected or (type(given) is type(expected) and given == expected and given != 0)
+
+
 def _same_keywords(given: Keywords, expected: Keywords) -> bool:
-    kinds = [*map(type, given.values())]
-    return (
-        CONSTANT_TYPES.issuperset(kinds)
-        and kinds == [*map(type, expected.values())]
-        and given == expected
+    return given.keys() == expected.keys() and all(
+        _same_constant(value, expected[name]) for name, value in given.items()
     )

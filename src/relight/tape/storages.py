@@ -30,7 +30,9 @@ def _no_result() -> None:
 
 
 class Slot:
-    __slots__ = ("cause", "cell", "geometry", "result", "state", "value")
+    __slots__ = ("cause", "cell", "geometry", "result", "state", "value", "version")
+
+    version: int  # of `result`
 
     def __init__(self, state: int, value: int, geometry: Any, cause: Any = None) -> None:
         self.state = state
@@ -81,7 +83,7 @@ class Storages:
             slot.state, slot.value, slot.geometry = MADE, value, geometry
             if slot.cell is not None:
                 slot.cell.tensor = None
-        slot.result, self.results[id(tensor)] = ref(tensor), slot
+        slot.result, slot.version, self.results[id(tensor)] = ref(tensor), tensor._version, slot
         if self.keeps and value in self.keeps:
             self.keep(value, tensor)
         return slot

@@ -30,6 +30,7 @@ class Host:
     name = "a checkpointed function"
     expects: Layout | None = None  # what the tape will probably look like
     audits = False  # fingerprint values in forward, and compare them in replay
+    labels = False  # note which module makes each call; only in an audit
     chains = False  # stay able to rebuild the outputs
     keeps: frozenset[int] | None = frozenset()  # the values to keep; None: whatever is saved
     discrete_bytes: float = math.inf  # a larger discrete choice is replayed, not pinned
@@ -111,7 +112,7 @@ class Tape:
         self.pins: dict[int, Cause] = {}
         # Other storages that outlive the block, with the cause where autograd holds them pinned.
         self.strays: list[tuple[StorageRef, Cause | None]] = []
-        self.places: list[str] = []  # in an audit: the module that made each call
+        self.places: list[str] = []  # if the host wants labels: the module that made each call
         self.account: Any = None  # the host's
         self.feeds: list[ReferenceType[Guard]] = []  # later blocks' guards on its outputs
         self.fingerprints = Fingerprints() if host.audits else None

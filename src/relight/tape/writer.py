@@ -316,7 +316,7 @@ class Writer:
                 self.settings = settings
             storages.wiring.append((op, tuple(reads), tuple(makes)))
             storages.tape.calls.append((*call, self.settings, draws, len(pending)))
-            if storages.tape.fingerprints:
+            if storages.tape.host.labels:
                 storages.tape.places.append(storages.tape.host.locate())
         for saved, tensor in pending:
             storages.settle(saved, tensor, result)
