@@ -12,7 +12,7 @@ def assert_chunks_match(make, step=language_step, tolerance=2e-5):
 
 
 def tied():
-    return causal_model(tie_word_embeddings=True, vocab_size=500)
+    return causal_model(tie_word_embeddings=True, vocab_size=1500)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_models_that_do_more_than_apply_the_head(kind, changes):
         result.loss.backward()
         return result.loss
 
-    assert_chunks_match(lambda: causal_model(kind, vocab_size=500, **changes), step)
+    assert_chunks_match(lambda: causal_model(kind, vocab_size=1500, **changes), step)
 
 
 def masked_and_scaled(model):
@@ -119,7 +119,7 @@ def test_uses_of_a_tied_head(step):
 )
 def test_an_adapted_head_even_if_adapted_after_enable(options):
     def make():
-        return with_lora(causal_model(vocab_size=500), **options)
+        return with_lora(causal_model(vocab_size=1500), **options)
 
     assert_chunks_match(make)
     model = with_lora(relight.enable(causal_model(), "min", chunk_loss=True), **options)

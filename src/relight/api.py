@@ -64,7 +64,11 @@ def enable(
             raise TypeError(f"{name} takes True or False, not {flag!r}")
     settings = Settings(parse_budget(budget), bool(chunk_loss), bool(offload))
     found = discovery.find_blocks(model, blocks)
-    _warn_of_idle_options(model, settings)
+    if settings.chunk_loss and not has_head(model):
+        warn(
+            "chunk_loss=True does nothing here: it needs a transformers model with a language "
+            f"modelling head, and {type(model).__name__} has none."
+        )
 
     global latest_manager
     manager = latest_manager = wrapping.manager_of(model) or Manager(settings)
@@ -93,16 +97,6 @@ def enable(
 
 def has_head(model: nn.Module) -> bool:
     return any(transformers.head_of(module) is not None for module in model.modules())
-
-
-def _warn_of_idle_options(model: nn.Module, settings: Settings) -> None:
-    if settings.chunk_loss and not has_head(model):
-        warn(
-            "chunk_loss=True does nothing here: it needs a transformers model with a language "
-            f"modelling head, and {type(model).__name__} has none."
-        )
-    if settings.offload and not torch.cuda.is_available():
-        warn("offload=True does nothing on a CPU, where tensors are in host memory already.")
 
 
 def disable(model: M) -> M:

@@ -48,6 +48,7 @@ def _prepare() -> None:
     """Its hooks run inside a block, and a tape must not touch the buffers that they move."""
     from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
+    rules.gatherers[_MARKER] = _gather  # not before, so that others need not look for the marker
     for name in ("pre_sub_module_forward_function", "post_sub_module_forward_function"):
         setattr(DeepSpeedZeRoOffload, name, _off_the_tape(getattr(DeepSpeedZeRoOffload, name)))
 
@@ -72,6 +73,5 @@ def patch(_: Any, takeover: Any) -> None:
     DynamicLossScaler.update_scale = update_scale
 
 
-rules.gatherers[_MARKER] = _gather
 engines.preparers[_MARKER] = _prepare
 lazy.transparent_nodes.add("PreBackwardFunctionForModuleBackward")

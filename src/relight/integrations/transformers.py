@@ -79,12 +79,16 @@ class Model(Role):
         if not (hidden.requires_grad or any(each.requires_grad for each in head.parameters())):
             return forward(hidden)
         room = LossRoom(self.manager, hidden, self)
+        width = _base_of(head).out_features
+        # Ranks must agree on how they call a sharded head.
+        if room.is_needless(4 * width * hidden.shape[:-1].numel()) and not engines.is_sharded(head):
+            return forward(hidden)
         call = HeadCall(head, forward, hidden, room, _gathers_when_called, is_bare)
         device = hidden.device.type
         autocast = device != "meta" and torch.is_autocast_enabled(device)
         return defer(
             call,
-            _base_of(head).out_features,
+            width,
             torch.get_autocast_dtype(device) if autocast else hidden.dtype,
         )
 

@@ -10,7 +10,8 @@ from relight.runtime import part
 from relight.runtime.manager import Manager
 
 _CALLS_PER_CHUNK = 40
-_MOST_CHUNKS = 256
+_FEWEST_CHUNKS, _MOST_CHUNKS = 4, 256
+_TRIFLE = 2**18  # bytes of logits, on which a chunk's calls cost more than its memory could
 _LAST_RESORT = 2
 
 
@@ -30,6 +31,11 @@ class LossRoom:
         self.account = manager.account(hidden.device, caller)
         manager.head_ratio = 0.0
 
+    def is_needless(self, logits_bytes: int) -> bool:
+        """Whether the logits are a trifle, for which there is ample room."""
+        account = self.account
+        return logits_bytes <= _TRIFLE and account.ledger.used + 8 * _TRIFLE <= account.limit / 2
+
     def chunks(self, rows: int, row_bytes: int, fixed_bytes: int, weight_bytes: int) -> int:
         """Fewer chunks stream the head's weights less often, but push out kept tensors."""
         account, ledger = self.account, self.account.ledger
@@ -42,7 +48,7 @@ class LossRoom:
         rebuild = 0.0
         if last and profile and account.limit:
             rebuild = _LAST_RESORT * profile.forward_seconds / max(last.input_bytes, 1)
-        count = 1
+        count = _FEWEST_CHUNKS if rows * row_bytes > _TRIFLE else 1
         while True:
             nbytes = -(-rows // count) * row_bytes
             worth = count * chunk_seconds / (nbytes / 2)  # what doubling costs per byte freed

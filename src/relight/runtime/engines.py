@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from relight import _torch
-from relight.tape import recorder, rules
+from relight.tape import recorder
 
 # By the attribute with which an engine marks its modules: what to do before taping one.
 preparers: dict[str, Callable[[], None]] = {}
@@ -15,9 +15,9 @@ preparers: dict[str, Callable[[], None]] = {}
 
 def gathers_by_hand(module: nn.Module) -> bool:
     """Whether replay must gather this module's weights itself, on every rank alike."""
-    for marker in rules.gatherers:
+    for marker, prepare in preparers.items():
         if marker in vars(module):
-            preparers[marker]()
+            prepare()
             return True
     return False
 

@@ -136,6 +136,10 @@ class Manager:
             self._accounts.clear()
             self.warned.discard("floor")
         self.paused = False
+        if settings.offload and not torch.cuda.is_available():
+            self.warn_once(
+                "offload", "offload=True does nothing on a CPU, where memory is the host's."
+            )
 
     def parameters(self) -> Iterator[Tensor]:
         return iter(

@@ -143,7 +143,7 @@ class Recorder(TorchFunctionMode):
         writer = self.writer
         if writer.pending is not None and type(tensor) is Tensor:
             base = tensor._base
-            if type(base) is Parameter and not rules.gatherer(base):
+            if type(base) is Parameter and not (rules.gatherers and rules.gatherer(base)):
                 # A view of a weight, such as every linear layer saves, stays as it is.
                 writer.pending.append((None, tensor))
                 return tensor, tensor._version

@@ -132,7 +132,9 @@ def follow(
             if slot is not None:
                 matches &= slot.state <= GUARDED and is_copy_on_write(tensor)
                 matches &= is_own == (slot.geometry == geometry)
-            elif matches and is_own and kind is Parameter and not rules.gatherer(tensor):
+            elif matches and is_own and kind is Parameter:
+                if rules.gatherers and rules.gatherer(tensor):
+                    return writer.call(op, func, args, kwargs)
                 slot = slots[key] = Slot(WEIGHT, len(sizes), geometry)
                 storages.tape.weights[len(sizes)] = Weight(tensor, tensor, False)
                 sizes.append(tensor.nbytes)

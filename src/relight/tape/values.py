@@ -170,7 +170,10 @@ class Weight:
     def __init__(self, parameter: Any, tensor: Tensor, sharded: bool) -> None:
         self.parameter = parameter
         self.is_copy = False
-        self.version: int | None = None if parameter.is_inference() else parameter._version
+        try:
+            self.version: int | None = parameter._version
+        except RuntimeError:  # it was made in inference mode
+            self.version = None
         self.sharded = sharded
         # An engine frees a sharded weight by swapping `.data`, so nothing may hold its storage.
         self.tensor = None if sharded else tensor.detach()
