@@ -165,8 +165,8 @@ def train(engine, cell, checkpointed):
         held.append(measure.allocations(forward)[-1])
         runner.backward(losses.pop())
         runner.step()
-    if checkpointed and "chunks" in cell.extra:
-        assert relight.report(model).to_dict()["loss_chunks"], cell
+        if checkpointed and "chunks" in cell.extra:
+            assert relight.report(model).to_dict()["loss_chunks"], cell
     return own_weights(model) - start, max(held[0], held[-1])  # DDP makes its buckets in step 2
 
 

@@ -17,7 +17,7 @@ from relight.plan.profile import profile_of
 from relight.runtime import engines, journal, offload
 from relight.runtime.holding import Holding
 from relight.runtime.journal import Entry
-from relight.runtime.manager import Account, Manager
+from relight.runtime.manager import Account, Manager, PlainRun
 from relight.runtime.wrapping import Role, bytes_of, first_tensor
 from relight.sizes import format_size
 from relight.tape import audit, recorder
@@ -81,7 +81,12 @@ class Block(Role):
     def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if recorder.current.recorder is not None:
             return forward(*args, **kwargs)  # already on an outer tape
-        hidden = first_tensor((args, kwargs))
+        hidden = args[0] if args and type(args[0]) is Tensor else first_tensor((args, kwargs))
+        if (run := self.manager.plain_run) and run.covers(self.layout, hidden):
+            run.account.blocks_run += 1
+            run.account.journal.entries.append(self._plain_entry(run.layout, run.input_bytes))
+            return forward(*args, **kwargs)
+        self.manager.plain_run = None
         sample = next(module.parameters(), None) if hidden is None else hidden
         device = torch.get_default_device() if sample is None else sample.device
         account = self.manager.account(device, self)
@@ -105,8 +110,9 @@ class Block(Role):
         if nbytes and hidden is not None:
             account.journal.batch = account.journal.batch or tuple(hidden.shape)
         exact = self.layout and self.manager.layouts.get((self.layout.graph, signature))
-        if exact and self._may_run_plainly(module, account, exact, nbytes):
-            return self._run_plainly(account, entry, exact, forward(*args, **kwargs))
+        if exact and hidden is not None and self._may_run_plainly(module, account, exact, nbytes):
+            account.journal.entries[-1] = self._plain_entry(exact, nbytes)
+            return self._start_plain_run(account, exact, hidden, forward(*args, **kwargs))
         visit = Visit(self, module, account, entry, signature, nbytes)
         visit.prepare(exact or self.manager.layouts.get((type(module), signature)))
         with engines.off_the_tape(self.inner_units) if self.inner_units else nullcontext():
@@ -118,8 +124,7 @@ class Block(Role):
 
     def _may_run_plainly(self, module: Any, account: Account, layout: Layout, nbytes: int) -> bool:
         manager, profile = self.manager, profile_of(layout)
-        to_come = manager.block_count - (account.blocks_run - 1) % manager.block_count
-        need = to_come * profile.plain_bytes + manager.head_ratio * nbytes
+        need = (1 + account.blocks_to_come()) * profile.plain_bytes + manager.head_ratio * nbytes
         return (
             account.ledger.used + need + profile.backward_peak() <= _PLAIN_SHARE * account.limit
             and not engines.gathers_by_hand(module)
@@ -127,15 +132,22 @@ class Block(Role):
             and _torch.top_saved_hooks() is None
         )
 
-    def _run_plainly(self, account: Account, entry: Entry, layout: Layout, result: Any) -> Any:
-        profile = profile_of(layout)
-        entry.layout, entry.untaped = layout, "everything fits, so it runs plainly"
-        entry.chained = self.entry.chained
-        entry.pinned_bytes = self.entry.pinned_bytes * entry.input_bytes // (self.input_bytes or 1)
-        account.make_room(profile.backward_peak())
-        if (output := first_tensor(result)) is not None:
-            account.ledger.count_until_backward(output, profile.plain_bytes)
+    def _start_plain_run(
+        self, account: Account, layout: Layout, hidden: Tensor, result: Any
+    ) -> Any:
+        """Books the like blocks that follow too, so that they have nothing to work out."""
+        profile, output = profile_of(layout), first_tensor(result)
+        nbytes = (1 + account.blocks_to_come()) * profile.plain_bytes
+        account.make_room(nbytes + profile.backward_peak())
+        if output is not None and output.grad_fn is not None:
+            account.ledger.count_until_backward(output, nbytes)
+            self.manager.plain_run = PlainRun(account, layout, hidden.shape, bytes_of(hidden))
         return result
+
+    def _plain_entry(self, layout: Layout, nbytes: int) -> Entry:
+        pinned = self.entry.pinned_bytes * nbytes // (self.input_bytes or 1)
+        why = "everything fits, so it runs plainly"
+        return Entry(self.name, layout, nbytes, pinned, self.entry.chained, untaped=why)
 
     def audit_is_due(self) -> bool:
         self.runs += 1
@@ -187,7 +199,7 @@ class Visit(Host):
         self.rung: int | None = 0
         device_type = account.ledger.device.type
         self.offloads = block.manager.settings.offload and device_type in offload.DEVICE_TYPES
-        is_last = account.blocks_run % block.manager.block_count == 0
+        is_last = not account.blocks_to_come()
         self.chains = not (engines.is_sharded(module) or is_last or self.offloads)
         self.audits = block.audit_is_due() and device_type != "meta"
         self.module = ref(module)
@@ -253,8 +265,7 @@ class Visit(Host):
             self._warn_of_pins()
 
     def _short_of_memory(self, holding: Holding) -> bool:
-        account, count = self.account, self.block.manager.block_count
-        to_come = -account.blocks_run % count
+        account, to_come = self.account, self.account.blocks_to_come()
         need = to_come * holding.profile.plain_bytes + holding.profile.backward_peak()
         return to_come > 0 and account.ledger.used + need > account.limit
 

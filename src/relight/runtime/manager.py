@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -46,6 +46,10 @@ class Account:
     @property
     def limit(self) -> float:
         return _MARGIN * min(self.budget, self.ledger.ceiling)
+
+    def blocks_to_come(self) -> int:
+        """In this forward."""
+        return -self.blocks_run % self.manager.block_count
 
     def make_room(self, need: float) -> None:
         self.ledger.make_room(need, self.limit)
@@ -103,6 +107,28 @@ class Account:
         return f"Try a smaller or shorter batch{', or offload=True' if offload else ''}."
 
 
+class PlainRun(NamedTuple):
+    """The rest of one forward, which has been booked to run plainly."""
+
+    account: Account
+    layout: Layout
+    shape: torch.Size
+    input_bytes: int
+
+    def covers(self, last_layout: Layout | None, hidden: Tensor | None) -> bool:
+        account = self.account
+        return (
+            last_layout is not None
+            and last_layout.graph is self.layout.graph
+            and hidden is not None
+            and hidden.shape == self.shape
+            and account.step == account.ledger.step
+            and not account.ledger.backward_seen
+            and account.blocks_to_come() > 0
+            and _torch.top_saved_hooks() is None
+        )
+
+
 class Manager:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -115,6 +141,7 @@ class Manager:
         self.layouts: Cache[Layout] = Cache(256)
         self.journal = Journal()
         self.head_ratio = 0.0  # memory that the head needs, per byte of its input
+        self.plain_run: PlainRun | None = None
         self.warned: set[str] = set()
         self.trainee: Trainee | None = None
         self.on_step: Callable[[], None] | None = None
@@ -133,6 +160,7 @@ class Manager:
     def configure(self, settings: Settings) -> None:
         if settings != self.settings:
             self.settings = settings
+            self.plain_run = None
             self._accounts.clear()
             self.warned.discard("floor")
         self.paused = False
