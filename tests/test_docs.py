@@ -17,7 +17,7 @@ EXAMPLES = {
 def test_the_examples_run(page):
     result = python("-W", "error::UserWarning", "-c", EXAMPLES[page])
     assert result.returncode == 0, result.stderr
-    assert ("relight check: ok." in result.stdout) == ("relight.check" in EXAMPLES[page])
+    assert ("relight check: ok." in result.stdout) == ("relight.check(" in EXAMPLES[page])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
