@@ -33,6 +33,9 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 
+# One call for all device types.
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+
 # The public context manager costs three more Python calls, and hides whose hooks are on top.
 push_saved_hooks = _C._autograd._push_saved_tensors_default_hooks
 pop_saved_hooks = _C._autograd._pop_saved_tensors_default_hooks
@@ -72,12 +75,10 @@ def _set_deterministic(state: tuple[bool, bool]) -> None:
 
 
 # The switches that choose a kernel. The properties in torch.backends are too slow to read per call.
-PRODUCT_FLAGS: tuple[Flag, ...] = (
-    _precision("mkldnn", "matmul"),
-    _flag("mkldnn_enabled"),
-)
+CPU_PRODUCT_FLAGS: tuple[Flag, ...] = (_precision("mkldnn", "matmul"), _flag("mkldnn_enabled"))
+GPU_PRODUCT_FLAGS: tuple[Flag, ...] = ()
 if torch.backends.cuda.is_built():
-    PRODUCT_FLAGS += (
+    GPU_PRODUCT_FLAGS = (
         _precision("cuda", "matmul"),
         _flag("cublas_allow_fp16_accumulation"),
         _reduction("fp16"),

@@ -31,7 +31,7 @@ from relight.tape.values import Guard
 _UNKNOWN_BLOCK = 32  # working memory per byte of input, for a block that has never run
 _PLAIN_SHARE = 0.5  # a plain block cannot be evicted, so the rest stays for further forwards
 _MOST_EXTRA_AUDITS = 8
-_LONG_TAPE = 500  # calls
+_LONG_TAPE = 256  # calls
 _LEAST_PINS_TO_WARN = 2**12
 
 
@@ -211,10 +211,8 @@ class Visit(Host):
         """Make room for the forward, and aim at the highest rung that fits."""
         account, ledger, block = self.account, self.account.ledger, self.block
         layout, scale, self.expects = expected or block.layout, 1.0, expected
-        if expected is not None and self.audits:
-            # On a very long tape an audit is dear, so one block a step stands for its like.
-            is_long = len(expected.wiring) > _LONG_TAPE
-            self.audits = not (is_long and expected.graph in account.audited)
+        if expected is not None and self.audits and len(expected.wiring) > _LONG_TAPE:
+            self.like_audits = account.audited[expected.graph]
         self.labels = self.audits and (expected is None or expected.graph not in journal.places)
         if layout is None:
             ledger.evict(_UNKNOWN_BLOCK * self.input_bytes, account.limit)
@@ -261,7 +259,7 @@ class Visit(Host):
                 holding.freight.ship(holding, tape)
         account.ledger.offer(holding)
         if self.audits:
-            account.audited.add(layout.graph)
+            account.audited[layout.graph] += 1
             self._warn_of_pins()
 
     def _short_of_memory(self, holding: Holding) -> bool:

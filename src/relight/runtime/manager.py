@@ -1,5 +1,6 @@
 """The settings and the running state of one enabled model."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -39,7 +40,7 @@ class Account:
         self.budget = budget
         self.journal = manager.journal
         self.blocks_run = 0
-        self.audited: set[Graph] = set()
+        self.audited: Counter[Graph] = Counter()
         self.last_shipped: Any = None
         self._reviewing = False
 

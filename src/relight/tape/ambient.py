@@ -4,7 +4,7 @@ Replay sets all of it, "off" included, because backward inherits whatever its ca
 """
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from threading import RLock
 from typing import Any
@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Generator
 
-from relight._torch import OTHER_FLAGS, PRODUCT_FLAGS, Flag
+from relight._torch import CPU_PRODUCT_FLAGS, GPU_PRODUCT_FLAGS, OTHER_FLAGS, Flag
 
 Settings = tuple[Any, ...]
+Checks = tuple[tuple[Callable[[], Any], Any], ...]  # how to read a setting, and its value
 Draws = tuple[tuple[Generator, bytes], ...]
 
 # Generators and backend switches are process-wide, and every device has its own backward thread.
@@ -39,9 +40,10 @@ _CORE_FLAGS: tuple[Flag, ...] = (
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_num_threads, torch.set_num_threads),  # it decides how sums are split
 )
-_FLAGS = _CORE_FLAGS + PRODUCT_FLAGS + OTHER_FLAGS
-_PRODUCT_READERS = [read for read, _ in PRODUCT_FLAGS]
-_BACKEND_READERS = [read for read, _ in PRODUCT_FLAGS + OTHER_FLAGS]
+_PRODUCT_FLAGS = CPU_PRODUCT_FLAGS + GPU_PRODUCT_FLAGS
+_FLAGS = _CORE_FLAGS + _PRODUCT_FLAGS + OTHER_FLAGS
+_PRODUCT_READERS = [read for read, _ in _PRODUCT_FLAGS]
+_BACKEND_READERS = [read for read, _ in _PRODUCT_FLAGS + OTHER_FLAGS]
 
 
 # Settings are a prefix of `_FLAGS`: a call records only as many as can affect it.
@@ -61,6 +63,25 @@ def product_switches() -> Settings:
 
 def all_settings() -> Settings:
     return (*core_settings(), *[read() for read in _BACKEND_READERS])
+
+
+def outline(settings: Settings) -> tuple[bool, bool, int]:
+    """Grad mode, whether any autocast is on, and threads: what every call has to check."""
+    grad, cpu_autocast, gpu_autocast, _, threads = settings[: len(_CORE_FLAGS)]
+    return grad, cpu_autocast is not None or gpu_autocast is not None, threads
+
+
+def checks(settings: Settings, on_cpu: bool, promotes: bool) -> Checks:
+    """What else a call must find unchanged. Only one that `promotes` uses the default dtype."""
+    grad, autocasts, _ = outline(settings)
+    found = [(_CORE_FLAGS[place][0], settings[place]) for place in (1, 2) * autocasts]
+    if promotes:
+        found.append((torch.get_default_dtype, settings[3]))
+    if not grad:
+        found.append((torch.is_inference_mode_enabled, False))
+    elsewhere = GPU_PRODUCT_FLAGS if on_cpu else CPU_PRODUCT_FLAGS
+    switches = list(zip(_FLAGS, settings, strict=False))[len(_CORE_FLAGS) :]
+    return (*found, *[(flag[0], value) for flag, value in switches if flag not in elsewhere])
 
 
 class Switchboard:

@@ -48,10 +48,12 @@ def _fingerprint(tensor: Tensor) -> Tensor:
 class Fingerprints:
     """Of one tape's values, as forward made them and as replay makes them again."""
 
-    def __init__(self) -> None:
+    def __init__(self, like_it: int) -> None:
+        """`like_it` long tapes of the same graph have been audited in this step."""
+        self._always = 0 if like_it else _ALWAYS
         self._forward: dict[int, Tensor] = {}
         self._replay: dict[int, Tensor] = {}
-        self._count = 0
+        self._count = like_it  # so that they look at different values
         self._with_gaps: set[int] = set()
 
     def note(
@@ -63,7 +65,7 @@ class Fingerprints:
         elif tensor is not None and (tensor.element_size() > 1 or tensor.dtype is torch.bool):
             # A difference spreads, so on a long tape it is enough to look now and then.
             self._count += 1
-            if self._count <= _ALWAYS or self._count % _SOMETIMES == 0:
+            if self._count <= self._always or self._count % _SOMETIMES == 0:
                 self._forward[value] = _fingerprint(tensor)
 
     def again(self, value: int, tensor: Tensor) -> None:

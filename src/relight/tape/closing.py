@@ -9,6 +9,7 @@ from relight.tape import values
 from relight.tape.layout import find_layout
 from relight.tape.storages import GUARDED, MADE, OUTSIDE, UNKNOWN, WEIGHT, Slot, Storages
 from relight.tape.tape import Tape
+from relight.tape.values import StorageRef
 
 
 def close(storages: Storages, returned: list[Tensor]) -> None:
@@ -22,7 +23,8 @@ def close(storages: Storages, returned: list[Tensor]) -> None:
     for guard in tape.guards.values():
         if guard.is_small and (storage := guard.storage()) is not None:
             values.disarm(storage)
-    exports = _settle_slots(storages, outputs if tape.host.chains else [])
+    by_storage = {ref(tensor.untyped_storage()): tensor for tensor in returned}
+    exports = _settle_slots(storages, outputs if tape.host.chains else [], by_storage)
     tape.layout = find_layout(
         tape.host.expects,
         tuple(storages.wiring),
@@ -48,7 +50,9 @@ def _share_copies(storages: Storages) -> None:
             guard.tensor = lazy_clone(held)
 
 
-def _settle_slots(storages: Storages, outputs: list[Slot]) -> dict[int, UntypedStorage]:
+def _settle_slots(
+    storages: Storages, outputs: list[Slot], returned: dict[StorageRef, Tensor]
+) -> dict[int, UntypedStorage]:
     """Tell cells their final values, and deal with the storages that outlive the block."""
     tape, exports = storages.tape, {}
     for key, slot in storages.slots.items():
@@ -70,7 +74,11 @@ def _settle_slots(storages: Storages, outputs: list[Slot]) -> dict[int, UntypedS
             continue
         tape.kept.pop(value, None)
         if cell is not None:
-            cell.origin = key
+            was_untouched = slot.is_untouched
+            slot.touch(returned.get(key))
+            # With no witness a later write would go unnoticed, so the value is replayed then.
+            if cell.witness is not None or not was_untouched:
+                cell.origin = key
         if kept is not None and is_copy_on_write(kept):
             tape.guards[value] = values.guard(kept, storage)
             continue

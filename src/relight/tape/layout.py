@@ -1,5 +1,6 @@
 """A graph with the shapes of one batch. Equal recordings share one layout, and so its plans."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -46,6 +47,11 @@ class Layout:
         key = tuple(map(_node, wiring)), saves, outputs, unkeepable
         self.graph = _graphs.get(key) or _graphs.put(key, Graph(*key), len(wiring) + 1)
 
+    @cached_property
+    def gradless(self) -> list[int | None]:
+        """For each call that gives the same result with no autograd at all: that value."""
+        return [_gradless(self, wiring) for wiring in self.wiring]
+
     def geometry_of(self, read: Read) -> Geometry:
         _, value, view, _ = read
         return view if isinstance(view, tuple) else self.geometries[value]
@@ -59,6 +65,18 @@ def find_layout(expected: Layout | None, *key: Any) -> Layout:
         layout = _layouts.put(key, Layout(*key), len(key[0]) + 1)
         layout.key = key
     return layout
+
+
+def _gradless(layout: Layout, wiring: Wiring) -> int | None:
+    op, reads, makes = wiring
+    if makes[0][:2] != (RESULT, 0) or any(make[0] != SAVED for make in makes[1:]):
+        return None
+    if any(type(read[2]) is int for read in reads):
+        return None
+    if not any(read[3] for read in reads):
+        return makes[0][2]
+    inputs = [layout.geometry_of(read)[:2] for read in reads]
+    return makes[0][2] if op.ignores_grad and op.ignores_grad(inputs) else None
 
 
 def _node(wiring: Wiring) -> Node:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
+from math import prod
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from relight import _torch
 from relight.tape import rules
 
 ViewTest = Callable[[tuple[Any, ...], dict[str, Any]], bool]
+LayoutTest = Callable[[list[tuple[torch.Size, tuple[int, ...]]]], bool]  # of sizes and strides
 
 
 class Kind(Enum):
@@ -43,10 +45,13 @@ class Op:
     saves_first: bool = False  # all that it saves is ready before its kernel runs
     atomic: bool = False  # its sums have no fixed order on a GPU
     discrete: bool = False  # a rounding difference could flip its result
-    scriptable: bool = False  # pure, draws nothing, and works in no place
+    scriptable: bool = False  # pure, works in no place, and its constants decide whether it draws
+    takes_masks: bool = False  # what a boolean argument holds never decides its result's shape
     joins: bool = False  # its first argument is a list of tensors
     is_view: ViewTest | None = None  # tells from the arguments that it only gives a view
     leaves_gaps: bool = False  # may leave memory uninitialised
+    # Tells from its inputs' layouts that `requires_grad` does not choose its kernel.
+    ignores_grad: LayoutTest | None = None
 
 
 def _names(text: str) -> frozenset[str]:
@@ -65,8 +70,11 @@ _POINTWISE = _names(
     "softplus square abs reciprocal clamp where masked_fill mean sum softmax log_softmax cat stack "
     "to type_as float half bfloat16 clone contiguous reshape flatten repeat __getitem__ "
     "__add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __rdiv__ "
-    "__neg__ __pow__ __rpow__"
+    "__neg__ __pow__ __rpow__ layer_norm"
 )
+_PURE = _names(
+    "gelu rms_norm dropout"
+)  # a backend switch or `requires_grad` may choose their kernel
 _PRODUCT = _names("linear matmul __matmul__ __rmatmul__ mm bmm addmm baddbmm")
 _GROUPED = _names("_grouped_mm grouped_mm")
 _DISCRETE = _names(
@@ -115,11 +123,36 @@ def _is_contiguous(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return not kwargs and args[0].layout is torch.strided and bool(args[0].is_contiguous())
 
 
+def _drops_nothing(_: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("training") is False or (type(p := kwargs.get("p")) is float and p == 0)
+
+
+def _always(_: object) -> bool:
+    return True
+
+
+def _needs_no_folding(layouts: list[tuple[torch.Size, tuple[int, ...]]]) -> bool:
+    """matmul copies a batch to make one product of it if, and only if, gradients are wanted."""
+    if len(layouts) < 2:
+        return False
+    (size, stride), (other, _) = layouts[:2]
+    if len(other) > 2:
+        return size[:-2] == other[:-2]
+    return len(size) > 1 and stride == tuple(prod(size[axis + 1 :]) for axis in range(len(size)))
+
+
 _BASIC_INDICES = {int, slice, type(None), type(...)}
 _VIEW_TESTS: dict[str, ViewTest] = {
     "to": _casts_to_own_dtype,
+    "float": lambda args, kwargs: not kwargs and args[0].dtype is torch.float32,
+    "dropout": _drops_nothing,
     "__getitem__": _indexes_plainly,
     **dict.fromkeys(("contiguous", "reshape", "flatten"), _is_contiguous),
+}
+
+_FOLDING: dict[str, LayoutTest | None] = {
+    **dict.fromkeys(("linear", "matmul", "__matmul__"), _needs_no_folding),
+    "__rmatmul__": None,
 }
 
 known: dict[Any, Op] = {}
@@ -199,6 +232,8 @@ def _describe_core(name: str, writes: tuple[tuple[int, str], ...] = ()) -> Op:
             scriptable=not writes,
             is_view=_VIEW_TESTS.get(name),
             joins=name in ("cat", "stack"),
+            takes_masks=name in ("where", "masked_fill", "mul", "__mul__"),
+            ignores_grad=_always,
         )
     if stem in _PRODUCT:
         first = not writes
@@ -211,11 +246,15 @@ def _describe_core(name: str, writes: tuple[tuple[int, str], ...] = ()) -> Op:
             draws=False,
             saves_first=first,
             scriptable=first,
+            ignores_grad=_FOLDING.get(name, _always),
         )
+    if name in _PURE:
+        draws, is_view = name == "dropout", _VIEW_TESTS.get(name)
+        return Op(name, Kind.OTHER, "", writes, True, draws=draws, scriptable=True, is_view=is_view)
     if stem in ("conv1d", "conv2d", "conv3d"):
-        return Op(name, Kind.CONVOLUTION, pure=True, draws=False, saves_first=True)
+        return Op(name, Kind.CONVOLUTION, pure=True, draws=False, saves_first=True, scriptable=True)
     if "scaled_dot_product" in stem:
-        return Op(name, Kind.ATTENTION, pure=True)
+        return Op(name, Kind.ATTENTION, pure=True, scriptable=True, takes_masks=True)
     kind = Kind.PRODUCT if stem in _GROUPED or stem == "einsum" else Kind.OTHER
     return Op(name, kind, writes=writes, atomic=stem in _ATOMIC, leaves_gaps=stem in _GAPS)
 

@@ -18,7 +18,7 @@ from relight.tape import audit, functions, ops, rules, script
 from relight.tape.arguments import Positional, Splitter, is_dense, spread_out, tensors_in
 from relight.tape.closing import close
 from relight.tape.ops import Kind, Op
-from relight.tape.storages import UNSEEN, is_weight
+from relight.tape.storages import UNSEEN
 from relight.tape.tape import Host, Saved, is_out_of_memory, note_optimizer_step, unpack
 from relight.tape.writer import NO_KEYWORDS, Arguments, Keywords, Writer
 
@@ -79,7 +79,7 @@ class Recorder(TorchFunctionMode):
     def __init__(self, host: Host, device: torch.device) -> None:
         self.host = host
         self.device = device
-        self.script = script.scripts.get(host.expects) if host.expects and not host.audits else None
+        self.script = script.scripts.get(host.expects) if host.expects and not host.labels else None
         self.on_stack = True
         self.hooks_lifted = False
         self._start()
@@ -127,10 +127,12 @@ class Recorder(TorchFunctionMode):
         if kind.replayable:
             return (writer.nested_call if op.raw else writer.call)(op, func, args, kwargs)
         if kind is Kind.ALIAS:
-            if args and is_dense(args[0]) and is_weight(args[0]):
-                writer.storages.read(args[0])  # so that the alias is known for a weight
+            if args and is_dense(args[0]):
+                writer.storages.aliased(args[0])
             return func(*args, **kwargs)
         if kind is Kind.REPOINT:
+            for tensor in tensors_in(args):
+                writer.storages.touch(tensor)
             func(*args)
             if is_dense(args[0]):
                 writer.storages.repointed(args[0])

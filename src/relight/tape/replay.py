@@ -17,8 +17,6 @@ from relight.tape.values import view
 # (function, arguments with None for tensors, keywords, settings, generator states, tensors saved)
 Call = tuple[Callable[..., Any], list[Any], dict[str, Any], ambient.Settings, ambient.Draws, int]
 
-_NOTHING = torch.empty(0, device="cpu", dtype=torch.float32)
-
 
 class _Enough(Exception):
     """Stops a call that has saved all that is wanted of it, before its kernel runs."""
@@ -37,11 +35,11 @@ def run(
 ) -> None:
     """Turn `values` from the program's inputs into the values that it was sliced for.
 
-    Calls run with the grad mode and `requires_grad` that they had, since those choose kernels.
-    The graph that this builds holds no tensors, and is thrown away.
+    No value requires a gradient. A call whose kernel may depend on that, or whose saved tensors
+    are wanted, gets arguments that do as in forward. The graph that this builds is thrown away.
     """
     saved: list[Tensor] = []
-    wiring, settings_in_force, result = layout.wiring, None, None
+    wiring, gradless, settings_in_force = layout.wiring, layout.gradless, None
     _torch.push_saved_hooks(saved.append, never_unpacked)
     try:
         with ambient.LOCK, ambient.Switchboard() as switchboard:
@@ -50,10 +48,16 @@ def run(
                 func, template, kwargs, settings, draws, saves = calls[index]
                 if settings is not settings_in_force:
                     switchboard.set(settings_in_force := settings)
-                leaves: list[Tensor] = []
-                args = _arguments(template, reads, makes, values, leaves)
+                args = template.copy()
+                is_gradless = len(stores) == 1 and stores[0] == gradless[index]
+                if is_gradless:
+                    for place, value, shape, _ in reads:
+                        args[place] = values[value] if shape is None else view(values[value], shape)  # type: ignore[arg-type]
+                else:
+                    _fill_as_in_forward(args, reads, makes, values)
                 for value in frees:
                     del values[value]
+                result = None
                 if stops_early:
                     _call_until_saved(func, args, kwargs, saved, saves)
                 elif draws:
@@ -61,30 +65,27 @@ def run(
                         result = func(*args, **kwargs)
                 else:
                     result = func(*args, **kwargs)
+                if is_gradless and op.ignores_grad and type(result) is Tensor and not inspect:
+                    values[stores[0]] = result
+                    del args, result
+                    continue
                 for make in makes:
                     if (value := make[2]) in stores:
                         values[value] = _collect(op.name, make, result, args, saved, saves)
                         if inspect:
                             inspect(value, values[value])
                 saved.clear()
-                args = result = None  # type: ignore[assignment]
-                for leaf in leaves:
-                    leaf.data = _NOTHING  # the graph holds its leaves, but need not their memory
+                del args, result
     finally:
         _torch.pop_saved_hooks()
         saved.clear()
 
 
-def _arguments(
-    template: list[Any],
-    reads: tuple[Read, ...],
-    makes: tuple[Make, ...],
-    values: dict[int, Tensor],
-    leaves: list[Tensor],
-) -> list[Any]:
-    args = template.copy()
+def _fill_as_in_forward(
+    args: list[Any], reads: tuple[Read, ...], makes: tuple[Make, ...], values: dict[int, Tensor]
+) -> None:
     if makes[-1][0] == WRITTEN:
-        values = _with_copies(reads, makes, values, leaves)
+        values = _with_copies(reads, makes, values)
     for place, value, shape, requires_grad in reads:
         tensor = values[value]
         if shape is not None:
@@ -93,18 +94,12 @@ def _arguments(
                 continue
             tensor = view(tensor, shape)  # type: ignore[arg-type]
         if tensor.requires_grad is not requires_grad:
-            tensor = tensor.detach()
-            if requires_grad:
-                leaves.append(tensor.requires_grad_())
+            tensor = tensor.detach().requires_grad_(requires_grad)
         args[place] = tensor
-    return args
 
 
 def _with_copies(
-    reads: tuple[Read, ...],
-    makes: tuple[Make, ...],
-    values: dict[int, Tensor],
-    leaves: list[Tensor],
+    reads: tuple[Read, ...], makes: tuple[Make, ...], values: dict[int, Tensor]
 ) -> dict[int, Tensor]:
     """The values that an in-place call reads, with copies for those that it writes."""
     own = {value: values[value] for _, value, _, _ in reads}
@@ -113,7 +108,7 @@ def _with_copies(
         if place in places:
             base = own[value].detach()
             if torch.is_grad_enabled() and any(read[3] for read in reads if read[1] == value):
-                leaves.append(base.requires_grad_())
+                base.requires_grad_()
             own[value] = _torch.lazy_clone(base)
             own[value].untyped_storage().data_ptr()  # copy now: a lazy copy cannot be resized
     return own
@@ -147,13 +142,13 @@ def _collect(
         dense = [inner for each in saved for inner in inner_tensors(each)]
         if len(saved) != saves or place >= len(dense):
             raise _differs(name, f"saved {len(saved)} tensors instead of {saves}")
-        tensor = dense[place].detach()
+        tensor = dense[place]
     else:
-        tensor = args[place].detach()
+        tensor = args[place]
     found = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
     if found != (size, stride, offset, dtype):
         raise _differs(name, f"gave the layout {found} instead of {make[3]}")
-    return tensor
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def _differs(name: str, what: str) -> ReplayError:

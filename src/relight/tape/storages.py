@@ -30,7 +30,7 @@ def _no_result() -> None:
 
 
 class Slot:
-    __slots__ = ("cause", "cell", "geometry", "result", "state", "value", "version")
+    __slots__ = ("cause", "cell", "geometry", "is_untouched", "result", "state", "value", "version")
 
     version: int  # of `result`
 
@@ -40,7 +40,17 @@ class Slot:
         self.geometry: Geometry = geometry
         self.cause: Cause = cause
         self.cell: Cell | None = None
+        # As a call made it, with no alias: its saved tensors need no witness so far.
+        self.is_untouched = state == MADE
         self.result: Callable[[], Any] = _no_result  # the very object that a call gave
+
+    def touch(self, tensor: Tensor | None) -> None:
+        """This storage, in which `tensor` lies, may be written from now on: watch its version."""
+        if self.is_untouched and self.cell is not None and self.cell.witness is None:
+            result = self.result()
+            if (tensor := tensor if result is None else result) is not None:
+                self.cell.witness = witness_of(tensor)
+        self.is_untouched = False
 
 
 class Storages:
@@ -79,7 +89,7 @@ class Storages:
         if slot is None:
             slot = self.slots[ref(storage)] = Slot(MADE, value, geometry)
         else:
-            self._retire(slot)
+            self._retire(slot, tensor)
             slot.state, slot.value, slot.geometry = MADE, value, geometry
             if slot.cell is not None:
                 slot.cell.tensor = None
@@ -93,8 +103,20 @@ class Storages:
             self.allowance -= self.sizes[value]
             self.tape.kept[value] = tensor.detach()
 
-    def _retire(self, slot: Slot) -> None:
+    def aliased(self, tensor: Tensor) -> None:
+        """`tensor` is about to get an alias, which may have a version counter of its own."""
+        if is_weight(tensor):
+            self.read(tensor)  # so that the alias is known for a weight
+        else:
+            self.touch(tensor)
+
+    def touch(self, tensor: Tensor) -> None:
+        if (slot := self.slots.get(ref(tensor.untyped_storage()))) is not None:
+            slot.touch(tensor)
+
+    def _retire(self, slot: Slot, tensor: Tensor) -> None:
         if slot.state == MADE:
+            slot.touch(tensor)
             slot.result = _no_result
             self.overwritten.add(slot.value)
             if self.tape.kept.pop(slot.value, None) is not None:
@@ -108,7 +130,7 @@ class Storages:
         if slot is None:
             slot = self.slots[key] = Slot(UNKNOWN, -1, None, cause)
         elif slot.state != WEIGHT:
-            self._retire(slot)
+            self._retire(slot, tensor)
             slot.state, slot.value, slot.cause = UNKNOWN, -1, cause
             if slot.cell is not None:
                 slot.cell.tensor, slot.cell.geometry = tensor.detach(), geometry_of(tensor)
@@ -172,6 +194,7 @@ class Storages:
                         weight.preserve()
         disarm(storage)
         if slot is not None:
+            slot.touch(tensor)
             slot.result = _no_result
         return slot if slot and slot.state <= GUARDED and slot.geometry[3] is tensor.dtype else None
 
@@ -216,6 +239,8 @@ class Storages:
         if self.keeps is None and slot.state == MADE and slot.value not in self.tape.kept:
             self.keep(slot.value, values.view(tensor.detach(), slot.geometry))
         saved.cell, saved.witness = slot.cell, witness_of(tensor)
+        if slot.is_untouched and saved.version == slot.version:
+            slot.cell.witness = saved.witness
         self.saves.append((len(self.wiring), slot))
 
     def _save_weight(self, saved: Saved, tensor: Tensor, owner: Tensor | None) -> None:

@@ -30,6 +30,7 @@ class Host:
     name = "a checkpointed function"
     expects: Layout | None = None  # what the tape will probably look like
     audits = False  # fingerprint values in forward, and compare them in replay
+    like_audits = 0  # of a long tape: how many like it have been audited in this step
     labels = False  # note which module makes each call; only in an audit
     chains = False  # stay able to rebuild the outputs
     keeps: frozenset[int] | None = frozenset()  # the values to keep; None: whatever is saved
@@ -89,12 +90,13 @@ class Cause(NamedTuple):
 class Cell:
     """Where the saved tensors of one storage find it. It dies with the last of them."""
 
-    __slots__ = ("__weakref__", "geometry", "origin", "tensor", "value")
+    __slots__ = ("__weakref__", "geometry", "origin", "tensor", "value", "witness")
 
     def __init__(self, tensor: Tensor | None = None, geometry: Geometry | None = None) -> None:
         self.tensor = tensor
         self.geometry = geometry
         self.value = -1
+        self.witness: Tensor | None = None  # for those that have none, once a write is possible
         self.origin: StorageRef | None = None  # the forward's own storage, if it outlived the block
 
 
@@ -115,7 +117,7 @@ class Tape:
         self.places: list[str] = []  # if the host wants labels: the module that made each call
         self.account: Any = None  # the host's
         self.feeds: list[ReferenceType[Guard]] = []  # later blocks' guards on its outputs
-        self.fingerprints = Fingerprints() if host.audits else None
+        self.fingerprints = Fingerprints(host.like_audits) if host.audits else None
         self.finish: Callable[[], None] | None = None  # set while it is being recorded
         self.backward: int | None = None  # the backward that it is serving
         self._stages: list[frozenset[int]] = []
@@ -268,7 +270,7 @@ class Tape:
         self.host.replayed(self, program)
         for value in wanted & optional:
             values[value] = _torch.lazy_clone(self._input(value))
-        return {value: values[value].detach() for value in wanted}
+        return {value: values[value] for value in wanted}
 
     def _enter_stream(self, stream: torch.cuda.Stream, stack: ExitStack) -> None:
         caller = torch.cuda.current_stream(self.device)
@@ -330,7 +332,7 @@ class Saved:
     tape: Tape
     cell: Cell | None
     geometry: Geometry | None
-    witness: Tensor  # shares the tensor's version counter, and none of its memory
+    witness: Tensor | None  # shares the tensor's version counter, and none of its memory
     version: int
     template: Any  # for a wrapper subclass: how to put `parts` together
     parts: "list[Saved] | None"
@@ -352,19 +354,21 @@ def unpack(saved: Saved | tuple[Tensor, int]) -> Tensor:
         if weight._version != version:
             raise modified_in_place(weight._version, version, "a block")
         return weight
-    tape = saved.tape
-    if saved.witness._version != saved.version:
-        raise modified_in_place(saved.witness._version, saved.version, tape.host.name)
+    tape, cell, witness = saved.tape, saved.cell, saved.witness
+    if witness is None and cell is not None:
+        witness = cell.witness
+    if witness is not None and witness._version != saved.version:
+        raise modified_in_place(witness._version, saved.version, tape.host.name)
     if saved.parts is not None:
         whole: Tensor = fill(saved.template, [unpack(part) for part in saved.parts])
         return whole.detach()
-    if saved.cell is None:
-        return saved.witness  # its call is still running
+    if cell is None:
+        assert witness is not None
+        return witness  # its call is still running
     if tape.finish is not None:
         tape.finish()
     if tape.backward != (backward := _torch.backward_id()):
         tape.begin(backward)
-    cell = saved.cell
     tensor = cell.tensor
     if tensor is None:
         tensor = tape.supply(cell)

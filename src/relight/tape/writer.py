@@ -1,4 +1,4 @@
-"""Makes one call and writes it on the tape. This is the hot path."""
+"""Makes one call and writes it on the tape. It takes any call; `script` is the fast way."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
@@ -21,8 +21,9 @@ from relight.tape.arguments import (
     inner_tensors,
     tensors_in,
 )
-from relight.tape.layout import RESULT, SAVED, WRITTEN, Make, Read
+from relight.tape.layout import RESULT, SAVED, WRITTEN, Make, Read, Wiring
 from relight.tape.ops import Kind, Op
+from relight.tape.replay import Call
 from relight.tape.storages import GUARDED, MADE, WEIGHT, Slot, Storages, is_weight, relative
 from relight.tape.tape import Host, Saved, Tape, is_out_of_memory
 from relight.tape.values import arm, disarm
@@ -64,7 +65,7 @@ class Writer:
             targets = self._prepare_writes(op, args, kwargs)
         except Unrepeatable as why:
             return self.pinned_call(op, func, args, kwargs, str(why))
-        result, draws, pending = self._run(op, func, args, kwargs, self.generators, not targets)
+        result, draws, pending = self.run(op, func, args, kwargs, self.generators, not targets)
         if op.discrete and self._is_small(result):
             return self.pin_afterwards(op, _DISCRETE, args, result, pending)
         makes = self._effects(op, args, reads, slots, targets, result, pending)
@@ -98,7 +99,7 @@ class Writer:
             for guard, _ in lifted:
                 guard.tensor = None
             with CollectiveWatch() if splitter.has_wrappers else nullcontext() as watch:
-                result, draws, pending = self._run(op, func, args, kwargs, generators, not targets)
+                result, draws, pending = self.run(op, func, args, kwargs, generators, not targets)
         finally:
             for guard, tensor in lifted:
                 guard.retake(tensor)
@@ -122,20 +123,17 @@ class Writer:
             for tensor in tensors:
                 disarm(tensor.untyped_storage())
         retry = op.kind not in (Kind.COLLECTIVE, Kind.BACKWARD) and not targets
-        result, _, pending = self._run(op, func, args, kwargs, self.generators, retry)
+        result, _, pending = self.run(op, func, args, kwargs, self.generators, retry)
         return self.pin_afterwards(op, why, tensors, result, pending)
 
     def finish_call(
-        self,
-        op: Op,
-        call: tuple[Callable[..., Any], list[Any], Keywords],
-        reads: list[Read],
-        result: Any,
-        pending: Pending,
+        self, op: Op, call: Call, reads: list[Read], result: Any, pending: Pending
     ) -> Any:
         """Take over a pure call that `script.follow` has made, whose results are not the usual."""
         makes = self._new_values(result, pending)
-        self._append(op, call, reads, makes, (), pending, result)
+        if self.storages.tape.fingerprints:
+            self.fingerprint((op, tuple(reads), tuple(makes)), (), result)
+        self._append(op, call[:3], reads, makes, call[4], pending, result)
         return result
 
     def pin_afterwards(self, op: Op, why: str, args: Any, result: Any, pending: Pending) -> Any:
@@ -222,7 +220,7 @@ class Writer:
             raise Unrepeatable("it writes a weight, or memory that torch does not own")
         return [slot for slot in slots if slot]
 
-    def _run(
+    def run(
         self,
         op: Op,
         func: Any,
@@ -252,11 +250,11 @@ class Writer:
         """A call's results, and what it saved besides."""
         makes: list[Make] = []
         for place, tensor in enumerate(tensors_in(result)):
-            self._note(RESULT, place, tensor, makes)
+            self.note(RESULT, place, tensor, makes)
         dense = [inner for _, tensor in pending for inner in inner_tensors(tensor)]
         for place, tensor in enumerate(dense):
             if not is_weight(tensor):
-                self._note(SAVED, place, tensor, makes)
+                self.note(SAVED, place, tensor, makes)
         return makes
 
     def _effects(
@@ -279,20 +277,27 @@ class Writer:
                     guard.retake(tensor) if guard and not guard.is_small else arm(tensor)
                 elif storages.made(tensor, tensor.untyped_storage(), slot):
                     makes.append((WRITTEN, place, slot.value, slot.geometry, tensor.requires_grad))
-        if fingerprints := storages.tape.fingerprints:
-            # What a kernel saves for itself is left out: it often has padding.
-            sources = {RESULT: list(tensors_in(result)), WRITTEN: args}
-            for origin, place, value, _, _ in makes:
-                tensor = None if origin == SAVED else sources[origin][place]
-                fingerprints.note(value, tensor, [read[1] for read in reads], op.leaves_gaps)
+        if storages.tape.fingerprints:
+            self.fingerprint((op, tuple(reads), tuple(makes)), args, result)
         return makes
 
-    def _note(self, origin: int, place: int, tensor: Tensor, makes: list[Make]) -> None:
-        storage = tensor.untyped_storage()
-        if ref(storage) not in self.storages.slots and (
-            slot := self.storages.made(tensor, storage)
-        ):
-            makes.append((origin, place, slot.value, slot.geometry, tensor.requires_grad))
+    def fingerprint(self, wiring: Wiring, args: Sequence[Any], result: Any) -> None:
+        op, reads, makes = wiring
+        fingerprints, values = self.storages.tape.fingerprints, [read[1] for read in reads]
+        assert fingerprints is not None
+        results = [result] if type(result) is Tensor else list(tensors_in(result))
+        for origin, place, value, _, _ in makes:
+            # What a kernel saves for itself is left out: it often has padding.
+            tensor = None if origin == SAVED else (results if origin == RESULT else args)[place]
+            fingerprints.note(value, tensor, values, op.leaves_gaps)
+
+    def note(self, origin: int, place: int, tensor: Tensor, makes: list[Make]) -> Slot | None:
+        """Adds `tensor` to `makes` if its storage is new, and gives its slot then."""
+        storages, storage = self.storages, tensor.untyped_storage()
+        if ref(storage) in storages.slots or not (slot := storages.made(tensor, storage)):
+            return None
+        makes.append((origin, place, slot.value, slot.geometry, tensor.requires_grad))
+        return slot
 
     def _append(
         self,
