@@ -123,14 +123,17 @@ def top_saved_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     return hooks
 
 
+_OLD_VMAP = _C._dispatch_key_parse("VmapMode")
+
+
 def batching_active() -> bool:
     """Whether backward runs under vmap, as for a vectorised Jacobian."""
-    return transforms_active() or bool(_C._dispatch_tls_is_dispatch_key_included("VmapMode"))
+    return transforms_active() or bool(_C._dispatch_tls_is_dispatch_key_included(_OLD_VMAP))
 
 
 @contextmanager
 def without_batching() -> Iterator[None]:
-    old_vmap = _C.DispatchKeySet(_C._dispatch_key_parse("VmapMode"))
+    old_vmap = _C.DispatchKeySet(_OLD_VMAP)
     with pyfunctorch.temporarily_clear_interpreter_stack(), _C._ExcludeDispatchKeyGuard(old_vmap):
         yield
 

@@ -24,7 +24,7 @@ class Speeds(NamedTuple):
 
 _CPU = Speeds(half_flops=1e11, single_flops=1e11, bandwidth=2e10, per_call=1e-5)
 _GPU = Speeds(half_flops=4e14, single_flops=5e13, bandwidth=2e12, per_call=4e-6)
-
+_ATTENTION_EFFICIENCY = 0.4  # its share of a matrix product's rate: softmax is not in its FLOPs
 
 # The device that `relight plan` answers for.
 stand_ins = {"meta": "cuda"}
@@ -57,10 +57,11 @@ def price(layout: Layout, wiring: Wiring) -> Cost:
     speeds, dtype = speeds_of(layout.device_type), results[0][3]
     # Whatever is neither a product nor known to be simple usually takes a few passes.
     passes = 3 if op.kind is Kind.OTHER else 1
+    efficiency = _ATTENTION_EFFICIENCY if op.kind is Kind.ATTENTION else 1
     return Cost(
         flops,
         flops * (2.5 if op.kind is Kind.ATTENTION else min(2, sum(read[3] for read in reads))),
-        speeds.seconds(flops, passes * (read + made), dtype),
+        speeds.seconds(flops / efficiency, passes * (read + made), dtype),
         speeds.seconds(0, 3 * copies, dtype),
     )
 

@@ -44,7 +44,8 @@ class Line(NamedTuple):
     checks: tuple[ambient.Checks, ambient.Checks] | None  # further settings: on a GPU, on the CPU
     wiring: Wiring
     call: Call
-    saved: list[Geometry]  # of what autograd saves; filled when the line is first followed
+    # What autograd saves, and whether that is an argument. Filled when the line is first followed.
+    saves: list[tuple[Geometry, bool]]
 
 
 Script = list[Line | None]
@@ -109,7 +110,7 @@ def follow(
     line = script[at] if at < len(script) else None
     if line is None or line[0] is not func:
         return writer.call(op, func, args, kwargs)
-    _, arity, constants, keywords, reads, core, checks, wires, call, geometries = line
+    _, arity, constants, keywords, reads, core, checks, wires, call, saves = line
     if (
         len(args) != arity
         or ((kwargs or keywords) and not _same_keywords(kwargs, keywords))
@@ -195,8 +196,8 @@ def follow(
     storages.tape.calls.append(call)
 
     if pending:
-        if not geometries:
-            geometries[:] = [geometry_of(tensor) for _, tensor in pending]
+        if not saves:
+            saves[:] = [(geometry_of(each), id(each) in map(id, args)) for _, each in pending]
         made = [makes[0]]
         for place, (saved, tensor) in enumerate(pending):
             if saved is None:
@@ -210,9 +211,10 @@ def follow(
                 continue
             if slot.cell is None:
                 slot.cell = Cell()
-            saved.cell, saved.witness, saved.geometry = slot.cell, None, geometries[place]
+            saved.cell, saved.witness = slot.cell, None
+            saved.geometry, is_argument = saves[place]
             storages.saves.append((at + 1, slot))
-            if tensor is not result:
+            if is_argument:
                 storages.saved_inputs.append((ref(tensor), saved))
         if (len(made) > 1 or len(makes) > 1) and tuple(made) != makes:
             wires = wiring[at] = op, wires[1], tuple(made)
