@@ -82,11 +82,14 @@ class Block(Role):
         if recorder.current.recorder is not None:
             return forward(*args, **kwargs)  # already on an outer tape
         hidden = args[0] if args and type(args[0]) is Tensor else first_tensor((args, kwargs))
-        if (run := self.manager.plain_run) and run.covers(self.layout, hidden):
-            run.account.blocks_run += 1
-            run.account.journal.entries.append(self._plain_entry(run.layout, run.input_bytes))
-            return forward(*args, **kwargs)
-        self.manager.plain_run = None
+        if (run := self.manager.plain_run) is not None:
+            if run.covers(self.layout, hidden):
+                run.blocks_left -= 1
+                run.account.blocks_run += 1
+                run.account.journal.entries.append(self._plain_entry(run.layout, run.input_bytes))
+                return forward(*args, **kwargs)
+            run.end()
+            self.manager.plain_run = None
         sample = next(module.parameters(), None) if hidden is None else hidden
         device = torch.get_default_device() if sample is None else sample.device
         account = self.manager.account(device, self)
@@ -137,11 +140,14 @@ class Block(Role):
     ) -> Any:
         """Books the like blocks that follow too, so that they have nothing to work out."""
         profile, output = profile_of(layout), first_tensor(result)
-        nbytes = (1 + account.blocks_to_come()) * profile.plain_bytes
+        to_come = account.blocks_to_come()
+        nbytes = (1 + to_come) * profile.plain_bytes
         account.make_room(nbytes + profile.backward_peak())
         if output is not None and output.grad_fn is not None:
-            account.ledger.count_until_backward(output, nbytes)
-            self.manager.plain_run = PlainRun(account, layout, hidden.shape, bytes_of(hidden))
+            line = account.ledger.count_until_backward(output, nbytes)
+            self.manager.plain_run = PlainRun(
+                account, layout, hidden.shape, bytes_of(hidden), line, profile.plain_bytes, to_come
+            )
         return result
 
     def _plain_entry(self, layout: Layout, nbytes: int) -> Entry:

@@ -12,6 +12,7 @@ from relight.runtime.manager import Manager
 _CALLS_PER_CHUNK = 40
 _FEWEST_CHUNKS, _MOST_CHUNKS = 4, 256
 _TRIFLE = 2**18  # bytes of logits, on which a chunk's calls cost more than its memory could
+_WHOLE_COPIES = 8  # more than any loss makes of unchunked logits
 _LAST_RESORT = 2
 
 
@@ -33,8 +34,8 @@ class LossRoom:
 
     def is_needless(self, logits_bytes: int) -> bool:
         """Whether the logits are a trifle, for which there is ample room."""
-        account = self.account
-        return logits_bytes <= _TRIFLE and account.ledger.used + 8 * _TRIFLE <= account.limit / 2
+        need = self.account.ledger.used + _WHOLE_COPIES * logits_bytes
+        return logits_bytes <= _TRIFLE and need <= self.account.limit / 2
 
     def chunks(self, rows: int, row_bytes: int, fixed_bytes: int, weight_bytes: int) -> int:
         """Fewer chunks stream the head's weights less often, but push out kept tensors."""

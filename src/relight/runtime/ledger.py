@@ -76,13 +76,19 @@ class Ledger:
         storage = tensor.untyped_storage()
         self.count(storage, storage.nbytes())
 
-    def count_until_backward(self, tensor: Tensor, nbytes: int) -> None:
+    def count_until_backward(self, tensor: Tensor, nbytes: int) -> ReferenceType[Any]:
         """Count what autograd holds out of our sight, until backward reaches `tensor`."""
+        charge = _Charge(self)
         if (node := tensor.grad_fn) is not None:
-            charge = _Charge(self)
             self.count(charge, nbytes)
             self.waiting.add(charge)
             node.register_prehook(charge)
+        return ref(charge)
+
+    def refund(self, line: ReferenceType[Any], nbytes: int) -> None:
+        if line in self._lines:
+            self._lines[line] -= nbytes
+            self.counted -= nbytes
 
     def forget(self, owner: Any) -> None:
         self._release(ref(owner))

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-from weakref import WeakSet
+from typing import Any
+from weakref import ReferenceType, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -108,26 +108,34 @@ class Account:
         return f"Try a smaller or shorter batch{', or offload=True' if offload else ''}."
 
 
-class PlainRun(NamedTuple):
+@dataclass(slots=True)
+class PlainRun:
     """The rest of one forward, which has been booked to run plainly."""
 
     account: Account
     layout: Layout
     shape: torch.Size
     input_bytes: int
+    line: ReferenceType[Any]  # on the ledger
+    block_bytes: int
+    blocks_left: int
 
     def covers(self, last_layout: Layout | None, hidden: Tensor | None) -> bool:
-        account = self.account
+        ledger = self.account.ledger
         return (
-            last_layout is not None
+            self.blocks_left > 0
+            and last_layout is not None
             and last_layout.graph is self.layout.graph
             and hidden is not None
             and hidden.shape == self.shape
-            and account.step == account.ledger.step
-            and not account.ledger.backward_seen
-            and account.blocks_to_come() > 0
+            and self.account.step == ledger.step
+            and not ledger.backward_seen
             and _torch.top_saved_hooks() is None
         )
+
+    def end(self) -> None:
+        """A block of another kind has come, and books for itself."""
+        self.account.ledger.refund(self.line, self.blocks_left * self.block_bytes)
 
 
 class Manager:

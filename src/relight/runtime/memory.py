@@ -28,7 +28,11 @@ def usable(device: torch.device) -> int:
 
 def allocated(device: torch.device) -> int | None:
     """None where the allocator keeps no count."""
-    return torch.cuda.memory_allocated(device) if device.type == "cuda" else None
+    if device.type != "cuda":
+        return None
+    # Read at every block, and `memory_allocated` would flatten and sort all the statistics first.
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    return int(stats["allocated_bytes"]["all"]["current"]) if stats else 0
 
 
 def free_on_host() -> int:
