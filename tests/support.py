@@ -67,7 +67,7 @@ def history(make, step, prepare, steps):
 
 
 def assert_same_as_plain(make, step=one_step, budgets=BUDGETS, steps=3, tolerance=0.0, **options):
-    """Steps 1 and 2 are audited, and step 3 follows a script, so three cover both recorders."""
+    """Steps 1 and 2 are audited and step 3 is not, which changes what replay checks."""
     want = history(make, step, lambda model: None, steps)
     for budget in budgets:
         with warnings.catch_warnings():

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from support import (
     CPU,
+    Block,
     assert_same_as_plain,
     batch,
     causal_model,
@@ -83,6 +84,14 @@ def test_more_memory_never_costs_more_flops_and_enough_costs_none():
         counts.append(flops(step))
     assert counts == sorted(counts, reverse=True)
     assert counts[0] > counts[-1] == plain
+
+
+def test_blocks_of_several_kinds_run_plainly_when_all_fit():
+    model = torch.nn.Sequential(*[Block(kind) for kind in (F.gelu, F.silu) * 6])
+    relight.enable(model, 3 * peak(lambda: one_step(model)))
+    for _ in range(3):
+        one_step(model)
+    assert all("runs plainly" in entry.untaped for entry in manager_of(model).journal.entries)
 
 
 def test_the_last_product_of_a_block_is_never_replayed():

@@ -176,11 +176,32 @@ def test_python_runs_once_and_may_branch():
     assert_same_as_plain(make, steps=6)
 
 
+def overwrites_what_was_saved(h, on):
+    h = h.exp()
+    result = h.cos()
+    if on:
+        h.data.mul_(2)
+    return result
+
+
+def scales_a_mask(h, on):
+    mask = h > 0
+    torch.set_default_dtype(torch.float64 if on else torch.float32)
+    scale = mask * 0.1
+    torch.set_default_dtype(torch.float32)
+    return (h * scale).float()
+
+
 CHANGES = {
     "set_": lambda h, on: h * ((y := h.detach() * 2).set_(y.flip(0)) if on else h.detach() * 2),
     "negative zero": lambda h, on: h.copysign(h.detach().clamp(min=-0.0 if on else 0.0)),
     "strides": lambda h, on: (h.t() if on else h) @ h.cos() / WIDE,
     "dtype": lambda h, on: h.to(torch.float64 if on else torch.float32).exp().float(),
+    "dropout's rate": lambda h, on: F.dropout(h, 0.5 if on else 0.0),
+    "a mask's content": lambda h, on: h + h[torch.where(h[:, 0].relu() * on)[0]].sin().sum(),
+    "a write through .data": overwrites_what_was_saved,
+    "default dtype": scales_a_mask,
+    "grad mode": lambda h, on: h * torch.set_grad_enabled(not on)(torch.exp)(h),
 }
 
 
@@ -191,6 +212,22 @@ def test_a_block_that_changes_on_a_step_that_follows_a_script(name):
         return stack(lambda h: CHANGES[name](h, next(calls) // 6 == 2))
 
     assert_same_as_plain(make)
+
+
+@pytest.mark.parametrize("strides", ["rows", "transposed", "broadcast"])
+def test_products_whose_kernel_depends_on_requires_grad(strides):
+    class Product(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(WIDE, WIDE) / 8)
+
+        def forward(self, h):
+            rows = h.view(8, -1, WIDE)
+            rows = rows.transpose(0, 1) if strides == "transposed" else rows
+            weight = self.weight[None] if strides == "broadcast" else self.weight
+            return (self.weight @ (rows @ weight).mT).sin().reshape(h.shape)
+
+    assert_same_as_plain(lambda: stack(Product()))
 
 
 class Softer(TorchFunctionMode):
@@ -381,6 +418,34 @@ def test_two_threads_train_at_once():
 @pytest.mark.parametrize("budget", ["min", 600_000])
 def test_overwriting_a_saved_tensor_raises_as_in_plain_autograd(budget):
     loss = loss_of(relight.enable(stack(lambda h: h.exp().add_(1)), budget))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+WRITES = {
+    "in place": lambda h: h.add_(1),
+    "through a view": lambda h: h[0].zero_(),
+    "through an alias": lambda h: h.detach().mul_(2),
+    "with out=": lambda h: torch.neg(h.detach(), out=h.detach()),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("when", ["inside the block", "afterwards"])
+def test_a_saved_tensor_that_is_first_overwritten_on_a_later_step(write, when):
+    def middle(h):
+        saved.append(h.exp())
+        if late and when == "inside the block":
+            WRITES[write](saved[-1])
+        return saved[-1] + 1 if late and when == "afterwards" else saved.pop() + 1
+
+    model, saved, late = relight.enable(stack(middle), "min"), [], False
+    for _ in range(2):
+        loss_of(model).backward()
+    late = True
+    loss = loss_of(model)
+    for each in saved:
+        WRITES[write](each)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
