@@ -24,6 +24,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import relight
@@ -113,6 +114,52 @@ def differentiates_inside(h):
     return h + slope
 
 
+def writes_an_unsafe_chunk(h):
+    first, second = (h * 2).unsafe_chunk(2, -1)
+    return torch.cat([first.sin(), second.sigmoid_()], -1)
+
+
+class UngradedProduct(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDE, WIDE, bias=False)
+
+    def forward(self, h):
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+            gate = super().forward(h.view(8, -1, WIDE).mT.contiguous().mT)
+        return h * gate.float().view_as(h)
+
+
+class Wrapped(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, inner):
+        made = torch.Tensor._make_wrapper_subclass(cls, inner.shape, strides=inner.stride())
+        made.inner = inner
+        return made
+
+    def __tensor_flatten__(self):
+        return ["inner"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts, *_):
+        return Wrapped(parts["inner"])
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        result = func(*tree_map_only(cls, lambda each: each.inner, args), **(kwargs or {}))
+        return cls(result) if func.__name__ in ("detach.default", "t.default") else result
+
+
+class WrappedWeight(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.weights = nn.LayerNorm(WIDE), []
+
+    def forward(self, h):
+        self.weights = self.weights or [nn.Parameter(Wrapped(torch.randn(WIDE, WIDE)))]
+        return self.norm(F.linear(h, *self.weights))
+
+
 MIDDLES = {
     "dropout": nn.Dropout(0.3),
     "rrelu": nn.RReLU(),
@@ -143,6 +190,9 @@ MIDDLES = {
     "a mask decides a shape": lambda h: h + h[h > 0].sin().mean(),
     "a large sort": lambda h: h.sort().values,
     "pinned": lambda h: relight.pin(h.exp()).cos(),
+    "unsafe chunks": writes_an_unsafe_chunk,
+    "a product under autocast and no_grad": UngradedProduct(),
+    "a weight in a wrapper subclass": WrappedWeight(),
     "a scalar that changes": lambda h: h * float(torch.rand(())),
 }
 
@@ -198,6 +248,9 @@ CHANGES = {
     "strides": lambda h, on: (h.t() if on else h) @ h.cos() / WIDE,
     "dtype": lambda h, on: h.to(torch.float64 if on else torch.float32).exp().float(),
     "dropout's rate": lambda h, on: F.dropout(h, 0.5 if on else 0.0),
+    "a rate in a tensor": lambda h, on: F.scaled_dot_product_attention(
+        h, h.cos(), h.sin(), None, torch.tensor(0.5 * on)
+    ),
     "a mask's content": lambda h, on: h + h[torch.where(h[:, 0].relu() * on)[0]].sin().sum(),
     "a write through .data": overwrites_what_was_saved,
     "default dtype": scales_a_mask,

@@ -29,7 +29,7 @@ def forward_peak(layout: Layout, kept: Set[int]) -> int:
     for call, node in enumerate(graph.nodes):
         made = sum(sizes[value] for value in node.makes)
         live, largest = live + made, max(largest, *[sizes[value] for value in node.makes])
-        peak = max(peak, live + _promotion(layout, call))
+        peak = max(peak, live + _scratch(layout, call))
         for value in {*node.makes, *node.reads}:
             done = last_use[value] == call and value in graph.producer
             if done and value not in kept and value not in graph.outputs:
@@ -131,13 +131,19 @@ def _cached_casts(layout: Layout) -> set[int]:
     return casts
 
 
-def _promotion(layout: Layout, call: int) -> int:
-    """On a CPU, a pointwise call on mixed dtypes first converts its inputs."""
+def _scratch(layout: Layout, call: int) -> int:
+    """What a call allocates for a moment, besides the values that it makes."""
     op, reads, makes = layout.wiring[call]
-    if op.kind is not Kind.POINTWISE or len(reads) < 2 or not is_cpu(layout.device_type):
+    saved = [layout.sizes[make[2]] for make in makes if make[0] == SAVED]
+    if op.kind is Kind.ATTENTION:
+        return max(saved, default=0)  # the unfused one holds its scores before and after softmax
+    # autocast converts a product's inputs, and a CPU those of a pointwise call on mixed dtypes.
+    promotes = op.kind is Kind.POINTWISE and len(reads) > 1 and is_cpu(layout.device_type)
+    if not (promotes or op.kind is Kind.PRODUCT):
         return 0
     dtype, inputs = makes[0][3][3], map(layout.geometry_of, reads)
-    return sum(prod(each[0]) * dtype.itemsize for each in inputs if each[3] is not dtype)
+    converted = [each[0] for each in inputs if each[3] is not dtype]
+    return max(0, sum(map(prod, converted)) * dtype.itemsize - sum(saved))
 
 
 def _replay_peak(layout: Layout, wanted: frozenset[int], kept: frozenset[int]) -> int:
@@ -145,7 +151,7 @@ def _replay_peak(layout: Layout, wanted: frozenset[int], kept: frozenset[int]) -
     live = peak = 0
     for call, stores, frees, _ in graph.slice(wanted, kept).instructions:
         made = sum(sizes[value] for value in graph.nodes[call].makes)
-        peak = max(peak, live + made + _promotion(layout, call))
+        peak = max(peak, live + made + _scratch(layout, call))
         live += sum(sizes[value] for value in stores)
         live -= sum(sizes[v] for v in frees if v in graph.producer and v not in kept)
     return peak

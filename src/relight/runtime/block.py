@@ -28,7 +28,7 @@ from relight.tape.storages import OUTSIDE
 from relight.tape.tape import Cause, Host, Tape
 from relight.tape.values import Guard
 
-_UNKNOWN_BLOCK = 32  # working memory per byte of input, for a block that has never run
+_UNKNOWN_BLOCK = 64  # working memory per byte of input, for a block that has never run
 _PLAIN_SHARE = 0.5  # a plain block cannot be evicted, so the rest stays for further forwards
 _MOST_EXTRA_AUDITS = 8
 _LONG_TAPE = 256  # calls
@@ -221,8 +221,9 @@ class Visit(Host):
             self.like_audits = account.audited[expected.graph]
         self.labels = self.audits and (expected is None or expected.graph not in journal.places)
         if layout is None:
-            ledger.evict(_UNKNOWN_BLOCK * self.input_bytes, account.limit)
-            self.allowance = int(account.limit - ledger.used) // 4
+            need = _UNKNOWN_BLOCK * self.input_bytes
+            ledger.evict(need, account.limit)
+            self.allowance = int(account.limit - ledger.used - need)
             self.keeps, self.rung = (None, None) if self.allowance > 0 else (frozenset(), 0)
             return
         if expected is None:

@@ -71,6 +71,8 @@ class Part(Role):
         with _torch.without_torch_function():
             outputs = [each for each in tensors_in(result) if not isinstance(each, nn.Parameter)]
             self.growth = sum(map(bytes_of, outputs)) / max(nbytes, 1)
+            if hidden.grad_fn is not None:  # a bare function made it, and this layer may save it
+                account.ledger.count_storage(hidden)
             for output in outputs:
                 storage = output.untyped_storage()
                 if output._base is None or output.grad_fn is not None:

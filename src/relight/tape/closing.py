@@ -14,6 +14,9 @@ from relight.tape.values import StorageRef
 
 def close(storages: Storages, returned: list[Tensor]) -> None:
     tape = storages.tape
+    # A raw kernel may have written a value that no later call has read.
+    for tensor in [each for each in tape.kept.values() if not is_copy_on_write(each)]:
+        storages.check(tensor)
     checked = [storages.check(tensor) for tensor in returned if tensor.requires_grad]
     outputs = [slot for slot in checked if slot and slot.state == MADE]
     # The first output is the next block's input, which that block holds.

@@ -48,7 +48,7 @@ class Layout:
         self.graph = _graphs.get(key) or _graphs.put(key, Graph(*key), len(wiring) + 1)
 
     @cached_property
-    def gradless(self) -> list[int | None]:
+    def gradless(self) -> list[tuple[int] | None]:
         """For each call that gives the same result with no autograd at all: that value."""
         return [_gradless(self, wiring) for wiring in self.wiring]
 
@@ -67,16 +67,16 @@ def find_layout(expected: Layout | None, *key: Any) -> Layout:
     return layout
 
 
-def _gradless(layout: Layout, wiring: Wiring) -> int | None:
+def _gradless(layout: Layout, wiring: Wiring) -> tuple[int] | None:
     op, reads, makes = wiring
     if makes[0][:2] != (RESULT, 0) or any(make[0] != SAVED for make in makes[1:]):
         return None
     if any(type(read[2]) is int for read in reads):
         return None
     if not any(read[3] for read in reads):
-        return makes[0][2]
+        return (makes[0][2],)
     inputs = [layout.geometry_of(read)[:2] for read in reads]
-    return makes[0][2] if op.ignores_grad and op.ignores_grad(inputs) else None
+    return (makes[0][2],) if op.ignores_grad and op.ignores_grad(inputs) else None
 
 
 def _node(wiring: Wiring) -> Node:

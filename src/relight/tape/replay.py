@@ -9,7 +9,7 @@ from torch import Tensor
 from relight import _torch
 from relight.errors import ReplayError
 from relight.tape import ambient
-from relight.tape.arguments import inner_tensors, tensors_in
+from relight.tape.arguments import Positional, inner_tensors, tensors_in
 from relight.tape.graph import Program
 from relight.tape.layout import RESULT, SAVED, WRITTEN, Layout, Make, Read
 from relight.tape.values import view
@@ -49,7 +49,8 @@ def run(
                 if settings is not settings_in_force:
                     switchboard.set(settings_in_force := settings)
                 args = template.copy()
-                is_gradless = len(stores) == 1 and stores[0] == gradless[index]
+                # A `Positional` may put its tensors into wrappers, which the layout does not show.
+                is_gradless = stores == gradless[index] and type(func) is not Positional
                 if is_gradless:
                     for place, value, shape, _ in reads:
                         args[place] = values[value] if shape is None else view(values[value], shape)  # type: ignore[arg-type]

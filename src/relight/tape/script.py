@@ -80,6 +80,8 @@ def _line(layout: Layout, wiring: Wiring, call: Call) -> Line | None:
         and all(make[0] == SAVED for make in makes[1:])
         # An index can decide its result's shape, and complex views carry bits that no geometry has.
         and (not dtypes or (dtypes == {torch.bool} and op.takes_masks))
+        # A tensor with no dimensions may stand for a rate, and so decide whether the call draws.
+        and not (op.draws and any(not geometry[0] for geometry in geometries))
     )
     if not is_usual:
         return None

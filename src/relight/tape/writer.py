@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from relight import _torch
-from relight._torch import dispatch_modes, is_copy_on_write, transforms_active
+from relight._torch import any_autocast, dispatch_modes, is_copy_on_write, transforms_active
 from relight.tape import ambient, ops
 from relight.tape.arguments import (
     CONSTANT_TYPES,
@@ -19,6 +19,7 @@ from relight.tape.arguments import (
     Splitter,
     Unrepeatable,
     inner_tensors,
+    is_dense,
     tensors_in,
 )
 from relight.tape.layout import RESULT, SAVED, WRITTEN, Make, Read, Wiring
@@ -60,7 +61,7 @@ class Writer:
         if not places or (kwargs and not CONSTANT_TYPES.issuperset(map(type, kwargs.values()))):
             return self.nested_call(op, func, args, kwargs)
         try:
-            self._check_surroundings(op)
+            self._check_surroundings(op, args)
             reads, slots = self.read(args, places)
             targets = self._prepare_writes(op, args, kwargs)
         except Unrepeatable as why:
@@ -79,8 +80,8 @@ class Writer:
         splitter = Splitter(any_object=opaque)
         tensors = splitter.tensors
         try:
-            self._check_surroundings(op)
             positional = Positional(func, splitter.split(args), splitter.split(kwargs))
+            self._check_surroundings(op, () if opaque else tensors)
             if splitter.has_wrappers and op.name in ops.SHARDED_DRAWS:
                 raise Unrepeatable("a wrapper subclass may keep a generator of its own")
             reads, slots = self.read(tensors, range(len(tensors)), splitter.owners)
@@ -142,6 +143,7 @@ class Writer:
         inputs = {tensor.untyped_storage() for tensor in tensors}
         for tensor in tensors:
             storages.check(tensor, cause)
+            storages.touch(tensor)  # it may have been given an alias
         for tensor in tensors_in([result, [tensor for _, tensor in pending]]):
             if not (tensor.untyped_storage() in inputs or storages.knows(tensor)):
                 storages.lose(tensor, cause)
@@ -168,9 +170,11 @@ class Writer:
         nbytes = sum(tensor.nbytes for tensor in tensors_in(result))
         return nbytes <= self.storages.tape.host.discrete_bytes
 
-    def _check_surroundings(self, op: Op) -> None:
+    def _check_surroundings(self, op: Op, args: Sequence[Any]) -> None:
         if dispatch_modes() or transforms_active() or torch.is_inference_mode_enabled():
             raise Unrepeatable("it ran under a torch mode or transform")
+        if not torch.is_grad_enabled() and any_autocast() and _depends_on_cast_cache(op, args):
+            raise Unrepeatable("without gradients, autocast's cache chooses its kernel")
         if self.stream is not None:
             if not self.on_own_stream():
                 raise Unrepeatable("it ran on another stream")
@@ -250,7 +254,8 @@ class Writer:
         """A call's results, and what it saved besides."""
         makes: list[Make] = []
         for place, tensor in enumerate(tensors_in(result)):
-            self.note(RESULT, place, tensor, makes)
+            if not self.note(RESULT, place, tensor, makes):
+                self.storages.touch(tensor)  # `unsafe_chunk` gives aliases that are no views
         dense = [inner for _, tensor in pending for inner in inner_tensors(tensor)]
         for place, tensor in enumerate(dense):
             if not is_weight(tensor):
@@ -325,6 +330,16 @@ class Writer:
                 storages.tape.places.append(storages.tape.host.locate())
         for saved, tensor in pending:
             storages.settle(saved, tensor, result)
+
+
+def _depends_on_cast_cache(op: Op, args: Sequence[Any]) -> bool:
+    """A cached cast requires a gradient even in `no_grad`, and replay runs without the cache."""
+    tensors = [each for each in args if isinstance(each, Tensor) and is_dense(each)]
+    return (
+        op.kind in (_PRODUCT, Kind.OTHER)
+        and any(each.requires_grad and each.dtype is torch.float32 for each in tensors)
+        and not (op.ignores_grad and op.ignores_grad([(t.shape, t.stride()) for t in tensors]))
+    )
 
 
 def _twin(args: Sequence[Any], reads: list[Read], tensor: Tensor) -> int | None:
