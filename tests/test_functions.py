@@ -209,8 +209,8 @@ def test_declarations_refuse_other_things(wrong):
 def test_a_raw_write_to_a_kept_value_that_no_later_call_reads():
     def middle(h):
         scratch = h @ torch.eye(WIDE)
-        result = (scratch + 1).sin() + (scratch + 2).sin()
+        result = (scratch + 1).sin() + (scratch + 2).sin() + (scratch + 3).sin()
         raw(lambda x: x.fill(0), scratch)
         return result
 
-    assert_same_as_plain(lambda: stack(middle), budgets=range(200_000, 500_000, 50_000))
+    assert_same_as_plain(lambda: stack(middle), budgets=range(200_000, 700_000, 50_000))

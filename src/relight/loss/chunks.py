@@ -184,7 +184,7 @@ def chunked_cross_entropy(job: Job) -> Tensor:
     job.count = head.room.chunks(
         rows=len(job.rows),
         row_bytes=row_bytes(job.width, job.dtype, job.works_in_place),
-        fixed_bytes=gradients + gathered + casts + casts // _SLICES,
+        fixed_bytes=gradients + gathered + casts + 3 * casts // _SLICES,  # see _add_product
         weight_bytes=sum(each.nbytes for each in parameters),
     )
     loss: Tensor = _ChunkedLoss.apply(job, list(weights), head.hidden, *weights.values())

@@ -34,7 +34,7 @@ def forward_peak(layout: Layout, kept: Set[int]) -> int:
             done = last_use[value] == call and value in graph.producer
             if done and value not in kept and value not in graph.outputs:
                 live -= sizes[value]
-    return peak + largest  # Python's variables hold some values past their last use
+    return peak + 3 * largest // 2  # Python's variables hold some values past their last use
 
 
 def backward_peak(layout: Layout, kept: frozenset[int], stages: Sequence[frozenset[int]]) -> int:
@@ -136,7 +136,8 @@ def _scratch(layout: Layout, call: int) -> int:
     op, reads, makes = layout.wiring[call]
     saved = [layout.sizes[make[2]] for make in makes if make[0] == SAVED]
     if op.kind is Kind.ATTENTION:
-        return max(saved, default=0)  # the unfused one holds its scores before and after softmax
+        # The unfused one holds its scores before softmax too, and copies in other dtypes.
+        return 3 * max(saved, default=0) // 2
     # autocast converts a product's inputs, and a CPU those of a pointwise call on mixed dtypes.
     promotes = op.kind is Kind.POINTWISE and len(reads) > 1 and is_cpu(layout.device_type)
     if not (promotes or op.kind is Kind.PRODUCT):
