@@ -6,6 +6,8 @@ pass through it. It leaves out what the block pins.
 
 from collections.abc import Sequence, Set
 from math import prod
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from relight.plan.costs import is_cpu
 from relight.tape.layout import RESULT, SAVED, Layout
@@ -21,15 +23,39 @@ _NO_SCRATCH = {
 _DIVISIONS = {"div", "__truediv__"}
 
 
+class _Facts(NamedTuple):
+    """For each call, what no plan changes."""
+
+    made: list[int]
+    scratch: list[int]
+    backward: list[tuple[int, int]]  # see `_backward_of`
+
+
+_facts: WeakKeyDictionary[Layout, _Facts] = WeakKeyDictionary()
+
+
+def _facts_of(layout: Layout) -> _Facts:
+    if (facts := _facts.get(layout)) is None:
+        graph, sizes, calls = layout.graph, layout.sizes, range(len(layout.wiring))
+        # A gradient's buffer is shared by all values that an addition passed it on to.
+        gradients = {value: _Buffer(sizes[value]) for value in graph.outputs}
+        facts = _facts[layout] = _Facts(
+            [sum(sizes[value] for value in node.makes) for node in graph.nodes],
+            [_scratch(layout, call) for call in calls],
+            [_backward_of(layout, call, gradients) for call in reversed(calls)][::-1],
+        )
+    return facts
+
+
 def forward_peak(layout: Layout, kept: Set[int]) -> int:
-    graph, sizes = layout.graph, layout.sizes
+    graph, sizes, facts = layout.graph, layout.sizes, _facts_of(layout)
     last_use = {v: call for call, node in enumerate(graph.nodes) for v in node.makes + node.reads}
     live = peak = largest = 0
     kept = kept | _cached_casts(layout)
     for call, node in enumerate(graph.nodes):
-        made = sum(sizes[value] for value in node.makes)
-        live, largest = live + made, max(largest, *[sizes[value] for value in node.makes])
-        peak = max(peak, live + _scratch(layout, call))
+        live += facts.made[call]
+        largest = max(largest, *[sizes[value] for value in node.makes])
+        peak = max(peak, live + facts.scratch[call])
         for value in {*node.makes, *node.reads}:
             done = last_use[value] == call and value in graph.producer
             if done and value not in kept and value not in graph.outputs:
@@ -39,7 +65,7 @@ def forward_peak(layout: Layout, kept: Set[int]) -> int:
 
 def backward_peak(layout: Layout, kept: frozenset[int], stages: Sequence[frozenset[int]]) -> int:
     """With `stages` replayed in turn, each when backward first needs one of its values."""
-    graph, sizes = layout.graph, layout.sizes
+    graph, sizes, facts = layout.graph, layout.sizes, _facts_of(layout)
     saved_by: dict[int, list[int]] = {}
     first_saver: dict[int, int] = {}
     for calls_so_far, value in graph.saves:
@@ -48,9 +74,7 @@ def backward_peak(layout: Layout, kept: frozenset[int], stages: Sequence[frozens
             first_saver.setdefault(value, calls_so_far - 1)
     waiting, held = list(stages), set(kept)
     live = sum(sizes[value] for value in kept)
-    # A gradient's buffer is shared by all values that an addition passed it on to.
-    gradients = {value: _Buffer(sizes[value]) for value in graph.outputs}
-    live += sum(sizes[value] for value in graph.outputs)
+    live += sum(sizes[value] for value in graph.outputs)  # their gradients
     peak = live
     for call in range(len(graph.nodes) - 1, -1, -1):
         needs = saved_by.get(call, ())
@@ -59,7 +83,7 @@ def backward_peak(layout: Layout, kept: frozenset[int], stages: Sequence[frozens
             peak = max(peak, live + _replay_peak(layout, stage, kept))
             live += sum(sizes[value] for value in stage - held)
             held |= stage
-        rise, change = _backward_of(layout, call, gradients)
+        rise, change = facts.backward[call]
         peak, live = max(peak, live + rise), live + change
         for value in needs:
             still_read = value in kept and waiting
@@ -148,11 +172,10 @@ def _scratch(layout: Layout, call: int) -> int:
 
 
 def _replay_peak(layout: Layout, wanted: frozenset[int], kept: frozenset[int]) -> int:
-    graph, sizes = layout.graph, layout.sizes
+    graph, sizes, facts = layout.graph, layout.sizes, _facts_of(layout)
     live = peak = 0
     for call, stores, frees, _ in graph.slice(wanted, kept).instructions:
-        made = sum(sizes[value] for value in graph.nodes[call].makes)
-        peak = max(peak, live + made + _scratch(layout, call))
+        peak = max(peak, live + facts.made[call] + facts.scratch[call])
         live += sum(sizes[value] for value in stores)
         live -= sum(sizes[v] for v in frees if v in graph.producer and v not in kept)
     return peak

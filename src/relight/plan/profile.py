@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from typing import NamedTuple
-from weakref import WeakKeyDictionary, proxy
+from weakref import WeakKeyDictionary, ref
 
 from relight.plan import peaks
 from relight.plan.costs import Cost, price
@@ -39,7 +39,7 @@ def profile_of(layout: Layout) -> "Profile":
 
 class Profile:
     def __init__(self, layout: Layout) -> None:
-        self.layout: Layout = proxy(layout)
+        self._layout = ref(layout)
         self.graph = graph = layout.graph
         self.saved_bytes = sum(layout.sizes[value] for value in graph.saved)
         # What plain autograd holds for the block, and its outputs.
@@ -48,6 +48,12 @@ class Profile:
         scale = layout.device_type, self.saved_bytes.bit_length() // 4
         self._shared = _shared.setdefault(graph, {}).setdefault(scale, _Shared())
         self._backward_peaks: dict[tuple[frozenset[int], bool], int] = {}
+
+    @property
+    def layout(self) -> Layout:
+        layout = self._layout()
+        assert layout is not None
+        return layout
 
     @cached_property
     def costs(self) -> list[Cost]:

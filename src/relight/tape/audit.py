@@ -16,6 +16,7 @@ from relight.errors import ReplayError
 from relight.tape import ambient
 from relight.tape.arguments import tensors_in
 from relight.tape.graph import Graph
+from relight.tape.layout import RESULT, SAVED, WRITTEN, Wiring
 from relight.tape.replay import never_unpacked
 from relight.tape.values import copy_of, same_bits
 
@@ -51,26 +52,32 @@ class Fingerprints:
     def __init__(self, like_it: int) -> None:
         """`like_it` long tapes of the same graph have been audited in this step."""
         self._always = 0 if like_it else _ALWAYS
-        self._forward: dict[int, Tensor] = {}
+        self.forward: dict[int, Tensor] = {}
         self._replay: dict[int, Tensor] = {}
         self._count = like_it  # so that they look at different values
         self._with_gaps: set[int] = set()
 
-    def note(
-        self, value: int, tensor: Tensor | None, reads: Sequence[int], leaves_gaps: bool
-    ) -> None:
+    def note(self, wiring: Wiring, args: Sequence[Any], result: Any) -> None:
+        op, reads, makes = wiring
+        gaps = self._with_gaps
         # Memory that a kernel leaves uninitialised differs between runs, and is no fault.
-        if leaves_gaps or not self._with_gaps.isdisjoint(reads):
-            self._with_gaps.add(value)
-        elif tensor is not None and (tensor.element_size() > 1 or tensor.dtype is torch.bool):
-            # A difference spreads, so on a long tape it is enough to look now and then.
-            self._count += 1
-            if self._count <= self._always or self._count % _SOMETIMES == 0:
-                self._forward[value] = _fingerprint(tensor)
+        if op.leaves_gaps or (gaps and any(read[1] in gaps for read in reads)):
+            gaps.update(make[2] for make in makes)
+            return
+        # A difference spreads, so on a long tape it is enough to look now and then.
+        self._count += 1
+        if self._count > self._always and self._count % _SOMETIMES:
+            return
+        sources = {RESULT: list(tensors_in(result)), WRITTEN: args}
+        for origin, place, value, _, _ in makes:
+            # What a kernel saves for itself is left out: it often has padding.
+            if origin != SAVED:
+                tensor = sources[origin][place]
+                if tensor.element_size() > 1 or tensor.dtype is torch.bool:
+                    self.forward[value] = _fingerprint(tensor)
 
     def again(self, value: int, tensor: Tensor) -> None:
-        if value in self._forward:
-            self._replay[value] = _fingerprint(tensor)
+        self._replay[value] = _fingerprint(tensor)
 
     def verify(self, place: str, graph: Graph) -> None:
         replayed, self._replay = self._replay, {}
@@ -78,7 +85,7 @@ class Fingerprints:
             return
         device = next(iter(replayed.values())).device
         values = [value for value, found in replayed.items() if found.device == device]
-        want = torch.stack([self._forward[value] for value in values])
+        want = torch.stack([self.forward[value] for value in values])
         got = torch.stack([replayed[value] for value in values])
         gap = (got - want).abs() > _tolerance(device) * want[:, 1:]
         differs = (gap | (got.isnan() & want.isfinite())).any(1).tolist()  # the one sync

@@ -1,7 +1,7 @@
 """The executor: runs a program on tensors. It decides nothing."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -18,6 +18,12 @@ from relight.tape.values import view
 Call = tuple[Callable[..., Any], list[Any], dict[str, Any], ambient.Settings, ambient.Draws, int]
 
 
+class Audit(Protocol):
+    forward: dict[int, Tensor]  # by the values that it wants to see again
+
+    def again(self, value: int, tensor: Tensor) -> None: ...
+
+
 class _Enough(Exception):
     """Stops a call that has saved all that is wanted of it, before its kernel runs."""
 
@@ -31,7 +37,7 @@ def run(
     calls: Sequence[Call],
     program: Program,
     values: dict[int, Tensor],
-    inspect: Callable[[int, Tensor], None] | None = None,
+    audit: Audit | None = None,
 ) -> None:
     """Turn `values` from the program's inputs into the values that it was sliced for.
 
@@ -39,6 +45,7 @@ def run(
     are wanted, gets arguments that do as in forward. The graph that this builds is thrown away.
     """
     saved: list[Tensor] = []
+    audited = audit.forward if audit else {}
     wiring, gradless, settings_in_force = layout.wiring, layout.gradless, None
     _torch.push_saved_hooks(saved.append, never_unpacked)
     try:
@@ -66,15 +73,20 @@ def run(
                         result = func(*args, **kwargs)
                 else:
                     result = func(*args, **kwargs)
-                if is_gradless and op.ignores_grad and type(result) is Tensor and not inspect:
+                if (
+                    is_gradless
+                    and op.ignores_grad
+                    and type(result) is Tensor
+                    and stores[0] not in audited
+                ):
                     values[stores[0]] = result
                     del args, result
                     continue
                 for make in makes:
                     if (value := make[2]) in stores:
                         values[value] = _collect(op.name, make, result, args, saved, saves)
-                        if inspect:
-                            inspect(value, values[value])
+                        if audit and value in audited:
+                            audit.again(value, values[value])
                 saved.clear()
                 del args, result
     finally:

@@ -220,8 +220,8 @@ def follow(
                 storages.saved_inputs.append((ref(tensor), saved))
         if (len(made) > 1 or len(makes) > 1) and tuple(made) != makes:
             wires = wiring[at] = op, wires[1], tuple(made)
-    if storages.tape.fingerprints:
-        writer.fingerprint(wires, args, result)
+    if fingerprints := storages.tape.fingerprints:
+        fingerprints.note(wires, args, result)
     return result
 
 

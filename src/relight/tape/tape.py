@@ -264,7 +264,7 @@ class Tape:
                 stack.enter_context(_torch.without_batching())
             if self.stream is not None:
                 self._enter_stream(self.stream, stack)
-            replay.run(self.layout, self.calls, program, values, audit.again if audit else None)
+            replay.run(self.layout, self.calls, program, values, audit)
             if audit:
                 audit.verify(self.host.name, self.layout.graph)
         self.host.replayed(self, program)

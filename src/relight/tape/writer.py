@@ -22,7 +22,7 @@ from relight.tape.arguments import (
     is_dense,
     tensors_in,
 )
-from relight.tape.layout import RESULT, SAVED, WRITTEN, Make, Read, Wiring
+from relight.tape.layout import RESULT, SAVED, WRITTEN, Make, Read
 from relight.tape.ops import Kind, Op
 from relight.tape.replay import Call
 from relight.tape.storages import GUARDED, MADE, WEIGHT, Slot, Storages, is_weight, relative
@@ -132,8 +132,8 @@ class Writer:
     ) -> Any:
         """Take over a pure call that `script.follow` has made, whose results are not the usual."""
         makes = self._new_values(result, pending)
-        if self.storages.tape.fingerprints:
-            self.fingerprint((op, tuple(reads), tuple(makes)), (), result)
+        if fingerprints := self.storages.tape.fingerprints:
+            fingerprints.note((op, tuple(reads), tuple(makes)), (), result)
         self._append(op, call[:3], reads, makes, call[4], pending, result)
         return result
 
@@ -282,19 +282,9 @@ class Writer:
                     guard.retake(tensor) if guard and not guard.is_small else arm(tensor)
                 elif storages.made(tensor, tensor.untyped_storage(), slot):
                     makes.append((WRITTEN, place, slot.value, slot.geometry, tensor.requires_grad))
-        if storages.tape.fingerprints:
-            self.fingerprint((op, tuple(reads), tuple(makes)), args, result)
+        if makes and (fingerprints := storages.tape.fingerprints):
+            fingerprints.note((op, tuple(reads), tuple(makes)), args, result)
         return makes
-
-    def fingerprint(self, wiring: Wiring, args: Sequence[Any], result: Any) -> None:
-        op, reads, makes = wiring
-        fingerprints, values = self.storages.tape.fingerprints, [read[1] for read in reads]
-        assert fingerprints is not None
-        results = [result] if type(result) is Tensor else list(tensors_in(result))
-        for origin, place, value, _, _ in makes:
-            # What a kernel saves for itself is left out: it often has padding.
-            tensor = None if origin == SAVED else (results if origin == RESULT else args)[place]
-            fingerprints.note(value, tensor, values, op.leaves_gaps)
 
     def note(self, origin: int, place: int, tensor: Tensor, makes: list[Make]) -> Slot | None:
         """Adds `tensor` to `makes` if its storage is new, and gives its slot then."""
