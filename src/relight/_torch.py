@@ -299,9 +299,15 @@ def flash_attention_on_meta(query: Tensor, key: Tensor, value: Tensor, causal: b
 
 def shard_kind(module: torch.nn.Module) -> str:
     """ "own" if FSDP gathers `module`'s weights when it is called, "managed" if a parent does."""
-    if hasattr(module, "_get_fsdp_state") or hasattr(module, "_fsdp_wrapped_module"):
+    # A miss of `hasattr` on a module costs an exception, and this runs for every block.
+    if hasattr(type(module), "_get_fsdp_state") or "_fsdp_wrapped_module" in module._modules:
         return "own"
-    return "managed" if getattr(module, "_is_fsdp_managed_module", False) else ""
+    return "managed" if vars(module).get("_is_fsdp_managed_module") else ""
+
+
+def own_parameters(module: torch.nn.Module) -> list[Tensor]:
+    """`parameters(recurse=False)` goes through four generators, and this runs at every step."""
+    return [each for each in module._parameters.values() if each is not None]
 
 
 def running_modules() -> Iterator[torch.nn.Module]:

@@ -95,12 +95,16 @@ class Model(Role):
 
 def _base_of(head: nn.Module) -> Any:
     """The layer under PEFT's wrappers."""
+    if type(head) is nn.Linear:
+        return head
     base = getattr(head, "original_module", head)
     return getattr(base, "base_layer", base)
 
 
 def _can_defer(head: nn.Module) -> bool:
     """Whether the head gives the same on some rows as on all, and has no effect besides."""
+    if type(head) is nn.Linear and "weight" not in vars(head) and not has_foreign_forward(head):
+        return True
     base = _base_of(head)
     # Pruning, weight norm and parametrizations replace the weight by something computed.
     if not isinstance(base, nn.Linear) or "weight" not in dict(base.named_parameters()):

@@ -1,12 +1,9 @@
-"""What happens around one block's forward: the choice of a rung, and the recording."""
+"""What happens around one block's forward: it is taped, runs plainly, or falls back."""
 
 import itertools
-from collections import Counter
-from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
-from weakref import ref
 
 import torch
 import torch.utils.checkpoint
@@ -14,25 +11,18 @@ from torch import Tensor, nn
 
 from relight import _torch
 from relight.plan.profile import profile_of
-from relight.runtime import engines, journal, offload
-from relight.runtime.holding import Holding
+from relight.runtime import engines, journal
 from relight.runtime.journal import Entry
 from relight.runtime.manager import Account, Manager, PlainRun
+from relight.runtime.visit import Visit
 from relight.runtime.wrapping import Role, bytes_of, first_tensor
-from relight.sizes import format_size
 from relight.tape import audit, recorder
 from relight.tape.arguments import CONSTANT_TYPES
-from relight.tape.graph import Program
 from relight.tape.layout import Layout
-from relight.tape.storages import OUTSIDE
-from relight.tape.tape import Cause, Host, Tape
-from relight.tape.values import Guard
 
-_UNKNOWN_BLOCK = 64  # working memory per byte of input, for a block that has never run
 _PLAIN_SHARE = 0.5  # a plain block cannot be evicted, so the rest stays for further forwards
+_PLAIN = "everything fits, so it runs plainly"
 _MOST_EXTRA_AUDITS = 8
-_LONG_TAPE = 256  # calls
-_LEAST_PINS_TO_WARN = 2**12
 
 
 def obstacle() -> str:
@@ -70,7 +60,7 @@ class Block(Role):
         super().__init__(manager, name)
         self.layout: Layout | None = None  # of its last run
         self.input_bytes = 0
-        self.entry = Entry(name)  # of its last recorded run
+        self.entry = Entry(name)  # of its last run that was recorded, or planned as plain
         self.runs = 0
         self.extra_audits = 0
         self.inner_units: list[nn.Module] = []
@@ -96,7 +86,8 @@ class Block(Role):
         self.manager.block_begins(account)
         entry = Entry(self.name)
         account.journal.entries.append(entry)
-        if not (hidden is not None and hidden.requires_grad) and _is_frozen(module, args, kwargs):
+        trains = (hidden is not None and hidden.requires_grad) or self._saved_last_time()
+        if not trains and _is_frozen(module, args, kwargs):
             entry.untaped = "nothing in it needs a gradient"
             return forward(*args, **kwargs)
         if why := obstacle():
@@ -120,6 +111,9 @@ class Block(Role):
         visit.prepare(exact or self.manager.layouts.get((type(module), signature)))
         with engines.off_the_tape(self.inner_units) if self.inner_units else nullcontext():
             return recorder.record(visit, device, partial(forward, *args, **kwargs))
+
+    def _saved_last_time(self) -> bool:
+        return self.layout is not None and bool(self.layout.graph.saves)
 
     def _fall_back(self, entry: Entry, why: str) -> None:
         entry.untaped, entry.is_fallback = why, True
@@ -151,9 +145,11 @@ class Block(Role):
         return result
 
     def _plain_entry(self, layout: Layout, nbytes: int) -> Entry:
-        pinned = self.entry.pinned_bytes * nbytes // (self.input_bytes or 1)
-        why = "everything fits, so it runs plainly"
-        return Entry(self.name, layout, nbytes, pinned, self.entry.chained, untaped=why)
+        entry = self.entry
+        if entry.untaped != _PLAIN or entry.layout is not layout:
+            pinned = entry.pinned_bytes * nbytes // (entry.input_bytes or 1)
+            self.entry = Entry(self.name, layout, nbytes, pinned, entry.chained, untaped=_PLAIN)
+        return self.entry
 
     def audit_is_due(self) -> bool:
         self.runs += 1
@@ -183,125 +179,3 @@ def _signature(module: nn.Module, args: Any, kwargs: Any) -> Any:
         torch.is_autocast_enabled("cuda"),
         torch.is_autocast_enabled("cpu"),
     )
-
-
-class Visit(Host):
-    """One recorded run of a block."""
-
-    def __init__(
-        self,
-        block: Block,
-        module: nn.Module,
-        account: Account,
-        entry: Entry,
-        signature: Any,
-        input_bytes: int,
-    ) -> None:
-        self.block, self.account, self.entry = block, account, entry
-        self.name = block.name or "the model"
-        self.keys = type(module), signature
-        self.input_bytes = input_bytes
-        self.discrete_bytes = input_bytes or self.discrete_bytes
-        self.rung: int | None = 0
-        device_type = account.ledger.device.type
-        self.offloads = block.manager.settings.offload and device_type in offload.DEVICE_TYPES
-        is_last = not account.blocks_to_come()
-        self.chains = not (engines.is_sharded(module) or is_last or self.offloads)
-        self.audits = block.audit_is_due() and device_type != "meta"
-        self.module = ref(module)
-        self.names: dict[int, str] = {}
-        if self.audits:
-            block.inner_units = engines.inner_units(module)
-
-    def prepare(self, expected: Layout | None) -> None:
-        """Make room for the forward, and aim at the highest rung that fits."""
-        account, ledger, block = self.account, self.account.ledger, self.block
-        layout, scale, self.expects = expected or block.layout, 1.0, expected
-        if expected is not None and self.audits and len(expected.wiring) > _LONG_TAPE:
-            self.like_audits = account.audited[expected.graph]
-        self.labels = self.audits and (expected is None or expected.graph not in journal.places)
-        if layout is None:
-            need = _UNKNOWN_BLOCK * self.input_bytes
-            ledger.evict(need, account.limit)
-            self.allowance = int(account.limit - ledger.used - need)
-            self.keeps, self.rung = (None, None) if self.allowance > 0 else (frozenset(), 0)
-            return
-        if expected is None:
-            scale = self.input_bytes / max(block.input_bytes, 1)
-        profile, worst = profile_of(layout), max(scale, scale * scale)  # attention may be quadratic
-        rung = 0
-        if account.limit > 0:
-            rung = len(profile.rungs) - 1
-            # What is worth more than a block's input is not given up for anything optional.
-            dearest = profile.forward_seconds * scale / max(self.input_bytes, 1)
-            ledger.evict(worst * profile.forward_peak(rung), account.limit, dearest)
-            while rung and ledger.used + worst * profile.forward_peak(rung) > account.limit:
-                rung -= 1
-            self.keeps = profile.rungs[rung].keeps
-            self.allowance = int(account.limit - ledger.used)
-            self.rung = None if rung == len(profile.rungs) - 1 else rung
-        account.make_room(scale * profile.forward_peak(rung))
-
-    def locate(self) -> str:
-        if not self.names and (module := self.module()) is not None:
-            self.names = {id(each): name for name, each in module.named_modules()}
-        found = (self.names.get(id(module)) for module in _torch.running_modules())
-        return next((name for name in found if name is not None), "")
-
-    def recorded(self, tape: Tape) -> None:
-        block, account, layout = self.block, self.account, tape.layout
-        if self.entry.layout is not None:  # the block ran a backward, which cut its tape
-            self.entry = Entry(block.name)
-            account.journal.entries.append(self.entry)
-        if tape.places:
-            journal.places[layout.graph] = tape.places
-        block.layout, block.input_bytes, block.entry = layout, self.input_bytes, self.entry
-        for key in (layout.graph, self.keys[0]):
-            if block.manager.layouts.get((key, self.keys[1])) is not layout:
-                block.manager.layouts.put((key, self.keys[1]), layout)
-        holding = tape.account = Holding(tape, account, self.entry, self.rung)
-        if self.offloads:
-            holding.freight = offload.Freight(account)
-            if self._short_of_memory(holding):
-                holding.freight.ship(holding, tape)
-        account.ledger.offer(holding)
-        if self.audits:
-            account.audited[layout.graph] += 1
-            self._warn_of_pins()
-
-    def _short_of_memory(self, holding: Holding) -> bool:
-        account, to_come = self.account, self.account.blocks_to_come()
-        need = to_come * holding.profile.plain_bytes + holding.profile.backward_peak()
-        return to_come > 0 and account.ledger.used + need > account.limit
-
-    def _warn_of_pins(self) -> None:
-        causes: Counter[Cause] = Counter()
-        for cause, nbytes in self.entry.pins:
-            causes[cause] += nbytes * (cause is not OUTSIDE)
-        if causes.total() > max(2 * self.input_bytes, _LEAST_PINS_TO_WARN):
-            (_, call, reason), _ = causes.most_common(1)[0]
-            self.block.manager.warn_once(
-                "pins",
-                f"{self.name} pins {format_size(causes.total())}, more than twice its input, "
-                f"mostly for {call}: {reason}. The numbers are right, but less memory is saved. "
-                "relight.replayable() declares a Function or operator safe to run again.",
-            )
-
-    def backward_begins(self, tape: Tape) -> Sequence[frozenset[int]]:
-        stages: Sequence[frozenset[int]] = tape.account.backward_begins(tape)
-        return stages
-
-    def backward_ends(self, tape: Tape) -> None:
-        tape.account.backward_ends(tape)
-
-    def replayed(self, tape: Tape, program: Program) -> None:
-        tape.account.entry.programs.append(program)
-
-    def rebuilt(self, guard: Guard) -> None:
-        self.account.ledger.count(guard, guard.nbytes)
-
-    def make_room(self, nbytes: int) -> None:
-        self.account.ledger.evict(nbytes, self.account.limit)
-
-    def out_of_memory(self, error: BaseException, freed: bool = False) -> bool:
-        return self.account.out_of_memory(error, freed)

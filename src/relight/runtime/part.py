@@ -105,7 +105,7 @@ class Part(Role):
 
 
 def _largest_gradient(module: nn.Module) -> int:
-    return max((bytes_of(p) for p in module.parameters() if p.requires_grad), default=0)
+    return max([bytes_of(p) for p in _torch.own_parameters(module) if p.requires_grad], default=0)
 
 
 def _is_head(module: nn.Module) -> bool:
