@@ -19,6 +19,7 @@ from support import (
 )
 
 import relight
+from relight.tape.writer import Writer
 
 BUDGETS = "min", 400_000, 2**30
 
@@ -49,6 +50,29 @@ def test_a_recurrent_block_of_thousands_of_calls():
 
     make = lambda: causal_model("mamba", state_size=2, num_hidden_layers=2)  # noqa: E731
     assert_same_as_plain(make, step, ["min", 6 * 2**20], steps=1)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_the_calls_of_common_blocks_all_follow_a_script(kind, autocast, monkeypatch):
+    model, batch = relight.enable(causal_model(kind), "min"), tokens()
+    batch["attention_mask"] = (torch.arange(batch["input_ids"].shape[1]) < 9).expand(2, -1)
+
+    def step():
+        with torch.autocast("cpu", enabled=autocast):
+            loss = model(**batch).loss
+        loss.backward()
+
+    step()
+    written, append = [], Writer._append
+
+    def noting(writer, op, call, reads, makes, *rest):
+        written.extend([op.name] * bool(makes))
+        append(writer, op, call, reads, makes, *rest)
+
+    monkeypatch.setattr(Writer, "_append", noting)
+    step()
+    assert written == []
 
 
 def test_an_encoder_and_a_decoder():

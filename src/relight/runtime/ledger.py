@@ -86,7 +86,7 @@ class Ledger:
         return ref(charge)
 
     def refund(self, line: ReferenceType[Any], nbytes: int) -> None:
-        if line in self._lines:
+        if line() is not None and line in self._lines:
             self._lines[line] -= nbytes
             self.counted -= nbytes
 

@@ -1,7 +1,7 @@
 """Wraps a module's forward in place: no name changes, and copying and pickling still work."""
 
 from collections.abc import Callable, Iterator
-from types import MethodType
+from functools import partial
 from typing import Any
 from weakref import ref
 
@@ -50,7 +50,7 @@ class Forward:
         module = self.module()
         if module is None:
             raise ReferenceError("relight: this forward's module is gone; keep a reference to it")
-        return self.inner or MethodType(type(module).forward, module)
+        return self.inner or partial(type(module).forward, module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         role, forward = self.role, self.__wrapped__

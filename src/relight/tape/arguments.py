@@ -170,18 +170,42 @@ class Positional:
         return self.func(*fill(self.args, tensors), **fill(self.kwargs, tensors))
 
 
-def spread_out(
-    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]] | None:
+Invocation = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+
+def spread_list(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
     """A `cat` or `stack` with its tensors as positional arguments, if it has the usual form."""
     if not 0 < len(args) <= 2 or type(args[0]) not in (list, tuple) or "out" in kwargs:
-        return None
-    return _spread(func), tuple(args[0]), {"dim": args[1], **kwargs} if args[1:] else kwargs
+        return func, args, kwargs
+    return _taking_list(func), tuple(args[0]), {"dim": args[1], **kwargs} if args[1:] else kwargs
 
 
 @cache
-def _spread(func: Callable[..., Any]) -> Callable[..., Any]:
+def _taking_list(func: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *tensors, **kwargs: func(tensors, **kwargs)
+
+
+def spread_keywords(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
+    """A call with the tensors among its keywords, such as a norm's weight, as last arguments."""
+    names = tuple([name for name, value in kwargs.items() if isinstance(value, Tensor)])
+    if not names or "out" in kwargs:
+        return func, args, kwargs
+    others = {name: value for name, value in kwargs.items() if name not in names}
+    return _taking_keywords(func, names), (*args, *[kwargs[name] for name in names]), others
+
+
+@cache
+def _taking_keywords(func: Callable[..., Any], names: tuple[str, ...]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        first = len(args) - len(names)
+        return func(*args[:first], **dict(zip(names, args[first:], strict=True)), **kwargs)
+
+    return call
+
+
+def is_constant(item: Any) -> bool:
+    kind = type(item)
+    return kind in CONSTANT_TYPES or (kind is tuple and all(type(each) is int for each in item))
 
 
 class CollectiveWatch(_torch.DispatchMode):

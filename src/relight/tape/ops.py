@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from relight import _torch
 from relight.tape import rules
+from relight.tape.arguments import Invocation, spread_keywords, spread_list
 
 ViewTest = Callable[[tuple[Any, ...], dict[str, Any]], bool]
 LayoutTest = Callable[[list[tuple[torch.Size, tuple[int, ...]]]], bool]  # of sizes and strides
@@ -47,7 +49,7 @@ class Op:
     discrete: bool = False  # a rounding difference could flip its result
     scriptable: bool = False  # pure, works in no place, and its constants decide whether it draws
     takes_masks: bool = False  # what a boolean argument holds never decides its result's shape
-    joins: bool = False  # its first argument is a list of tensors
+    spread: Callable[..., Invocation] | None = None  # makes all its tensors positional
     is_view: ViewTest | None = None  # tells from the arguments that it only gives a view
     leaves_gaps: bool = False  # may leave memory uninitialised
     # Tells from its inputs' layouts that `requires_grad` does not choose its kernel.
@@ -76,6 +78,7 @@ _PURE = _names(
     "gelu rms_norm dropout"
 )  # a backend switch or `requires_grad` may choose their kernel
 _PRODUCT = _names("linear matmul __matmul__ __rmatmul__ mm bmm addmm baddbmm")
+_MASKED = _names("where masked_fill mul __mul__")
 _GROUPED = _names("_grouped_mm grouped_mm")
 _DISCRETE = _names(
     "topk argmax argmin sort argsort msort kthvalue multinomial nonzero argwhere unique "
@@ -150,6 +153,10 @@ _VIEW_TESTS: dict[str, ViewTest] = {
     **dict.fromkeys(("contiguous", "reshape", "flatten"), _is_contiguous),
 }
 
+_SPREADS = {
+    **dict.fromkeys(("cat", "stack"), spread_list),
+    **dict.fromkeys(("layer_norm", "rms_norm", "scaled_dot_product_attention"), spread_keywords),
+}
 _FOLDING: dict[str, LayoutTest | None] = {
     **dict.fromkeys(("linear", "matmul", "__matmul__"), _needs_no_folding),
     "__rmatmul__": None,
@@ -222,41 +229,32 @@ def _describe_core(name: str, writes: tuple[tuple[int, str], ...] = ()) -> Op:
         return Op(name, Kind.PINNED, "it was given another storage", _FIRST)
     if name == "record_stream":
         return Op(name, Kind.PINNED, "another stream uses it", _FIRST)
-    if stem in _POINTWISE:
-        return Op(
-            name,
-            Kind.POINTWISE,
-            writes=writes,
-            pure=True,
-            draws=False,
-            scriptable=not writes,
-            is_view=_VIEW_TESTS.get(name),
-            joins=name in ("cat", "stack"),
-            takes_masks=name in ("where", "masked_fill", "mul", "__mul__"),
-            ignores_grad=_always,
-        )
-    if stem in _PRODUCT:
-        first = not writes
-        return Op(
-            name,
-            Kind.PRODUCT,
-            "",
-            writes,
-            pure=True,
-            draws=False,
-            saves_first=first,
-            scriptable=first,
-            ignores_grad=_FOLDING.get(name, _always),
-        )
-    if name in _PURE:
-        draws, is_view = name == "dropout", _VIEW_TESTS.get(name)
-        return Op(name, Kind.OTHER, "", writes, True, draws=draws, scriptable=True, is_view=is_view)
-    if stem in ("conv1d", "conv2d", "conv3d"):
-        return Op(name, Kind.CONVOLUTION, pure=True, draws=False, saves_first=True, scriptable=True)
-    if "scaled_dot_product" in stem:
-        return Op(name, Kind.ATTENTION, pure=True, scriptable=True, takes_masks=True)
+    if (op := _describe_pure(name, stem, writes)) is not None:
+        return op
     kind = Kind.PRODUCT if stem in _GROUPED or stem == "einsum" else Kind.OTHER
     return Op(name, kind, writes=writes, atomic=stem in _ATOMIC, leaves_gaps=stem in _GAPS)
+
+
+def _describe_pure(name: str, stem: str, writes: tuple[tuple[int, str], ...]) -> Op | None:
+    pure = partial(
+        Op,
+        name,
+        writes=writes,
+        pure=True,
+        draws=False,
+        scriptable=not writes,
+        is_view=_VIEW_TESTS.get(name),
+        spread=_SPREADS.get(name),
+    )
+    if stem in _POINTWISE:
+        return pure(Kind.POINTWISE, takes_masks=name in _MASKED, ignores_grad=_always)
+    if stem in _PRODUCT:
+        return pure(Kind.PRODUCT, saves_first=not writes, ignores_grad=_FOLDING.get(name, _always))
+    if stem in ("conv1d", "conv2d", "conv3d"):
+        return pure(Kind.CONVOLUTION, saves_first=True)
+    if "scaled_dot_product" in stem:
+        return pure(Kind.ATTENTION, draws=True, takes_masks=True)
+    return pure(Kind.OTHER, draws=name == "dropout") if name in _PURE else None
 
 
 def declared_writes(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from relight import _torch
 from relight.tape import audit, functions, ops, rules, script
-from relight.tape.arguments import Positional, Splitter, is_dense, spread_out, tensors_in
+from relight.tape.arguments import Positional, Splitter, is_dense, tensors_in
 from relight.tape.closing import close
 from relight.tape.ops import Kind, Op
 from relight.tape.storages import UNSEEN
@@ -118,8 +118,8 @@ class Recorder(TorchFunctionMode):
         if writer.pending is not None:
             return func(*args, **kwargs)
         if op.scriptable:
-            if op.joins and (spread := spread_out(func, args, kwargs)):
-                func, args, kwargs = spread
+            if op.spread:
+                func, args, kwargs = op.spread(func, args, kwargs)
             if op.is_view and args and type(args[0]) is Tensor and op.is_view(args, kwargs):
                 return func(*args, **kwargs)
             if self.script and op not in ops.takes_pointers:

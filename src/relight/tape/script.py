@@ -23,7 +23,7 @@ from relight._torch import (
     transforms_active,
 )
 from relight.tape import ambient, rules
-from relight.tape.arguments import Positional
+from relight.tape.arguments import Positional, is_constant
 from relight.tape.layout import RESULT, SAVED, Geometry, Layout, Wiring
 from relight.tape.ops import Op
 from relight.tape.replay import Call
@@ -75,7 +75,9 @@ def _line(layout: Layout, wiring: Wiring, call: Call) -> Line | None:
     dtypes = {geometry[3] for geometry in geometries if not geometry[3].is_floating_point}
     is_usual = (
         not kwargs.get("inplace")
-        and len({read[1] for read in reads}) == len(reads)
+        # Two arguments that look alike may be one object on one run and two on the next.
+        and len(set(zip([read[1] for read in reads], geometries, strict=True))) == len(reads)
+        and not any(type(read[2]) is int for read in reads)
         and makes[0][:2] == (RESULT, 0)
         and all(make[0] == SAVED for make in makes[1:])
         # An index can decide its result's shape, and complex views carry bits that no geometry has.
@@ -226,7 +228,7 @@ def follow(
 
 
 def _same_constant(given: Any, expected: Any) -> bool:
-    if type(given) is not type(expected) or given != expected:
+    if type(given) is not type(expected) or not is_constant(given) or given != expected:
         return False
     return given != 0 or repr(given) == repr(expected)  # 0.0 equals -0.0
 

@@ -13,12 +13,12 @@ from relight import _torch
 from relight._torch import any_autocast, dispatch_modes, is_copy_on_write, transforms_active
 from relight.tape import ambient, ops
 from relight.tape.arguments import (
-    CONSTANT_TYPES,
     CollectiveWatch,
     Positional,
     Splitter,
     Unrepeatable,
     inner_tensors,
+    is_constant,
     is_dense,
     tensors_in,
 )
@@ -56,9 +56,9 @@ class Writer:
             if kind is Tensor or kind is Parameter:
                 template[place] = None
                 places.append(place)
-            elif kind not in CONSTANT_TYPES:
+            elif not is_constant(argument):
                 return self.nested_call(op, func, args, kwargs)
-        if not places or (kwargs and not CONSTANT_TYPES.issuperset(map(type, kwargs.values()))):
+        if not places or not all(map(is_constant, kwargs.values())):
             return self.nested_call(op, func, args, kwargs)
         try:
             self._check_surroundings(op, args)
