@@ -160,8 +160,7 @@ def _scratch(layout: Layout, call: int) -> int:
     op, reads, makes = layout.wiring[call]
     saved = [layout.sizes[make[2]] for make in makes if make[0] == SAVED]
     if op.kind is Kind.ATTENTION:
-        # The unfused one holds its scores before softmax too, and copies in other dtypes.
-        return 3 * max(saved, default=0) // 2
+        return _attention_scratch(layout, call, sum(saved))
     # autocast converts a product's inputs, and a CPU those of a pointwise call on mixed dtypes.
     promotes = op.kind is Kind.POINTWISE and len(reads) > 1 and is_cpu(layout.device_type)
     if not (promotes or op.kind is Kind.PRODUCT):
@@ -169,6 +168,22 @@ def _scratch(layout: Layout, call: int) -> int:
     dtype, inputs = makes[0][3][3], map(layout.geometry_of, reads)
     converted = [each[0] for each in inputs if each[3] is not dtype]
     return max(0, sum(map(prod, converted)) * dtype.itemsize - sum(saved))
+
+
+def _attention_scratch(layout: Layout, call: int, saved_bytes: int) -> int:
+    """A fused kernel needs none. The unfused one works in float32, and saves its softmax."""
+    _, reads, makes = layout.wiring[call]
+    inputs = [layout.geometry_of(read)[0] for read in reads[:3]]
+    if len(inputs) < 3 or len(inputs[1]) < 2:
+        return 0
+    size, _, _, dtype = makes[0][3]
+    scores = prod(size[:-1]) * inputs[1][-2]
+    if not any(make[0] == SAVED and make[4] and prod(make[3][0]) == scores for make in makes):
+        return 0
+    # The scores before and after softmax and a mask of them are gone before dropout saves more.
+    softmax = max(0, 9 * scores - saved_bytes)
+    casts = 2 * scores + 8 * sum(map(prod, inputs)) if dtype.itemsize < 4 else 0
+    return softmax + casts
 
 
 def _replay_peak(layout: Layout, wanted: frozenset[int], kept: frozenset[int]) -> int:
