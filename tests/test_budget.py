@@ -60,6 +60,22 @@ def test_a_budget_holds_on_every_step_and_is_used(schedule, lora, chunk_loss):
     assert used >= 0.85 * budget
 
 
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("holds_logits", [True, False])
+def test_whole_logits_leave_the_rest_of_the_budget_in_use(kind, holds_logits):
+    model, batch = with_lora(causal_model(kind, vocab_size=2000)), tokens(2, 128)
+
+    def step():
+        output = model(**batch)
+        loss, output = output.loss, output if holds_logits else None
+        loss.backward()
+
+    step()
+    budget = peak(step) - 2**20
+    relight.enable(model, budget)
+    assert 0.9 * budget <= max(peak(step) for _ in range(3)) <= budget
+
+
 @pytest.mark.parametrize("chunk_loss", [True, False])
 def test_a_budget_counts_the_casts_that_autocast_caches(chunk_loss):
     model, batch = language_model(lora=False), tokens(1, 128)

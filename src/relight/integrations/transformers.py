@@ -17,6 +17,7 @@ from relight.runtime import engines
 from relight.runtime.block import obstacle
 from relight.runtime.chunking import LossRoom
 from relight.runtime.manager import Manager
+from relight.runtime.whole_loss import own_loss
 from relight.runtime.wrapping import Role, has_foreign_forward, manager_of
 from relight.tape import recorder
 from relight.tape.rules import Rule, register_operator
@@ -56,10 +57,14 @@ class Model(Role):
         given = dict(zip(names, args, strict=False)) | kwargs
         if "use_cache" in names[len(args) :]:
             kwargs = _without_unasked_cache(module, given, kwargs)
-        chunks = self.manager.settings.chunk_loss and given.get("labels") is not None
-        head = head_of(module) if chunks else None
+        head = None if given.get("labels") is None else head_of(module)
         if head is None or recorder.current.recorder is not None or obstacle():
             return forward(*args, **kwargs)
+        if not self.manager.settings.chunk_loss:
+            with own_loss() as room:
+                result = forward(*args, **kwargs)
+            room.watch(getattr(result, "loss", None), getattr(result, "logits", None))
+            return result
         if not _can_defer(head):
             self.manager.warn_once(
                 "head",

@@ -51,11 +51,11 @@ class Ledger:
 
     def enter_forward(self, first: bool) -> None:
         """Starts a new step after a backward, or at a model's `first` module if nothing waits."""
-        allocated = memory.allocated(self.device)
         if self.backward_seen or (first and not self.waiting):
             self.backward_seen = False
             self.step += 1
             self.unseen = self.peak = 0
+            allocated = memory.allocated(self.device)
             self._baseline = None if allocated is None else allocated - self.counted
             self._optional = [entry for entry in self._optional if entry[2]() is not None]
             heapq.heapify(self._optional)
@@ -63,7 +63,11 @@ class Ledger:
                 self._inputs.clear()
             if self.step > self._failed_at + _STEPS_TO_FORGET_A_FAILURE:
                 self.ceiling = math.inf
-        elif allocated is not None and self._baseline is not None:
+        else:
+            self.ask_allocator()
+
+    def ask_allocator(self) -> None:
+        if self._baseline is not None and (allocated := memory.allocated(self.device)) is not None:
             self.unseen = max(0, allocated - self._baseline - self.counted)
 
     def count(self, owner: Any, nbytes: int) -> None:

@@ -8,14 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from relight import _torch
+from relight.runtime import whole_loss
 from relight.runtime.manager import Manager
 from relight.runtime.wrapping import Role, bytes_of, first_tensor
 from relight.tape import recorder
 from relight.tape.arguments import is_dense, tensors_in
 from relight.tape.tape import is_out_of_memory
 
-# A loss holds the logits and their log-softmax, and its backward makes two gradients, in float32.
-_LOSS_COPIES = 3
 _WORKING_COPIES = 4
 
 
@@ -77,6 +76,8 @@ class Part(Role):
                 storage = output.untyped_storage()
                 if output._base is None or output.grad_fn is not None:
                     account.ledger.count(storage, min(storage.nbytes(), bytes_of(output)))
+            if _is_head(module) and outputs:
+                whole_loss.head_ran(account, outputs[0], _largest_gradient(module))
             if unseen and outputs:
                 account.ledger.count_until_backward(outputs[0], unseen)
         return result
@@ -95,7 +96,8 @@ class Part(Role):
         if _is_head(module):
             weight *= not self.is_tied or self.manager.settings.chunk_loss
             logits = hidden.numel() // max(hidden.shape[-1], 1) * module.out_features
-            return logits * (hidden.element_size() + 4 * _LOSS_COPIES) + weight, 4 * logits
+            need = whole_loss.head_bytes(logits, hidden.element_size()) + weight
+            return need, whole_loss.SAVED * logits
         # A module written by hand, such as a norm, saves intermediates that no leaf returns.
         by_hand = not type(module).__module__.startswith("torch.")
         unseen = 4 * hidden.numel() if by_hand and weight else 0
