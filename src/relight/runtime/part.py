@@ -70,7 +70,8 @@ class Part(Role):
         with _torch.without_torch_function():
             outputs = [each for each in tensors_in(result) if not isinstance(each, nn.Parameter)]
             self.growth = sum(map(bytes_of, outputs)) / max(nbytes, 1)
-            if hidden.grad_fn is not None:  # a bare function made it, and this layer may save it
+            # A bare function may have made the input, and this layer may save it.
+            if (hidden if hidden._base is None else hidden._base).grad_fn is not None:
                 account.ledger.count_storage(hidden)
             for output in outputs:
                 storage = output.untyped_storage()

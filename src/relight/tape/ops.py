@@ -74,9 +74,8 @@ _POINTWISE = _names(
     "__add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __rdiv__ "
     "__neg__ __pow__ __rpow__ layer_norm"
 )
-_PURE = _names(
-    "gelu rms_norm dropout"
-)  # a backend switch or `requires_grad` may choose their kernel
+# A backend switch or `requires_grad` may choose the kernel of these.
+_PURE = _names("gelu rms_norm dropout")
 _PRODUCT = _names("linear matmul __matmul__ __rmatmul__ mm bmm addmm baddbmm")
 _MASKED = _names("where masked_fill mul __mul__")
 _GROUPED = _names("_grouped_mm grouped_mm")
