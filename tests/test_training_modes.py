@@ -43,6 +43,13 @@ def test_check_and_report_on_a_trainer(tmp_path):
     assert "Loss chunks" in result.stderr
 
 
+def test_check_leaves_no_trace_on_a_run(tmp_path):
+    kinds = "sft", "dpo", "grpo", "restless"
+    result = python(PROGRAMS / "checked.py", tmp_path, *kinds)
+    assert_passes(result, kinds)
+    assert result.stderr.count("relight check: ok") == len(kinds)
+
+
 def test_the_fsdp_option_of_accelerate():
     result = python(*RUN, PROGRAMS / "accelerate_fsdp.py")
     assert result.returncode == 0, result.stderr

@@ -93,9 +93,7 @@ def train(trainer, **options):
     return torch.cat([p.flatten() for p in trainer.model.parameters() if p.requires_grad]), held[-1]
 
 
-warnings.simplefilter("ignore")
-datasets.disable_progress_bars()
-for kind in sys.argv[2:]:
+def compare(kind):
     want, plain_held = train(build(kind, False))
     resume = {}
     if kind == "resumed":
@@ -105,3 +103,10 @@ for kind in sys.argv[2:]:
     torch.testing.assert_close(got, want, rtol=0, atol=1e-6)
     assert held < plain_held / 2, (kind, held, plain_held)
     print(f"{kind} passed\n", end="", flush=True)
+
+
+warnings.simplefilter("ignore")
+datasets.disable_progress_bars()
+if __name__ == "__main__":
+    for kind in sys.argv[2:]:
+        compare(kind)

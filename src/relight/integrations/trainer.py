@@ -1,6 +1,5 @@
 """transformers' Trainer under `relight run`: its opening line, and --check on its first batch."""
 
-from copy import copy
 from functools import wraps
 from typing import Any
 
@@ -32,6 +31,7 @@ def _facts(trainer: Any) -> str:
 
 def _check_next_loss(trainer: Any, takeover: Any) -> None:
     from relight.doctor import check
+    from relight.doctor.snapshot import including
 
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         takeover.say(
@@ -45,10 +45,18 @@ def _check_next_loss(trainer: Any, takeover: Any) -> None:
         del trainer.compute_loss
         if own is not None:
             trainer.compute_loss = own
-        # On the bare model, so that DDP reduces nothing.
-        result = check(
-            trainer.model, lambda bare: compute_loss(bare, copy(inputs), *args, **kwargs)
-        )
+        # A loss may log, and what a callback has sent away cannot be taken back.
+        handler = trainer.callback_handler
+        callbacks, handler.callbacks = handler.callbacks, []
+        data = trainer.train_dataset, trainer.eval_dataset
+        try:
+            with including(trainer, inputs, args, kwargs, but_not=data):
+                # On the bare model, so that DDP reduces nothing.
+                result = check(
+                    trainer.model, lambda bare: compute_loss(bare, inputs, *args, **kwargs)
+                )
+        finally:
+            handler.callbacks = callbacks
         takeover.say(str(result))
         return compute_loss(model, inputs, *args, **kwargs)
 
