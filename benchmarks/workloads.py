@@ -58,6 +58,8 @@ WORKLOADS = {
     "full": Workload(512),
     "host": Workload(64, tokens=16, layers=16, lora_rank=2),
     "smollm2": Workload(SMOLLM2, lora_rank=4),
-    "gpu-lora": Workload(4096, tokens=4096, lora_rank=32),
-    "gpu-full": Workload(4096, tokens=4096, layers=16),
+    # These two fit a 24 GiB card even without checkpointing. The last needs an 80 GiB one.
+    "gpu-lora": Workload(2048, tokens=4096, layers=16, lora_rank=16),
+    "gpu-full": Workload(2048, tokens=4096, layers=16),
+    "gpu-lora-8b": Workload(4096, tokens=4096, lora_rank=32),
 }

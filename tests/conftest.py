@@ -12,8 +12,10 @@ torch.set_num_threads(1)
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        marker = item.get_closest_marker("cuda")
+        if marker and (count := marker.kwargs.get("count", 1)) > torch.cuda.device_count():
+            reason = "needs a CUDA device" if count == 1 else f"needs {count} CUDA devices"
+            item.add_marker(pytest.mark.skip(reason=reason))
 
 
 def pytest_collection_finish():
