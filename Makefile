@@ -3,19 +3,40 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-gpu lint
+# `make test-torch TORCH=2.11.0` runs these on that torch, in a virtual environment of its own.
+ENGINE_TESTS := tests/test_same_numbers.py tests/test_functions.py tests/test_random_blocks.py \
+	tests/test_lifetimes.py
+TORCH ?= 2.14.1
+TORCH_VENV := $(VENV)/torch-$(TORCH)
 
+.PHONY: demo test test-torch install-torch remove-torch test-gpu lint
+
+# By default torch's threads spin while they wait, so one busy core slows every kernel severalfold.
 demo: $(READY)
-	$(BIN)/python benchmarks/demo.py
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python benchmarks/demo.py
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
+test-torch: install-torch
+	$(TORCH_VENV)/bin/python -m pytest -q -n 2 --dist worksteal $(ENGINE_TESTS)
+
+install-torch: $(TORCH_VENV)/.ready
+
+remove-torch:
+	rm -rf $(TORCH_VENV)
+
+# A GPU is rare, so a failure stops nothing that comes after it. The limits keep it to ten minutes.
+WITHIN := timeout --verbose --foreground --signal INT --kill-after 10
 test-gpu: $(READY)
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'this needs a CUDA device'"
-	$(BIN)/python -m pytest -q -m cuda
-	$(BIN)/python benchmarks/frontier.py gpu-lora --peers stock every-layer --also auto
-	$(BIN)/python benchmarks/frontier.py gpu-full --peers stock every-layer --also auto
+	status=0; \
+	$(WITHIN) 330 $(BIN)/python -m pytest -q -m cuda -rsfE --no-fold-skipped || status=1; \
+	for workload in gpu-lora gpu-full; do \
+		$(WITHIN) 110 $(BIN)/python benchmarks/frontier.py $$workload \
+			--peers stock every-layer --also auto || status=1; \
+	done; \
+	exit $$status
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -29,4 +50,11 @@ $(READY): pyproject.toml requirements-dev.txt
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -r requirements-dev.txt -e .
 	$(BIN)/pip install -q --no-deps --upgrade --target $(VENV)/vision timm==1.0.32 torchvision==0.28.0
+	touch $@
+
+# Most of torch is never imported, so compiling all of it ahead would only cost time.
+$(TORCH_VENV)/.ready: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_VENV)/bin/pip install -q --no-compile -c requirements-dev.txt torch==$(TORCH) -e . \
+		hypothesis peft pytest pytest-xdist transformers
 	touch $@
