@@ -100,10 +100,55 @@ def test_raw_kernels_give_the_same_numbers(name):
     assert_same_as_plain(lambda: stack(MIDDLES[name]), steps=5)
 
 
-@pytest.mark.parametrize("name", ["pure", "in place", "leaves gaps"])
+@pytest.mark.parametrize("function", [Pure, InPlace, LeavesGaps])
 @pytest.mark.filterwarnings("ignore:.*more than twice")
-def test_a_self_contained_kernel_is_replayed(name):
-    assert share_held(lambda: stack(MIDDLES[name])) < 0.15
+def test_a_kernel_is_replayed_once_it_is_declared_and_not_before(function):
+    own = type("Own", (function,), {})
+
+    def make():
+        return stack(lambda h: nn.functional.pad(own.apply(h * 3)[1:], (0, 0, 1, 0)))
+
+    assert share_held(make) > 0.2
+    relight.replayable(own)
+    assert share_held(make) < 0.15
+    assert_same_as_plain(make)
+
+
+@pytest.mark.parametrize("declare", [lambda function: function, relight.replayable])
+def test_a_kernel_reads_what_hung_on_a_weight_in_forward(declare):
+    @declare
+    class Scaled(Double):
+        @staticmethod
+        def forward(ctx, h, weight):
+            return Pure.forward(ctx, h * getattr(weight, "scale", 1.0))
+
+    weight = nn.Parameter(torch.ones(1))
+
+    def step(model):
+        model.steps = getattr(model, "steps", 0) + 1
+        weight.scale = 1.0 if model.steps < 5 else 2.0
+        loss = loss_of(model)
+        weight.scale = 7.0
+        loss.backward()
+
+    assert_same_as_plain(lambda: stack(lambda h: Scaled.apply(h, weight)), step, ["min"], steps=6)
+
+
+def test_an_alias_of_apply_that_escapes_the_interception_is_noticed():
+    class Overwrites(Double):
+        @staticmethod
+        def forward(ctx, h, other):
+            raw(lambda x: x.__imul__(2), other)
+            return h * 2
+
+    # As `Overwrites.apply` is on torch 2.14, if it was bound before relight was first used.
+    alias = torch._C._FunctionBase.__dict__["apply"].__get__(None, Overwrites)
+
+    def middle(h):
+        saved = h + 1
+        return alias(saved.sin(), saved.detach())
+
+    assert_same_as_plain(lambda: stack(middle))
 
 
 def with_state(declare=lambda function: function):
@@ -175,21 +220,28 @@ def test_a_custom_operator_is_pinned_until_declared():
         assert (len(calls) > 6) == replays
 
 
-def test_backward_still_sees_the_attributes_of_a_saved_weight():
+def test_backward_still_sees_the_attributes_of_saved_tensors():
     class Scaled(Function):
         @staticmethod
         def forward(ctx, h, weight):
-            ctx.save_for_backward(weight)
+            ctx.save_for_backward(weight, h)
             return h * weight
 
         @staticmethod
         def backward(ctx, gradient):
-            (weight,) = ctx.saved_tensors
-            return gradient * weight * getattr(weight, "boost", 1), None
+            weight, h = ctx.saved_tensors
+            return gradient * weight * boost_of(weight) * boost_of(h), None
+
+    def boost_of(tensor):
+        return getattr(tensor, "boost", 1)
+
+    def middle(h):
+        h.boost = 0.5
+        return Scaled.apply(h, weight)
 
     weight = nn.Parameter(torch.randn(WIDE))
     weight.boost = 3
-    assert_same_as_plain(lambda: stack(lambda h: Scaled.apply(h, weight)))
+    assert_same_as_plain(lambda: stack(middle))
 
 
 def test_a_pinned_tensor_is_never_made_again():

@@ -1,7 +1,10 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from support import assert_same_as_plain, causal_model, language_step, peak, tokens, with_lora
-from torch.nn.utils import prune
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+from transformers.trainer_pt_utils import LabelSmoother
 
 import relight
 from relight.loss.lazy import LazyLogits
@@ -92,6 +95,41 @@ def written_before_the_loss(model):
         return language_step(model)
 
 
+def weighted_by_token(model):
+    batch = tokens()
+    logits, target = model(**batch).logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten()
+    losses = F.cross_entropy(logits, target, reduction="none")
+    (losses * torch.rand(46)).mean().backward()
+    assert_still_lazy_at_the_floor(model, logits)
+    return losses, logits.argmax(-1)
+
+
+def smoothed_by_hand(model):
+    batch = tokens()
+    result = model(**batch)
+    batch["labels"] = batch["labels"].index_fill(1, torch.arange(5), -100)
+    loss = LabelSmoother(0.2)(result, batch["labels"], shift_labels=True)
+    loss.backward()
+    assert_still_lazy_at_the_floor(model, result.logits)
+    return loss
+
+
+def picked_row_by_row(model):
+    batch = tokens()
+    logits = model(**batch).logits / 0.7
+    picked = logits.gather(-1, batch["labels"][..., None])[..., 0]
+    totals = torch.stack([row.logsumexp(dim=-1) for row in logits])
+    masked = logits[batch["labels"] % 2 == 0].softmax(-1).amax(-1)
+    ((totals - picked).mean() + masked.sum()).backward()
+    assert_still_lazy_at_the_floor(model, logits)
+    return picked, totals
+
+
+def assert_still_lazy_at_the_floor(model, logits):
+    if hasattr(model, "_relight") and relight.report(model).to_dict()["budget"] == "min":
+        assert logits.recipe.real is None
+
+
 def weight_with_a_hook(model):
     with model.lm_head.weight.register_hook(lambda gradient: gradient * 3):
         return language_step(model)
@@ -108,8 +146,12 @@ def weight_with_a_hook(model):
         function_before_the_loss,
         written_before_the_loss,
         weight_with_a_hook,
+        weighted_by_token,
+        smoothed_by_hand,
+        picked_row_by_row,
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*cannot chunk this loss")
 def test_uses_of_a_tied_head(step):
     assert_chunks_match(tied, step)
 
@@ -142,14 +184,73 @@ def test_autocast_with_a_scaled_loss(dtype):
     assert (got - want).norm() < 2 * torch.finfo(dtype).eps * want.norm()
 
 
-def test_a_computed_head_weight_is_not_chunked():
-    def make():
-        model = causal_model()
-        prune.random_unstructured(model.lm_head, "weight", 0.5)
-        return model
+class RoundsItsInput(nn.Linear):
+    def forward(self, x):
+        self.calls = getattr(self, "calls", 0) + 1
+        scale = x.detach().abs().amax() / (6 + self.calls)
+        return F.linear(x + ((x / scale).round() * scale - x).detach(), self.weight)
 
-    with pytest.warns(relight.RelightWarning, match="not a plain linear layer"):
-        assert_chunks_match(make, tolerance=0)
+
+class Centred(nn.Linear):
+    def forward(self, x):
+        logits = super().forward(x)
+        return logits - logits.mean((0, 1))
+
+
+class BareProduct(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.T
+
+
+def with_head(change):
+    model = causal_model(vocab_size=1500)
+    model.lm_head = change(32, 1500) if isinstance(change, type) else change(model.lm_head)
+    return model
+
+
+def with_moving_hook(head):
+    head.register_forward_pre_hook(lambda _, args: args[0] - args[0].mean() * torch.rand(()))
+    return head
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        RoundsItsInput,
+        lambda head: prune.random_unstructured(head, "weight", 0.5),
+        parametrizations.spectral_norm,
+        with_moving_hook,
+    ],
+)
+def test_a_head_runs_once_on_the_whole_batch_and_only_its_product_is_chunked(change):
+    assert_chunks_match(lambda: with_head(change))
+    model = relight.enable(with_head(change), "min", chunk_loss=True)
+    assert model(**tokens()).logits.recipe.real is None
+
+
+@pytest.mark.parametrize(("head", "why"), [(Centred, "mean needs"), (BareProduct, "no plain call")])
+def test_a_head_that_is_no_plain_product_is_left_whole_and_says_why(head, why):
+    with pytest.warns(relight.RelightWarning, match=why):
+        assert_chunks_match(lambda: with_head(head), tolerance=0)
+
+
+def test_logits_are_those_of_the_adapters_that_were_active_in_forward():
+    def step(model):
+        result = model(**tokens())
+        result.loss.backward()
+        with model.disable_adapter():
+            return result.logits + torch.zeros(())
+
+    assert_chunks_match(
+        lambda: with_lora(causal_model(vocab_size=1500), target_modules=["lm_head"]), step
+    )
+
+
+def test_an_adapter_on_the_head_alone_is_chunked():
+    model = relight.enable(
+        with_lora(causal_model(vocab_size=1500), target_modules=["lm_head"]), "min", chunk_loss=True
+    )
+    assert model(**tokens()).logits.recipe.real is None
 
 
 def test_the_full_logits_are_never_held():
@@ -166,12 +267,21 @@ def test_without_labels_or_gradients_the_logits_are_real():
         assert type(model(**batch).logits) is torch.Tensor
 
 
-def test_logits_that_can_no_longer_be_right_raise():
+UPDATES = {
+    "plain": lambda model: torch.optim.SGD(model.parameters()).step(),
+    "fused": lambda model: torch.optim.SGD(model.parameters(), fused=True).step(),
+    "through .data": lambda model: model.lm_head.weight.data.mul_(2),
+}
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_logits_that_can_no_longer_be_right_raise(update):
     model = relight.enable(causal_model(), chunk_loss=True)
     result = model(**tokens())
     with pytest.raises(RuntimeError, match="never see the loss's gradient"):
         result.logits.retain_grad()
     result.loss.backward()
-    torch.optim.SGD(model.parameters()).step()
-    with pytest.raises(RuntimeError, match="before the optimizer steps"):
-        result.logits.argmax(-1)
+    UPDATES[update](model)
+    for use in (lambda logits: logits.argmax(-1), torch.Tensor.max):
+        with pytest.raises(relight.ReplayError, match="before the optimizer steps"):
+            use(result.logits)

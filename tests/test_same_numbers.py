@@ -503,25 +503,6 @@ def test_a_saved_tensor_that_is_first_overwritten_on_a_later_step(write, when):
         loss.backward()
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_a_step_between_forward_and_backward_raises(fused):
-    model = relight.enable(stack(), "min")
-    for _ in range(2):  # past the audits
-        loss_of(model).backward()
-    loss = loss_of(model)
-    torch.optim.Adam([model[0].up.bias], fused=fused).step()
-    with pytest.raises(relight.ReplayError, match="between forward and backward"):
-        loss.backward()
-
-
-def test_the_audit_finds_a_weight_changed_through_data():
-    model = relight.enable(stack(), "min")
-    loss = loss_of(model)
-    model[2].up.weight.data.mul_(1.1)
-    with pytest.raises(relight.ReplayError, match="in 2, replaying linear"):
-        loss.backward()
-
-
 def test_tensors_are_left_resizable_after_a_step():
     x = torch.randn(ROWS * 8, WIDTH)
     relight.enable(stack(), "min")(x).sum().backward()

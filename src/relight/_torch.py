@@ -3,65 +3,79 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce, wraps
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.utils._device
 import torch.utils.checkpoint
+import wrapt
 from torch import Tensor
-from torch._functorch import pyfunctorch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _device, _python_dispatch, _pytree
 
 _torch: Any = torch
 _C: Any = torch._C
 
+missing: list[str] = []  # the names that this torch lacks, which fails the probes
+
+
+def _find(name: str) -> Any:
+    try:
+        return reduce(getattr, name.split("."), torch)
+    except AttributeError:
+        missing.append(f"torch.{name}")
+        return type(name, (), {})
+
+
 # Copy-on-write storage guards a tensor for free, and is the only thing in torch that notices a
 # write through a raw pointer: taking a mutable pointer ends the state.
-lazy_clone: Callable[[Tensor], Tensor] = _torch._lazy_clone
-is_copy_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
-data_address: Callable[[Tensor], int] = _C._data_address  # data_ptr() would end the state
+lazy_clone: Callable[[Tensor], Tensor] = _find("_lazy_clone")
+is_copy_on_write: Callable[[Tensor], bool] = _find("_C._is_cow_tensor")
+data_address: Callable[[Tensor], int] = _find("_C._data_address")  # data_ptr() would end the state
 
 # relight's own reads of a tensor must not reach a mode or a subclass.
-without_torch_function = _C.DisableTorchFunction
-without_subclasses = _C.DisableTorchFunctionSubclass
-subclasses_enabled: Callable[[], bool] = _C._is_torch_function_enabled
-without_dispatch_modes = _python_dispatch._disable_current_modes
+without_torch_function = _find("_C.DisableTorchFunction")
+without_subclasses = _find("_C.DisableTorchFunctionSubclass")
+subclasses_enabled: Callable[[], bool] = _find("_C._is_torch_function_enabled")
+without_dispatch_modes = _find("utils._python_dispatch._disable_current_modes")
 
 # Calls made under these cannot be repeated.
-dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
-transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack")
+transforms_active: Callable[[], bool] = _find("_C._are_functorch_transforms_active")
 
 # One call for all device types.
-any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+any_autocast: Callable[[], bool] = _find("_C._is_any_autocast_enabled")
 
 # The public context manager costs three more Python calls, and hides whose hooks are on top.
-push_saved_hooks = _C._autograd._push_saved_tensors_default_hooks
-pop_saved_hooks = _C._autograd._pop_saved_tensors_default_hooks
-saved_hooks_allowed: Callable[[], bool] = _C._autograd._saved_tensors_hooks_is_enabled
+push_saved_hooks = _find("_C._autograd._push_saved_tensors_default_hooks")
+pop_saved_hooks = _find("_C._autograd._pop_saved_tensors_default_hooks")
+saved_hooks_allowed: Callable[[], bool] = _find("_C._autograd._saved_tensors_hooks_is_enabled")
 
 # Replayed tensors belong to one backward, and must go when it ends if the graph stays.
-backward_id: Callable[[], int] = _C._current_graph_task_id
-backward_keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
-after_backward = _torch.autograd.Variable._execution_engine.queue_callback
+backward_id: Callable[[], int] = _find("_C._current_graph_task_id")
+backward_keeps_graph: Callable[[], bool] = _find("_C._autograd._get_current_graph_task_keep_graph")
+after_backward = _find("autograd.Variable._execution_engine.queue_callback")
 
-OPERATOR_TYPES = (_torch._ops.OpOverload, _torch._ops.OpOverloadPacket)
-TensorBase = _C.TensorBase
-is_wrapper_subclass: Callable[[Any], bool] = _python_dispatch.is_traceable_wrapper_subclass
-DispatchMode = _python_dispatch.TorchDispatchMode
-tree_leaves = _pytree.tree_leaves
-tree_map_only: Any = _pytree.tree_map_only
+OPERATOR_TYPES = (_find("_ops.OpOverload"), _find("_ops.OpOverloadPacket"))
+TensorBase = _find("_C.TensorBase")
+is_wrapper_subclass = _find("utils._python_dispatch.is_traceable_wrapper_subclass")
+DispatchMode = _find("utils._python_dispatch.TorchDispatchMode")
+tree_leaves = _find("utils._pytree.tree_leaves")
+tree_map_only = _find("utils._pytree.tree_map_only")
+
+# DeepSpeed replaces `F.linear` with a Function of its own, which a mode does not see.
+native_linear = _find("_C._nn.linear")
 
 Flag = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 
 def _flag(name: str, setter: str = "") -> Flag:
-    return getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{setter or name}")
+    return _find(f"_C._get_{name}"), _find(f"_C._set_{setter or name}")
 
 
 def _precision(backend: str, op: str) -> Flag:
-    read, write = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
+    read, write = _find("_C._get_fp32_precision_getter"), _find("_C._set_fp32_precision_setter")
     return partial(read, backend, op), partial(write, backend, op)
 
 
@@ -123,7 +137,9 @@ def top_saved_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     return hooks
 
 
-_OLD_VMAP = _C._dispatch_key_parse("VmapMode")
+_dispatch_key = _find("_C._dispatch_key_parse")
+_OLD_VMAP = None if missing else _dispatch_key("VmapMode")
+_without_transforms = _find("_functorch.pyfunctorch.temporarily_clear_interpreter_stack")
 
 
 def batching_active() -> bool:
@@ -134,7 +150,7 @@ def batching_active() -> bool:
 @contextmanager
 def without_batching() -> Iterator[None]:
     old_vmap = _C.DispatchKeySet(_OLD_VMAP)
-    with pyfunctorch.temporarily_clear_interpreter_stack(), _C._ExcludeDispatchKeyGuard(old_vmap):
+    with _without_transforms(), _C._ExcludeDispatchKeyGuard(old_vmap):
         yield
 
 
@@ -187,7 +203,7 @@ def remove_mode(mode: TorchFunctionMode) -> None:
 
 def foreign_function_modes(own: type) -> bool:
     """Whether any mode is active besides `own` and the one that sets the default device."""
-    harmless = own, _device.DeviceContext
+    harmless = own, torch.utils._device.DeviceContext
     modes = (_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack()))
     return not all(isinstance(mode, harmless) for mode in modes)
 
@@ -196,12 +212,15 @@ def _pop_modes() -> list[TorchFunctionMode]:
     return [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
 
 
+_set_strategy = _find("_C._dynamo.eval_frame.set_code_exec_strategy")
+_Strategy = _find("_C._dynamo.eval_frame._FrameExecStrategy")
+_Action = _find("_C._dynamo.eval_frame._FrameAction")
+
+
 def hide_from_dynamo(*functions: Any) -> None:
     """Keep dynamo off these frames. `compiler.disable` would import it, and wrap each call."""
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for function in functions:
-        frames.set_code_exec_strategy(function.__code__, skip)
+    for function in () if missing else functions:
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
 
 
 def apply_function(cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -209,9 +228,67 @@ def apply_function(cls: type, *args: Any, **kwargs: Any) -> Any:
     return _C._FunctionBase.__dict__["apply"].__get__(None, cls)(*args, **kwargs)
 
 
-def intercept_functions(handler: Callable[..., Any]) -> None:
-    """Send every `autograd.Function.apply` to `handler(cls, *args)`: modes do not see it."""
-    _torch.autograd.function._SingleLevelFunction.apply = classmethod(handler)
+def intercept_functions(apply: Callable[..., Any], begins: Callable[[Any], None]) -> None:
+    """Send `autograd.Function.apply` to `apply(cls, *args)`: modes do not see it.
+
+    From torch 2.14 it is C++ throughout, so an alias that was bound earlier escapes. Every call
+    makes a context, though, and `begins(ctx)` sees those.
+    """
+    module = _torch.autograd.function
+    is_python = isinstance(vars(module.Function)["apply"], classmethod)
+    (module._SingleLevelFunction if is_python else module.Function).apply = classmethod(apply)
+    module.BackwardCFunction.__init__ = begins
+
+
+def saved_tensors_of(ctx: Any) -> tuple[Tensor | None, ...]:
+    """`ctx.saved_tensors`, for a class that overrides it."""
+    saved: tuple[Tensor | None, ...] = _C._FunctionBase.saved_tensors.__get__(ctx)
+    return saved
+
+
+def intercept_storage_upkeep(
+    before_resize: Callable[[torch.UntypedStorage], None],
+    before_record: Callable[[torch.UntypedStorage], None],
+) -> None:
+    """Resizing corrupts a copy-on-write storage, and `record_stream` silently skips one."""
+    resize, record = torch.UntypedStorage.resize_, Tensor.record_stream
+
+    @wraps(resize)
+    def resize_(storage: torch.UntypedStorage, size: int) -> Any:
+        before_resize(storage)
+        return resize(storage, size)
+
+    @wraps(record)
+    def record_stream(tensor: Tensor, stream: Any) -> None:
+        with without_torch_function():
+            if (
+                type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+                and not tensor.is_sparse
+            ):
+                before_record(tensor.untyped_storage())
+        record(tensor, stream)
+
+    _torch.UntypedStorage.resize_, _torch.Tensor.record_stream = resize_, record_stream
+
+
+class _Overlay(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    def __init__(self, wrapped: Any, **names: Any) -> None:
+        super().__init__(wrapped)
+        self._self_names = names
+
+    def __getattr__(self, name: str) -> Any:
+        return self._self_names.get(name) or getattr(self.__wrapped__, name)
+
+
+def hide_copy_on_write_from_kernels() -> None:
+    """torch's kernels written in Python, such as RMSNorm's on an H100, decline such a tensor.
+
+    Another kernel would run then, and round differently from plain training.
+    """
+    blind = _Overlay(torch, _C=_Overlay(_C, _is_cow_tensor=lambda _: False))
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch._native.ops.") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = blind
 
 
 def intercept_hook_bans(before: Callable[[], None], after: Callable[[], None]) -> None:
@@ -229,25 +306,6 @@ def intercept_hook_bans(before: Callable[[], None], after: Callable[[], None]) -
 
     autograd._saved_tensors_hooks_disable = _saved_tensors_hooks_disable
     autograd._saved_tensors_hooks_enable = _saved_tensors_hooks_enable
-
-
-@contextmanager
-def bare_modules(root: torch.nn.Module, weights: dict[int, Tensor]) -> Iterator[None]:
-    """Run `root` without its module hooks, on stand-ins for weights, given by the weight's id.
-
-    `functional_call` swaps weights too, but the hooks of a sharding engine would still gather.
-    """
-    originals = []
-    for module in root.modules():
-        own = {name: weights.get(id(p), p) for name, p in dict.items(module._parameters)}
-        bare = {"_parameters": own, "_forward_hooks": {}, "_forward_pre_hooks": {}}
-        originals.append((module, {name: vars(module)[name] for name in bare}))
-        vars(module).update(bare)
-    try:
-        yield
-    finally:
-        for module, state in originals:
-            vars(module).update(state)
 
 
 @contextmanager
@@ -282,6 +340,10 @@ def profiler_running() -> bool:
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 def accumulation_hooks(parameter: Tensor) -> dict[int, Any]:

@@ -1,12 +1,14 @@
 """The public functions that set relight up."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from relight import _torch
 from relight.errors import warn
@@ -17,13 +19,14 @@ from relight.integrations import (  # noqa: F401  (importing registers their rul
     liger,
     transformers,
 )
-from relight.runtime import discovery, wrapping
-from relight.runtime.block import Block, compiled_checkpoint, obstacle
+from relight.runtime import discovery, engines, wrapping
+from relight.runtime.block import Block, compiled_checkpoint, obstacle, stock_checkpoint
 from relight.runtime.manager import Manager, Settings
 from relight.runtime.part import Part
 from relight.sizes import parse_budget
-from relight.tape import audit, functions, ops, recorder, rules
-from relight.tape.tape import Host
+from relight.tape import arming, audit, functions, ops, probes, recorder, rules
+from relight.tape.arguments import tensors_in
+from relight.tape.tape import Host, Tape
 
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")
@@ -107,15 +110,36 @@ def disable(model: M) -> M:
         wrapping.unwrap(module)
         if flag_name := vars(module).pop(_SWITCHED_OFF, None):
             vars(module)[flag_name] = True
+    for weight in tensors_in(list(model.parameters())):
+        arming.disarm_if_watched(weight)
     return model
 
 
 class _Region(Host):
-    runs = 0
+    """One run of a function under `checkpoint`."""
 
-    def __init__(self) -> None:
-        _Region.runs += 1
-        self.audits = audit.is_due(_Region.runs)
+    step = 0  # counts backwards
+    schedules: ClassVar[WeakIdKeyDictionary] = WeakIdKeyDictionary()
+
+    def __init__(self, function: Callable[..., Any], args: Any) -> None:
+        schedule = self.schedules.setdefault(_owner(function, args), audit.Schedule())
+        self.audits = schedule.is_due(_Region.step)
+
+    def backward_begins(self, tape: Tape) -> Sequence[frozenset[int]]:
+        _Region.step += 1
+        return ()
+
+
+def _owner(function: Any, args: Any) -> object:
+    """What stays the same from step to step: a module or weight that it uses, or its code."""
+    while isinstance(function, partial):
+        function, args = function.func, (*function.args, *args)
+    near = [function, getattr(function, "__self__", None), *args]
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # its variable has no value yet
+            near.append(cell.cell_contents)
+    owners = (each for each in near if isinstance(each, nn.Module | nn.Parameter))
+    return next(owners, getattr(function, "__code__", type(function)))
 
 
 def checkpoint(
@@ -165,6 +189,8 @@ def checkpoint(
 def _taped(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     if not torch.is_grad_enabled() or recorder.current.recorder or recorder.current.off:
         return function(*args, **kwargs)
+    if probes.failure():
+        return stock_checkpoint(function, args, kwargs)
     if why := obstacle():
         warn(f"a checkpointed function runs plainly and saves no memory: {why}.")
         return function(*args, **kwargs)
@@ -174,10 +200,9 @@ def _taped(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> A
     else:  # a closure may hold tensors on a GPU
         device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
     if device.type not in Block.DEVICE_TYPES:
-        inner = partial(function, **kwargs)
-        return torch.utils.checkpoint.checkpoint(inner, *args, use_reentrant=False)
-    deepspeed.prepare_if_loaded()
-    return recorder.record(_Region(), device, partial(function, *args, **kwargs))
+        return stock_checkpoint(function, args, kwargs)
+    engines.prepare()
+    return recorder.record(_Region(function, args), device, partial(function, *args, **kwargs))
 
 
 def pin(tensor: Tensor) -> Tensor:
@@ -200,6 +225,7 @@ def replayable(function: T, *, writes: Iterable[int] = ()) -> T:
     if not all(type(place) is int and place >= 0 for place in places):
         raise ValueError(f"writes takes places of arguments, counted from 0, not {places!r}")
     if isinstance(function, type) and issubclass(function, torch.autograd.Function):
+        probes.failure()  # so that an alias of its `apply`, bound after this, is seen
         functions.declare(function, rules.Rule(writes=places))
     elif (operator := _torch.as_operator(function)) is not None:
         rules.register_operator(_torch.operator_name(operator), rules.Rule())

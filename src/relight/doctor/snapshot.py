@@ -24,7 +24,8 @@ from torch.utils.data import DataLoader, Dataset
 from relight import _torch
 from relight.tape import ambient
 from relight.tape.arguments import CONSTANT_TYPES, is_dense
-from relight.tape.values import Guard, disarm
+from relight.tape.arming import disarm
+from relight.tape.values import Guard
 
 _CONTAINERS = (OrderedDict, dict, list, deque, set, bytearray)
 _RECORDS = (nn.Module, Tensor, SimpleNamespace, Namespace, UserDict, UserList)
@@ -238,11 +239,7 @@ def _guard_values(tensors: list[Tensor], undo: ExitStack) -> None:
     # A guard costs no memory unless forward takes a pointer to write through. The kernels that
     # read packed weights take one, and never write.
     packed = {each.untyped_storage() for each, _ in dense if _is_packed(each)}
-    guards = [
-        (data, Guard(data, data.untyped_storage(), outside=True))
-        for _, data in dense
-        if data.untyped_storage() not in packed
-    ]
+    guards = [(data, _guard(data)) for _, data in dense if data.untyped_storage() not in packed]
 
     def put_back() -> None:
         for tensor, data in dense:
@@ -256,6 +253,12 @@ def _guard_values(tensors: list[Tensor], undo: ExitStack) -> None:
             disarm(data.untyped_storage())
 
     undo.callback(put_back)
+
+
+def _guard(tensor: Tensor) -> Guard:
+    # On any other than the current GPU it would be a copy, which would double the weights.
+    with torch.cuda.device_of(tensor):
+        return Guard(tensor, tensor.untyped_storage(), outside=True)
 
 
 def _is_packed(tensor: Tensor) -> bool:

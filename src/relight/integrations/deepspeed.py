@@ -5,58 +5,101 @@ Stages 1 and 2 need nothing.
 
 import sys
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from relight.integrations.scalers import SkipWatch
 from relight.loss import lazy
 from relight.runtime import engines
 from relight.tape import recorder, rules
+from relight.tape.views import copy_of
 
 _MARKER = "ds_id"  # on every module and parameter that ZeRO-3 manages
 
 
-def _gather(parameter: Any) -> Tensor:
-    """A private copy of the whole weight. DeepSpeed's own fetch would disturb its prefetching."""
-    group = parameter.ds_process_group
-    shard = parameter.ds_tensor.detach().to(parameter.device)
-    whole = shard.new_empty(shard.numel() * torch.distributed.get_world_size(group))
-    torch.distributed.all_gather_into_tensor(whole, shard, group=group)
-    if hasattr(parameter.ds_tensor, "ds_quant_scale"):
+def _gather(fetched: list[Any], read: list[Any]) -> dict[int, Tensor]:
+    """Private, whole weights. DeepSpeed's own fetch would disturb its prefetching.
+
+    Ranks may read different weights, such as experts. But DeepSpeed fetches the same on all of
+    them, and whatever it fetched outside the tape is back by now, so all gather the same.
+    """
+    wanted = {id(each) for each in read}
+    whole = {id(each): _from_start(each.data) for each in read if _is_there(each)}
+    groups: dict[Any, list[Any]] = {}
+    for _, parameter in sorted({each.ds_id: each for each in (*fetched, *read)}.items()):
+        if not _is_there(parameter):
+            groups.setdefault(parameter.ds_process_group, []).append(parameter)
+    for group, parameters in groups.items():
+        shards = [p.ds_tensor.detach().to(p.device).view(torch.uint8) for p in parameters]
+        own, ranks = torch.cat(shards), torch.distributed.get_world_size(group)
+        arrived = own.new_empty(ranks * len(own))
+        torch.distributed.all_gather_into_tensor(arrived, own, group=group)
+        parts = arrived.view(ranks, -1).split([len(each) for each in shards], 1)
+        for parameter, part in zip(parameters, parts, strict=True):
+            if id(parameter) in wanted:
+                whole[id(parameter)] = part.clone(memory_format=torch.contiguous_format)
+    return whole
+
+
+def _is_there(parameter: Any) -> bool:
+    return bool(parameter.ds_status.name == "AVAILABLE")
+
+
+def _from_start(tensor: Tensor) -> Tensor:
+    return copy_of(tensor) if tensor.storage_offset() else tensor
+
+
+def _note_fetch(offload: Any, module: nn.Module) -> None:
+    from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
+    from deepspeed.utils import z3_leaf_module
+
+    if (recording := recorder.current.recorder) is None:
+        return
+    tape = recording.writer.storages.tape
+    for parameter in iter_params(module, recurse=z3_leaf_module(module)):
+        if id(parameter) not in tape.fetched:
+            _refuse_what_cannot_be_gathered(offload, parameter.ds_tensor)
+            tape.fetched[id(parameter)] = parameter
+            tape.fetched_bytes += parameter.ds_numel * parameter.element_size()
+
+
+def _refuse_what_cannot_be_gathered(offload: Any, shard: Any) -> None:
+    if "nvme" in (offload.offload_device, getattr(shard, "final_location", None)):
         raise NotImplementedError(
-            "relight cannot replay ZeRO++'s quantised weights: turn off "
-            "zero_quantized_nontrainable_weights."
+            "relight cannot replay weights that ZeRO-3 keeps on NVMe: set offload_param's device "
+            'to "cpu" or "none", or use stock checkpointing.'
         )
-    gathered: Tensor = whole[: parameter.ds_numel].view(parameter.ds_shape)
-    return gathered
+    for option in ("zero_quantized_weights", "zero_quantized_nontrainable_weights"):
+        if getattr(offload, option):
+            raise NotImplementedError(
+                f"relight cannot replay ZeRO++'s quantised weights: turn off {option}, or use "
+                "stock checkpointing."
+            )
 
 
-def _off_the_tape(method: Callable[..., Any]) -> Callable[..., Any]:
+def _off_the_tape(method: Callable[..., Any], fetches: bool) -> Callable[..., Any]:
     @wraps(method)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(offload: Any, module: nn.Module) -> Any:
         with recorder.paused():
-            return method(*args, **kwargs)
+            if fetches:
+                _note_fetch(offload, module)
+            return method(offload, module)
 
     return wrapper
 
 
-@cache
 def _prepare() -> None:
     """Its hooks run inside a block, and a tape must not touch the buffers that they move."""
-    from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
-
+    module: Any = sys.modules.get("deepspeed.runtime.zero.parameter_offload")
+    if module is None or _MARKER in rules.gatherers:
+        return
     rules.gatherers[_MARKER] = _gather  # not before, so that others need not look for the marker
-    for name in ("pre_sub_module_forward_function", "post_sub_module_forward_function"):
-        setattr(DeepSpeedZeRoOffload, name, _off_the_tape(getattr(DeepSpeedZeRoOffload, name)))
-
-
-def prepare_if_loaded() -> None:
-    """For `relight.checkpoint`, which has no module to look at."""
-    if "deepspeed.runtime.zero.parameter_offload" in sys.modules:
-        _prepare()
+    for when in ("pre", "post"):
+        owner, name = module.DeepSpeedZeRoOffload, f"{when}_sub_module_forward_function"
+        setattr(owner, name, _off_the_tape(getattr(owner, name), fetches=when == "pre"))
 
 
 def patch(_: Any, takeover: Any) -> None:

@@ -9,9 +9,13 @@ for _name in (
     "LigerLayerNormFunction",
     "LigerSiLUMulFunction",
     "LigerGELUMulFunction",
+    "LigerFusedGateUpSiLUMulFunction",
 ):
     register_named("liger_kernel", _name, Rule())
 
 # The rotary kernels rotate query and key where they lie.
 for _name in ("LigerRopeFunction", "LigerQwen2VLMRopeFunction"):
     register_named("liger_kernel", _name, Rule(writes=(0, 1)))
+
+# Its forward sorts the tokens by expert in a fixed order, and its only atomic sums are of integers.
+register_named("liger_kernel", "LigerFusedMoEFunction", Rule(cost="PRODUCT"))

@@ -2,23 +2,25 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial, wraps
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from relight import _torch
-from relight.loss.head import HeadCall, swapped_forward
-from relight.loss.lazy import defer
-from relight.runtime import engines
+from relight.loss.head import HeadCall
+from relight.loss.lazy import deferring
+from relight.runtime import engines, part
 from relight.runtime.block import obstacle
 from relight.runtime.chunking import LossRoom
 from relight.runtime.manager import Manager
 from relight.runtime.whole_loss import own_loss
-from relight.runtime.wrapping import Role, has_foreign_forward, manager_of
+from relight.runtime.wrapping import Role, first_tensor, manager_of, swapped_forward
 from relight.tape import recorder
 from relight.tape.rules import Rule, register_operator
 
@@ -27,7 +29,7 @@ _CACHES = ("past_key_values", "cache", "cache_params", "past_key_value", "mems",
 # Set by `relight.install`: called for a model that asks for checkpointing and has no relight yet.
 on_request: Callable[[nn.Module, bool], bool] | None = None
 
-register_operator("transformers::grouped_mm_fallback", Rule(cost="PRODUCT"))
+register_operator("transformers::grouped_mm_fallback", Rule(cost="PRODUCT", leaves_gaps=True))
 
 
 def is_pretrained_model(module: nn.Module) -> bool:
@@ -65,60 +67,40 @@ class Model(Role):
                 result = forward(*args, **kwargs)
             room.watch(getattr(result, "loss", None), getattr(result, "logits", None))
             return result
-        if not _can_defer(head):
-            self.manager.warn_once(
-                "head",
-                "chunk_loss=True does nothing here: the head is not a plain linear layer, or has "
-                "hooks or parametrizations inside that must run exactly once.",
-            )
-            return forward(*args, **kwargs)
-        is_bare = type(head).forward is nn.Linear.forward and not has_foreign_forward(head)
         # Looked up at every call: PEFT may have put an adapter on the head since `enable`.
-        with swapped_forward(head, partial(self._defer, head, head.forward, is_bare)):
+        with swapped_forward(head, partial(self._defer, head, head.forward)):
             return forward(*args, **kwargs)
 
-    def _defer(self, head: Any, forward: Any, is_bare: bool, *args: Any, **kwargs: Any) -> Any:
-        hidden = args[0] if len(args) == 1 and not kwargs else None
-        if type(hidden) is not Tensor or hidden.ndim < 2 or not torch.is_grad_enabled():
+    def _defer(self, head: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        hidden = first_tensor((args, kwargs))
+        if type(hidden) is not Tensor or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        if not (hidden.requires_grad or any(each.requires_grad for each in head.parameters())):
-            return forward(hidden)
-        room = LossRoom(self.manager, hidden, self)
-        width = _base_of(head).out_features
-        # Ranks must agree on how they call a sharded head.
-        if room.is_needless(4 * width * hidden.shape[:-1].numel()) and not engines.is_sharded(head):
-            return forward(hidden)
-        call = HeadCall(head, forward, hidden, room, _gathers_when_called, is_bare)
-        device = hidden.device.type
-        autocast = device != "meta" and torch.is_autocast_enabled(device)
-        return defer(
-            call,
-            width,
-            torch.get_autocast_dtype(device) if autocast else hidden.dtype,
-        )
+        room, modules = LossRoom(self.manager, hidden, self), list(head.modules())
+        width = max(getattr(each, "out_features", 0) for each in modules)
+        logits = width * hidden.shape[:-1].numel()
+        # Ranks must agree on how a sharded head's backward goes.
+        if room.is_needless(4 * logits) and not engines.is_sharded(head):
+            return forward(*args, **kwargs)
+        call = HeadCall(room, any(map(_gathers_when_called, modules)))
+        with deferring(call, width), part.unwatched(), _native_linear():
+            result = forward(*args, **kwargs)
+        if call.rows is None and isinstance(result, Tensor) and result.requires_grad:
+            cause = f"the head, a {type(head).__name__} that makes no plain call of F.linear,"
+            room.hold(result)
+            room.goes_whole(result.numel(), 0, cause)
+        return result
 
 
-def _base_of(head: nn.Module) -> Any:
-    """The layer under PEFT's wrappers."""
-    if type(head) is nn.Linear:
-        return head
-    base = getattr(head, "original_module", head)
-    return getattr(base, "base_layer", base)
-
-
-def _can_defer(head: nn.Module) -> bool:
-    """Whether the head gives the same on some rows as on all, and has no effect besides."""
-    if type(head) is nn.Linear and "weight" not in vars(head) and not has_foreign_forward(head):
-        return True
-    base = _base_of(head)
-    # Pruning, weight norm and parametrizations replace the weight by something computed.
-    if not isinstance(base, nn.Linear) or "weight" not in dict(base.named_parameters()):
-        return False
-    return not any(
-        (has_foreign_forward(each) and not hasattr(each, "_hf_hook"))  # accelerate's only moves
-        or (each is not head and _torch.has_forward_hooks(each) and not _gathers_when_called(each))
-        for each in head.modules()
-    )
+@contextmanager
+def _native_linear() -> Iterator[None]:
+    """ZeRO-3 puts a Function in its place, so that autograd does not hold a gathered weight."""
+    present = F.linear
+    is_zero = str(present.__module__).startswith("deepspeed")
+    F.linear = _torch.native_linear if is_zero else present
+    try:
+        yield
+    finally:
+        F.linear = present
 
 
 def _gathers_when_called(module: nn.Module) -> bool:

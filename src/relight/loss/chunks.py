@@ -1,12 +1,13 @@
-"""Cross-entropy over a deferred head, one chunk of rows at a time.
+"""A loss over lazy logits, one chunk of rows at a time.
 
-Each chunk's gradients are taken in forward and only scaled in backward, so the head is neither
-kept nor run again. Where that would be wrong, backward runs the chunks again instead: in float16,
-whose unscaled gradients underflow, for a second backward, and for gradients of gradients.
+A cross-entropy that is summed takes each chunk's gradients in forward and only scales them in
+backward, so the head is neither kept nor run again. Where that would be wrong, backward runs the
+chunks again instead: for a result per row, in float16, whose unscaled gradients underflow, for a
+second backward, and for gradients of gradients.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,122 +16,138 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from relight import _torch
-from relight.loss.head import HeadCall, aliased
+from relight.loss.head import HeadCall, Product
+from relight.tape import ambient
+
+Formula = Callable[[dict[Product, Tensor]], Tensor]  # from the products' results to the logits
+Finish = Callable[[Tensor, slice], Tensor]  # from the logits of these rows to their result
 
 _SLICES = 8
 
 
 @dataclass
-class Job:
-    head: HeadCall
-    rows: Tensor  # for each target, its row of the flattened hidden states
-    steps: Sequence[Callable[[Tensor], Tensor]]  # pointwise, between the head and the loss
-    width: int
-    dtype: torch.dtype  # of the head's result
+class SummedCrossEntropy:
     target: Tensor
     ignore_index: int
     label_smoothing: float
-    mean: bool
-    works_in_place: bool  # the logits end up in float32, and autograd has not saved them
-    count: int = 1
 
-    def run(
-        self, hidden: Tensor, weights: dict[int, Tensor], scale: Tensor | None, graph: bool = False
-    ) -> tuple[Tensor, list[Tensor | None]]:
-        """The loss, and the gradients of `scale` times it. With no scale, no gradients."""
-        inputs = [hidden, *weights.values()]
-        wanted = [scale is not None and each.requires_grad for each in inputs]
-        gradients: list[Any] = [None] * len(inputs)
-        direct = self._direct_weight(weights) if any(wanted[1:]) and not graph else None
-        if not graph:
-            pairs = zip(weights.items(), wanted[1:], strict=True)
-            weights = {k: w.detach().requires_grad_(on and k != direct) for (k, w), on in pairs}
-            hidden = hidden.detach()
-        else:
-            hidden, weights = aliased(hidden, weights)
-        flat = hidden.reshape(-1, hidden.shape[-1])
-        if wanted[0]:
-            gradients[0] = torch.zeros_like(flat)
-        if direct is not None:
-            buffer = gradients[1 + list(weights).index(direct)] = torch.zeros_like(weights[direct])
-        divisor = (self.target != self.ignore_index).sum() if self.mean else 1
-        factor = (1 if scale is None else scale) / torch.as_tensor(divisor).clamp(min=1)
-        losses = []
-        chunks = zip(self.rows.chunk(self.count), self.target.chunk(self.count), strict=True)
-        with self.head.bound(weights) as head:
-            for indices, target in chunks:
-                rows = flat[indices]
-                if scale is not None and not rows.requires_grad:
-                    rows.requires_grad_()
-                logits = head(rows, indices)
-                if direct is not None:
-                    logits.register_hook(partial(_add_product, buffer, rows.detach()))
-                for step in self.steps:
-                    logits = step(logits)
-                if self.works_in_place and not graph and logits.dtype is torch.float32:
-                    root, (loss, seed) = (
-                        logits,
-                        self._loss_in_place(logits.detach(), target, factor),
-                    )
-                else:
-                    root = self._loss(logits, target)
-                    loss, seed = root.detach(), factor.to(root.dtype)
-                del logits
-                losses.append(loss)
-                if scale is not None:
-                    self._add(gradients, indices, root, seed, [rows, *weights.values()], graph)
-                del root, seed
-        if gradients[0] is not None:
-            gradients[0] = gradients[0].view(hidden.shape)
-        total = torch.stack(losses).sum(dtype=torch.promote_types(losses[0].dtype, torch.float32))
-        return (total / divisor).to(losses[0].dtype), gradients
-
-    def _loss(self, logits: Tensor, target: Tensor) -> Tensor:
+    def __call__(self, logits: Tensor, rows: slice) -> Tensor:
         return F.cross_entropy(
             logits,
-            target,
+            self.target[rows],
             ignore_index=self.ignore_index,
             label_smoothing=self.label_smoothing,
             reduction="sum",
         )
 
-    def _loss_in_place(
-        self, logits: Tensor, target: Tensor, factor: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def in_place(self, logits: Tensor, rows: slice, factor: Tensor) -> tuple[Tensor, Tensor]:
         """The loss, and its gradient where the logits were. Autograd would make two more copies."""
-        counts = (target != self.ignore_index)[:, None]
-        target = target[:, None].where(counts, 0)
+        counts = (self.target[rows] != self.ignore_index)[:, None]
+        target = self.target[rows, None].where(counts, 0)
         picked = logits.sub_(logits.amax(-1, keepdim=True)).gather(-1, target)
         total = logits.exp_().sum(-1, keepdim=True)
         share = (counts * factor).to(logits.dtype)
         logits.mul_(share / total).scatter_add_(-1, target, -share)
         return (total.log() - picked).where(counts, 0).sum(), logits
 
-    @staticmethod
-    def _add(
-        totals: list[Any],
-        indices: Tensor,
-        root: Tensor,
-        seed: Tensor,
-        inputs: list[Tensor],
-        graph: bool,
-    ) -> None:
-        places = [place for place, each in enumerate(inputs) if each.requires_grad]
-        found = torch.autograd.grad(
-            root, [inputs[place] for place in places], seed, create_graph=graph, allow_unused=True
-        )
-        for place, gradient in zip(places, found, strict=True):
-            if place == 0 and totals[0] is not None:
-                totals[0].index_put_((indices,), gradient)  # slices and views repeat no row
-            elif place and gradient is not None:
-                totals[place] = gradient if totals[place] is None else totals[place] + gradient
 
-    def _direct_weight(self, weights: dict[int, Tensor]) -> int | None:
-        """A plain linear head's weight, whose gradient can be added into one buffer in place."""
-        if not self.head.is_bare_linear:
-            return None
-        matrices = [key for key, each in weights.items() if each.ndim == 2 and each.requires_grad]
-        return matrices[0] if matrices else None
+@dataclass
+class Job:
+    head: HeadCall
+    products: list[Product]
+    formula: Formula
+    rows: Tensor  # for each row of the logits, its row of the flattened hidden states
+    width: int
+    finish: Finish
+    divisor: Tensor | None = None  # of a summed loss. None: a result for each row
+    works_in_place: bool = False  # the logits end up in float32, and autograd has not saved them
+    settings: ambient.Settings = field(default_factory=ambient.all_settings)
+    count: int = 1
+
+    def run(self, scale: Tensor | None, graph: bool = False) -> tuple[Tensor, list[Any]]:
+        """The result, and for each product's edges the gradients of `scale` times it, if any."""
+        sums = [_Gradients(each, scale is not None, graph) for each in self.products]
+        if scale is not None and self.divisor is not None:
+            scale = scale / self.divisor.clamp(min=1)
+        results, size = [], -(-len(self.rows) // self.count)
+        with ambient.Switchboard() as switchboard, _torch.without_torch_function():
+            for start in range(0, len(self.rows), size):
+                rows = slice(start, start + size)
+                results.append(self._chunk(rows, sums, scale, graph, switchboard))
+        gradients = [gradient for each in sums for gradient in each.totals]
+        if self.divisor is None:
+            return torch.cat(results), gradients
+        dtype = results[0].dtype
+        total = torch.stack(results).sum(dtype=torch.promote_types(dtype, torch.float32))
+        return (total / self.divisor).to(dtype), gradients
+
+    def _chunk(
+        self,
+        rows: slice,
+        sums: list["_Gradients"],
+        scale: Tensor | None,
+        graph: bool,
+        switchboard: ambient.Switchboard,
+    ) -> Tensor:
+        indices = self.rows[rows]
+        results = {each.product: each.product_of(indices, switchboard) for each in sums}
+        switchboard.set(self.settings)
+        root = self.formula(results)
+        del results
+        if scale is None:
+            return self.finish(root, rows).detach()
+        if self.works_in_place and not graph and isinstance(self.finish, SummedCrossEntropy):
+            result, seed = self.finish.in_place(root.detach(), rows, scale)
+        else:
+            root = self.finish(root, rows)
+            result, seed = root.detach(), (scale if self.divisor is not None else scale[rows])
+        inputs = [tensor for each in sums for tensor in each.asked.values()]
+        options = {"create_graph": graph, "allow_unused": True}
+        found = iter(torch.autograd.grad(root, inputs, seed.to(root.dtype), **options))
+        for each in sums:
+            each.add(indices, [next(found) for _ in each.asked])
+        return result
+
+
+class _Gradients:
+    """Of one product's hidden states, weight and bias, summed over the chunks."""
+
+    def __init__(self, product: Product, wanted: bool, graph: bool) -> None:
+        self.product, self.graph = product, graph
+        self.wanted = [wanted and each.requires_grad for each in product.edges]
+        self.inputs = product.in_graph() if graph else product.values()
+        self.totals: list[Any] = [None] * len(self.inputs)
+        self.asked: dict[int, Tensor] = {}  # by place, what autograd gives a chunk's gradient of
+        if self.wanted[0]:
+            self.totals[0] = self.inputs[0].new_zeros(self.inputs[0].shape)
+        if self.wanted[1] and not graph:
+            self.totals[1] = torch.zeros_like(self.inputs[1])
+
+    def product_of(self, indices: Tensor, switchboard: ambient.Switchboard) -> Tensor:
+        hidden, weight, *bias = self.inputs
+        with torch.set_grad_enabled(self.graph):
+            rows = hidden.reshape(-1, hidden.shape[-1])[indices]
+        if any(self.wanted) and not rows.requires_grad:
+            rows.requires_grad_()
+        if not self.graph:
+            bias = [each.detach().requires_grad_(self.wanted[2]) for each in bias]
+        inputs = [rows, weight, *bias]
+        self.asked = {place: each for place, each in enumerate(inputs) if each.requires_grad}
+        result = self.product.compute(inputs, switchboard)
+        if self.wanted[1] and not self.graph:  # added in place, with no temporary of its size
+            result.register_hook(partial(_add_product, self.totals[1], rows.detach()))
+        return result
+
+    def add(self, indices: Tensor, found: list[Tensor | None]) -> None:
+        asked, self.asked = self.asked, {}
+        for place, gradient in zip(asked, found, strict=True):
+            if gradient is None or not self.wanted[place]:
+                continue
+            total = self.totals[place]
+            if place == 0:  # slices, views and masks repeat no row
+                total.view(-1, total.shape[-1]).index_put_((indices,), gradient)
+            else:
+                self.totals[place] = gradient if total is None else total + gradient
 
 
 def _add_product(buffer: Tensor, rows: Tensor, gradient: Tensor) -> None:
@@ -143,28 +160,35 @@ def _add_product(buffer: Tensor, rows: Tensor, gradient: Tensor) -> None:
                 part += columns @ rows
 
 
-class _ChunkedLoss(torch.autograd.Function):
+class _Chunked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: Job, keys: list[int], hidden: Tensor, *weights: Tensor) -> Tensor:
-        scale = None if job.dtype is torch.float16 else hidden.new_ones((), dtype=torch.float32)
-        loss, gradients = job.run(hidden, dict(zip(keys, weights, strict=True)), scale)
+    def forward(ctx: Any, job: Job, logits: Tensor | None, *edges: Tensor) -> Tensor:
+        """`logits` get no gradient, but an engine's nodes on them must run."""
+        is_half = any(each.dtype is torch.float16 for each in job.products)
+        is_early = job.divisor is not None and not is_half
+        result, gradients = job.run(
+            edges[0].new_ones((), dtype=torch.float32) if is_early else None
+        )
         for gradient in gradients:
             if gradient is not None:
                 job.head.room.hold(gradient)
-        ctx.job, ctx.keys, ctx.gradients = job, keys, None if scale is None else gradients
-        ctx.save_for_backward(hidden, *weights)
-        return loss
+        ctx.job, ctx.gradients = job, gradients if is_early else None
+        return result
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, *weights = ctx.saved_tensors
         job, gradients, ctx.gradients = ctx.job, ctx.gradients, None
+        if job is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Specify retain_graph=True "
+                "in the first backward."
+            )
+        job.head.backward_has_run = True
         if not _torch.backward_keeps_graph():
             ctx.job = None  # the loss outlives its backward, and must not hold the hidden states
         if gradients is None or torch.is_grad_enabled():
-            by_key = dict(zip(ctx.keys, weights, strict=True))
-            _, gradients = job.run(hidden, by_key, scale, graph=torch.is_grad_enabled())
-            return None, None, *gradients
+            _choose_count(job)
+            return None, None, *job.run(scale, graph=torch.is_grad_enabled())[1]
         return None, None, *[None if each is None else each.mul_(scale) for each in gradients]
 
 
@@ -175,17 +199,26 @@ def row_bytes(width: int, dtype: torch.dtype, in_place: bool) -> int:
     return width * (cast + max(4, dtype.itemsize) * (1 if in_place else 4))
 
 
-def chunked_cross_entropy(job: Job) -> Tensor:
-    head, weights = job.head, job.head.weights()
-    parameters = [weights.get(id(each), each) for each in head.module.parameters()]
-    gradients = sum(each.nbytes for each in (head.hidden, *weights.values()) if each.requires_grad)
-    gathered = sum(each.nbytes for each in weights.values()) if head.sharded else 0
-    casts = sum(w.numel() * job.dtype.itemsize for w in parameters if w.dtype is not job.dtype)
-    job.count = head.room.chunks(
+def _choose_count(job: Job) -> None:
+    edges = [edge for each in job.products for edge in each.edges]
+    weights = [(weight, each.dtype) for each in job.products for weight in each.edges[1:]]
+    casts = sum(w.numel() * dtype.itemsize for w, dtype in weights if w.dtype is not dtype)
+    gradients = sum(each.nbytes for each in edges if each.requires_grad)
+    # An adapter's product, its scaled copy and the sum exist beside the head's own.
+    others = 3 * sum(job.width * each.dtype.itemsize for each in job.products[1:])
+    job.count = job.head.room.chunks(
         rows=len(job.rows),
-        row_bytes=row_bytes(job.width, job.dtype, job.works_in_place),
-        fixed_bytes=gradients + gathered + casts + 3 * casts // _SLICES,  # see _add_product
-        weight_bytes=sum(each.nbytes for each in parameters),
+        row_bytes=row_bytes(job.width, job.products[0].dtype, job.works_in_place) + others,
+        fixed_bytes=gradients + casts + 3 * casts // _SLICES,  # see _add_product
+        weight_bytes=sum(weight.nbytes for weight, _ in weights),
     )
-    loss: Tensor = _ChunkedLoss.apply(job, list(weights), head.hidden, *weights.values())
-    return loss
+
+
+def in_chunks(job: Job, logits: Tensor) -> Tensor:
+    _choose_count(job)
+    if not (logits.requires_grad and torch.is_grad_enabled()):
+        return job.run(None)[0]
+    job.head.went_into_loss = True
+    edges = [edge for each in job.products for edge in each.edges]
+    result: Tensor = _Chunked.apply(job, logits if job.head.is_sharded else None, *edges)
+    return result

@@ -40,6 +40,11 @@ def obstacle() -> str:
     return ""
 
 
+def stock_checkpoint(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    inner = partial(function, **kwargs)
+    return torch.utils.checkpoint.checkpoint(inner, *args, use_reentrant=False)
+
+
 def compiled_checkpoint(forward: Any, taped: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Hands a block to torch's checkpoint, which the compiler understands.
 
@@ -61,7 +66,8 @@ class Block(Role):
         self.layout: Layout | None = None  # of its last run
         self.input_bytes = 0
         self.entry = Entry(name)  # of its last run that was recorded, or planned as plain
-        self.runs = 0
+        self.audits = audit.Schedule()
+        self.has_backward_hooks = False
         self.extra_audits = 0
         self.inner_units: list[nn.Module] = []
 
@@ -95,9 +101,9 @@ class Block(Role):
             return forward(*args, **kwargs)
         if device.type not in self.DEVICE_TYPES:
             self._fall_back(entry, f"it is on {device.type}, so torch's checkpoint runs it twice")
-            function = partial(forward, **kwargs)
-            return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
+            return stock_checkpoint(forward, args, kwargs)
 
+        engines.prepare()
         nbytes = 0 if hidden is None or hidden.is_nested else bytes_of(hidden)
         entry.input_bytes = nbytes
         signature = _signature(module, args, kwargs)
@@ -112,6 +118,13 @@ class Block(Role):
         with engines.off_the_tape(self.inner_units) if self.inner_units else nullcontext():
             return recorder.record(visit, device, partial(forward, *args, **kwargs))
 
+    def untaped(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        entries = self.manager.journal.entries
+        if any(entry.name == self.name for entry in entries):
+            entries.clear()
+        entries.append(Entry(self.name, untaped=self.manager.failure, is_fallback=True))
+        return stock_checkpoint(forward, args, kwargs)
+
     def _saved_last_time(self) -> bool:
         return self.layout is not None and bool(self.layout.graph.saves)
 
@@ -125,6 +138,8 @@ class Block(Role):
         return (
             account.ledger.used + need + profile.backward_peak() <= _PLAIN_SHARE * account.limit
             and not engines.gathers_by_hand(module)
+            # Plain autograd would read a weight's old place, where replay looks for its values.
+            and not manager.weights_move
             # An outer checkpoint must find the same tensors saved each time that it runs us.
             and _torch.top_saved_hooks() is None
         )
@@ -151,13 +166,13 @@ class Block(Role):
             self.entry = Entry(self.name, layout, nbytes, pinned, entry.chained, untaped=_PLAIN)
         return self.entry
 
-    def audit_is_due(self) -> bool:
-        self.runs += 1
+    def audit_is_due(self, step: int) -> bool:
+        is_due = self.audits.is_due(step)
         unaudited = self.layout is not None and self.layout.graph not in journal.places
         if unaudited and self.extra_audits < _MOST_EXTRA_AUDITS:
             self.extra_audits += 1
             return True
-        return audit.is_due(self.runs)
+        return is_due
 
 
 def _is_frozen(module: nn.Module, args: Any, kwargs: Any) -> bool:

@@ -1,13 +1,13 @@
 """How many chunks the loss takes, and its lines on the ledger."""
 
-from contextlib import AbstractContextManager
-
 from torch import Tensor
 
+from relight import _torch
 from relight.plan.costs import speeds_of
 from relight.plan.profile import Profile, profile_of
-from relight.runtime import part
+from relight.runtime import whole_loss
 from relight.runtime.manager import Manager
+from relight.sizes import format_size
 
 _CALLS_PER_CHUNK = 40
 _FEWEST_CHUNKS, _MOST_CHUNKS = 4, 256
@@ -67,5 +67,19 @@ class LossRoom:
     def hold(self, tensor: Tensor) -> None:
         self.account.ledger.count_storage(tensor)
 
-    def unwatched(self) -> AbstractContextManager[None]:
-        return part.unwatched()
+    def fits_whole(self, logits: int) -> bool:
+        return self.account.ledger.used + 4 * _WHOLE_COPIES * logits <= self.account.limit
+
+    def goes_whole(self, logits: int, itemsize: int, cause: str) -> None:
+        account = self.account
+        if account.ledger.backward_seen or _torch.backward_id() >= 0:
+            return  # the step is over
+        need = whole_loss.head_bytes(logits, itemsize)
+        if not self.fits_whole(logits):
+            account.manager.warn_once(
+                "head",
+                f"chunk_loss=True cannot chunk this loss: {cause} needs the whole logits, which "
+                f"take {format_size(need)} with their gradients. The budget makes room for them.",
+            )
+        account.journal.head_bytes = max(account.journal.head_bytes, need)
+        account.make_room(need)

@@ -9,17 +9,18 @@ from torch import nn
 from relight import _torch
 from relight.tape import recorder
 
-# By the attribute with which an engine marks its modules: what to do before taping one.
+# By the attribute with which an engine marks its modules: what to do before taping anything.
 preparers: dict[str, Callable[[], None]] = {}
+
+
+def prepare() -> None:
+    for each in preparers.values():
+        each()
 
 
 def gathers_by_hand(module: nn.Module) -> bool:
     """Whether replay must gather this module's weights itself, on every rank alike."""
-    for marker, prepare in preparers.items():
-        if marker in vars(module):
-            prepare()
-            return True
-    return False
+    return not preparers.keys().isdisjoint(vars(module))
 
 
 def is_sharded(module: nn.Module) -> bool:

@@ -8,9 +8,10 @@ from relight.plan.profile import profile_of
 from relight.runtime.journal import Entry
 from relight.runtime.manager import Account
 from relight.runtime.offload import Freight
+from relight.tape.arming import StorageRef
 from relight.tape.storages import OUTSIDE
 from relight.tape.tape import Tape
-from relight.tape.values import Guard, StorageRef
+from relight.tape.values import Guard
 
 
 class Holding:
@@ -115,6 +116,8 @@ class Holding:
             return ()
         kept, sizes = tape.optional(), self.layout.sizes
         gathered = sum(sizes[value] for value, weight in tape.weights.items() if weight.sharded)
+        if tape.fetched:  # they arrive in one buffer, and are copied out of it
+            account.make_room(gathered + tape.fetched_bytes)
         held = sum(sizes[value] for value in kept) - self._bytes_to_rebuild(tape) - gathered
         whole = profile.backward_peak(kept) - held
         # Below the floor, staging a block helps only where that block would set the peak.
@@ -163,6 +166,9 @@ def _drop_input(reference: ReferenceType[Tape], value: int) -> None:
         return
     guard = tape.guards[value]
     if guard.source is None or guard.tensor is None:
+        return
+    if not guard.source[0].weights_have_stayed():
+        tape.account.account.manager.weights_move = True
         return
     tape.account.release_input(tape, value)
     tape.account.entry.input_dropped = True

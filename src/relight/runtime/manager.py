@@ -17,8 +17,10 @@ from relight.runtime.auto import Trainee
 from relight.runtime.journal import Journal
 from relight.runtime.ledger import Ledger, ledger_of
 from relight.sizes import Budget, format_size
+from relight.tape import probes
 from relight.tape.graph import Graph
 from relight.tape.layout import Layout
+from relight.tape.tape import Tape
 
 _MARGIN = 0.99  # for scalars, indices and the allocator's rounding
 
@@ -42,6 +44,7 @@ class Account:
         self.blocks_run = 0
         self.audited: Counter[Graph] = Counter()
         self.last_shipped: Any = None
+        self.audited_tapes: WeakSet[Tape] = WeakSet()
         self._reviewing = False
 
     @property
@@ -58,6 +61,9 @@ class Account:
 
     def backward_begins(self) -> None:
         self.ledger.backward_seen = True
+        if not all(tape.weights_have_stayed() for tape in self.audited_tapes):
+            self.manager.weights_move = True
+        self.audited_tapes.clear()
         if not self._reviewing and _torch.backward_id() >= 0:
             self._reviewing = True
             _torch.after_backward(self._review)
@@ -149,6 +155,8 @@ class Manager:
         self.modules: WeakSet[nn.Module] = WeakSet()  # every one that is wrapped
         self.layouts: Cache[Layout] = Cache(256)
         self.journal = Journal()
+        self.failure = probes.failure()
+        self.weights_move = False  # between forward and backward, as when blocks are swapped
         self.head_ratio = 0.0  # memory that the head needs, per byte of its input
         self.plain_run: PlainRun | None = None
         self.warned: set[str] = set()

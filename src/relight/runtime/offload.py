@@ -12,7 +12,7 @@ from relight.runtime import memory
 from relight.runtime.manager import Account
 from relight.tape.storages import OUTSIDE
 from relight.tape.tape import Tape
-from relight.tape.values import as_bytes, geometry_of, view
+from relight.tape.views import as_bytes, geometry_of, view
 
 if TYPE_CHECKING:
     from relight.runtime.holding import Holding

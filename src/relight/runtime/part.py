@@ -27,7 +27,7 @@ _thread = _Thread()
 
 @contextmanager
 def unwatched() -> Iterator[None]:
-    """For a caller that has made room itself."""
+    """For a caller that makes room for the head itself."""
     before, _thread.unwatched = _thread.unwatched, True
     try:
         yield
@@ -43,7 +43,8 @@ class Part(Role):
 
     def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         hidden = first_tensor((args, kwargs))
-        busy = _thread.unwatched or recorder.current.recorder or _torch.backward_id() >= 0
+        busy = recorder.current.recorder or _torch.backward_id() >= 0
+        busy = busy or (_thread.unwatched and _is_head(module))
         if busy or hidden is None or _torch.transforms_active() or not is_dense(hidden):
             return forward(*args, **kwargs)
         account = self.manager.account(hidden.device, self)

@@ -49,12 +49,16 @@ class Visit(Host):
         device_type = account.ledger.device.type
         self.offloads = block.manager.settings.offload and device_type in offload.DEVICE_TYPES
         is_last = not account.blocks_to_come()
-        self.chains = not (engines.is_sharded(module) or is_last or self.offloads)
-        self.audits = block.audit_is_due() and device_type != "meta"
+        self.trusts_weights = engines.is_sharded(module)
+        self.audits = block.audit_is_due(account.step) and device_type != "meta"
         self.module = ref(module)
         self.names: dict[int, str] = {}
         if self.audits:
             block.inner_units = engines.inner_units(module)
+            block.has_backward_hooks = any(map(_torch.has_backward_hooks, module.modules()))
+        # Rebuilding an output needs the weights before the block's own backward brings them back.
+        may_be_away = self.trusts_weights or block.has_backward_hooks or block.manager.weights_move
+        self.chains = not (may_be_away or is_last or self.offloads)
 
     def prepare(self, expected: Layout | None) -> None:
         """Make room for the forward, and aim at the highest rung that fits."""
@@ -110,6 +114,8 @@ class Visit(Host):
         account.ledger.offer(holding)
         if self.audits:
             account.audited[layout.graph] += 1
+            if not self.trusts_weights:
+                account.audited_tapes.add(tape)
             self._warn_of_pins()
 
     def _short_of_memory(self, holding: Holding) -> bool:

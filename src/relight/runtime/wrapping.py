@@ -1,6 +1,7 @@
 """Wraps a module's forward in place: no name changes, and copying and pickling still work."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from weakref import ref
@@ -31,6 +32,10 @@ class Role:
         """Stands in for `run` while torch.compile traces."""
         return forward(*args, **kwargs)
 
+    def untaped(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Stands in for `run` on a torch that has failed the probes."""
+        return forward(*args, **kwargs)
+
 
 class Forward:
     def __init__(self, module: nn.Module, role: Role | None, inner: Any) -> None:
@@ -56,6 +61,8 @@ class Forward:
         role, forward = self.role, self.__wrapped__
         if role is None or role.manager.paused or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
+        if role.manager.failure:
+            return role.untaped(self.module(), forward, args, kwargs)
         if torch.compiler.is_compiling():
             return role.compiled(self.module(), forward, args, kwargs)
         return role.run(self.module(), forward, args, kwargs)
@@ -98,10 +105,16 @@ def unwrap(module: nn.Module) -> None:
             state["forward"] = forward.inner
 
 
-def has_foreign_forward(module: nn.Module) -> bool:
-    """Whether somebody else has set a forward on this instance."""
-    forward = vars(module).get("forward")
-    return (forward.inner if isinstance(forward, Forward) else forward) is not None
+@contextmanager
+def swapped_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    before = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if before is not None:
+            vars(module)["forward"] = before
 
 
 def role_of(module: nn.Module) -> Role | None:

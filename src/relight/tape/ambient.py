@@ -10,7 +10,7 @@ from threading import RLock
 from typing import Any
 
 import torch
-from torch import Generator
+from torch import Generator, Tensor
 
 from relight._torch import CPU_PRODUCT_FLAGS, GPU_PRODUCT_FLAGS, OTHER_FLAGS, Flag
 
@@ -114,6 +114,29 @@ def default_generators() -> Sequence[Generator]:
     if torch.cuda.is_initialized():
         return torch.default_generator, *torch.cuda.default_generators
     return (torch.default_generator,)
+
+
+def generators_for(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Generator]:
+    """Those that a call can draw from: its own, the CPU's, and those of the GPUs that it names."""
+    found, gpus = [torch.default_generator], set[int | None]()
+    for leaf in _leaves([*args, *kwargs.values()]):
+        if isinstance(leaf, Generator):
+            found.append(leaf)
+        elif isinstance(leaf, Tensor) and leaf.is_cuda:
+            gpus.add(leaf.device.index)
+    if (named := kwargs.get("device")) is not None and torch.device(named).type == "cuda":
+        torch.cuda.init()
+        gpus.add(torch.device(named).index)
+    indices = {torch.cuda.current_device() if each is None else each for each in gpus}
+    return found + [torch.cuda.default_generators[index] for index in sorted(indices)]
+
+
+def _leaves(items: Sequence[Any]) -> Iterator[Any]:
+    for item in items:
+        if isinstance(item, list | tuple | dict):
+            yield from _leaves(list(item.values()) if isinstance(item, dict) else item)
+        else:
+            yield item
 
 
 def state_of(generator: Generator) -> bytes:

@@ -54,6 +54,7 @@ class Wrapper(NamedTuple):
 
 class _Hole(NamedTuple):
     place: int
+    attributes: dict[str, Any]  # what hung on the tensor, where a Function may read it
 
 
 def inner_tensors(tensor: Any) -> Iterator[Tensor]:
@@ -108,7 +109,7 @@ class Splitter:
     def _split_tensor(self, tensor: Any) -> Any:
         if is_dense(tensor):
             self.tensors.append(tensor)
-            return _Hole(len(self.tensors) - 1)
+            return _Hole(len(self.tensors) - 1, dict(vars(tensor)) if self._any_object else {})
         if not _torch.is_wrapper_subclass(tensor) or tensor.is_nested:
             raise Unrepeatable("it takes a tensor that is not dense")
         if getattr(tensor, "completed", True) is False:
@@ -136,7 +137,11 @@ def hollow(wrapper: Any) -> Tensor:
 def fill(template: Any, tensors: Sequence[Tensor]) -> Any:
     kind = type(template)
     if kind is _Hole:
-        return tensors[template.place]
+        tensor = tensors[template.place]
+        if template.attributes:
+            tensor = writable(tensor) if tensor.requires_grad else tensor.detach()
+            vars(tensor).update(template.attributes)
+        return tensor
     if kind is tuple or kind is list:
         return kind([fill(each, tensors) for each in template])
     if kind is dict:
@@ -146,10 +151,17 @@ def fill(template: Any, tensors: Sequence[Tensor]) -> Any:
     if kind is Wrapper:
         cls, context, size, stride, requires_grad, parts = template
         whole = cls.__tensor_unflatten__(fill(parts, tensors), context, size, stride)
-        whole = whole.detach().requires_grad_(requires_grad)
-        # Not a leaf, so that an in-place call is allowed.
-        return _Alias.apply(whole) if requires_grad and torch.is_grad_enabled() else whole
+        if requires_grad and torch.is_grad_enabled():
+            return writable(whole)
+        return whole.detach().requires_grad_(requires_grad)
     return template
+
+
+def writable(tensor: Tensor) -> Tensor:
+    """An alias that requires a gradient and is no leaf, so that an in-place call may take it."""
+    with torch.enable_grad():
+        alias: Tensor = _Alias.apply(tensor.detach().requires_grad_())
+    return alias
 
 
 class _Alias(torch.autograd.Function):

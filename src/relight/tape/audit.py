@@ -14,13 +14,13 @@ from torch.overrides import TorchFunctionMode
 from relight import _torch
 from relight.errors import ReplayError
 from relight.tape import ambient
-from relight.tape.arguments import tensors_in
+from relight.tape.arguments import tensors_in, writable
 from relight.tape.graph import Graph
 from relight.tape.layout import RESULT, SAVED, WRITTEN, Wiring
 from relight.tape.replay import never_unpacked
-from relight.tape.values import copy_of, same_bits
+from relight.tape.views import copy_of, same_bits
 
-_SAMPLE = 2**15
+_SAMPLE, _PICKS = 2**15, 29
 _ALWAYS, _SOMETIMES = 128, 17
 
 
@@ -29,13 +29,25 @@ def is_due(count: int) -> bool:
     return count & (count - 1) == 0
 
 
+class Schedule:
+    """Counts the steps in which one block has run, and audits every run of those that are due."""
+
+    def __init__(self) -> None:
+        self._steps, self._last = 0, -1
+
+    def is_due(self, step: int) -> bool:
+        if step != self._last:
+            self._steps, self._last = self._steps + 1, step
+        return is_due(self._steps)
+
+
 def _tolerance(device: torch.device) -> float:
     """GPU kernels may add in any order, and half precision carries such differences on."""
     return 1e-4 if device.type == "cpu" else 3e-2
 
 
 def _fingerprint(tensor: Tensor) -> Tensor:
-    """The sum and norm of a sample. It stays on the device, and needs no large temporary."""
+    """A sample's sum, its two norms, and a few of its elements. It stays on the device."""
     sample = tensor.detach()
     for axis in range(sample.ndim):
         step = min(sample.numel() // _SAMPLE, sample.shape[axis])
@@ -43,7 +55,22 @@ def _fingerprint(tensor: Tensor) -> Tensor:
             sample = sample[(slice(None),) * axis + (slice(None, None, step),)]
     sample = sample.abs() if sample.is_complex() else sample
     sample = sample.float()
-    return torch.stack([sample.sum(), torch.linalg.vector_norm(sample)])
+    norms = [torch.linalg.vector_norm(sample, order) for order in (1, 2)]
+    places = torch.arange(_PICKS, device=sample.device) * (sample.numel() - 1) // (_PICKS - 1)
+    return torch.cat([torch.stack([sample.sum(), *norms]), sample.take(places)])
+
+
+def _differ(want: Tensor, got: Tensor) -> Tensor:
+    """Row by row. Each gap is held against what rounding of every element could add up to."""
+    gap, tolerance = got - want, _tolerance(want.device)
+    absolute, norm, picks = want[:, 1], want[:, 2], want[:, 3:]
+    typical = norm * norm / absolute  # an element's size, with the large ones weighing most
+    return (
+        (gap[:, 0].abs() > tolerance * absolute)
+        | (gap[:, 2].abs() > tolerance * norm)
+        | (gap[:, 3:].abs() > tolerance * (picks.abs() + typical[:, None])).any(1)
+        | (got.isnan() & want.isfinite()).any(1)
+    )
 
 
 class Fingerprints:
@@ -70,10 +97,10 @@ class Fingerprints:
             return
         sources = {RESULT: list(tensors_in(result)), WRITTEN: args}
         for origin, place, value, _, _ in makes:
-            # What a kernel saves for itself is left out: it often has padding.
-            if origin != SAVED:
+            # What a kernel saves or returns for its own backward is left out: it often has padding.
+            if origin != SAVED and not (op.raw and origin == RESULT and place):
                 tensor = sources[origin][place]
-                if tensor.element_size() > 1 or tensor.dtype is torch.bool:
+                if tensor.numel() and (tensor.element_size() > 1 or tensor.dtype is torch.bool):
                     self.forward[value] = _fingerprint(tensor)
 
     def again(self, value: int, tensor: Tensor) -> None:
@@ -87,15 +114,14 @@ class Fingerprints:
         values = [value for value, found in replayed.items() if found.device == device]
         want = torch.stack([self.forward[value] for value in values])
         got = torch.stack([replayed[value] for value in values])
-        gap = (got - want).abs() > _tolerance(device) * want[:, 1:]
-        differs = (gap | (got.isnan() & want.isfinite())).any(1).tolist()  # the one sync
+        differs = _differ(want, got).tolist()  # the one sync
         if any(differs):
             name = graph.nodes[graph.producer[values[differs.index(True)]]].name
             raise ReplayError(
                 f"relight: in {place}, replaying {name} gave other numbers than forward did, so "
-                "the gradients would be wrong. Either a weight was changed through .data between "
-                "forward and backward, or the optimizer steps inside autocast, whose cached casts "
-                "then go stale, or the call depends on state that a tape does not see: pass its "
+                "the gradients would be wrong. Either the optimizer steps inside autocast, whose "
+                "cached casts then go stale, or a sharded weight has changed since forward, "
+                "or the call depends on state that a tape does not see: pass its "
                 "result to relight.pin() then."
             )
 
@@ -131,9 +157,8 @@ def run_trial(
     for tensor in tensors:
         if id(tensor) not in copies:
             copy = copy_of(tensor)
-            # Not a leaf, so that the call may write it.
-            copies[id(tensor)] = _Attach.apply(copy, _anchor()) if tensor.requires_grad else copy
-    draws = ambient.states_of([*ambient.default_generators(), *generators])
+            copies[id(tensor)] = writable(copy) if tensor.requires_grad else copy
+    draws = ambient.states_of(ambient.generators_for([*tensors, *generators], {}))
     _torch.push_saved_hooks(lambda _: None, never_unpacked)
     try:
         with ambient.rewound(draws), _PoisonGaps():
@@ -142,16 +167,6 @@ def run_trial(
         _torch.pop_saved_hooks()
     writes = [place for place, each in enumerate(tensors) if not same_bits(each, copies[id(each)])]
     return Trial(frozenset(writes), [each.detach() for each in tensors_in(result)])
-
-
-def _anchor() -> Tensor:
-    return torch.empty(0, device="cpu", requires_grad=True)
-
-
-class _Attach(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, anchor: Tensor) -> Tensor:
-        return tensor.detach()
 
 
 def _close(trial: Tensor, real: Tensor) -> bool:

@@ -6,17 +6,17 @@ from torch import Tensor, UntypedStorage
 
 from relight._torch import is_copy_on_write, lazy_clone, storage_users
 from relight.tape import values
+from relight.tape.arming import StorageRef, arm, disarm, may_share
 from relight.tape.layout import find_layout
 from relight.tape.storages import GUARDED, MADE, OUTSIDE, UNKNOWN, WEIGHT, Slot, Storages
 from relight.tape.tape import Tape
-from relight.tape.values import StorageRef
 
 
 def close(storages: Storages, returned: list[Tensor]) -> None:
     tape = storages.tape
     # A raw kernel may have written a value that no later call has read.
-    for tensor in [each for each in tape.kept.values() if not is_copy_on_write(each)]:
-        storages.check(tensor)
+    storages.check_all([*tape.kept.values(), *storages.exposed])
+    storages.exposed.clear()
     checked = [storages.check(tensor) for tensor in returned if tensor.requires_grad]
     outputs = [slot for slot in checked if slot and slot.state == MADE]
     # The first output is the next block's input, which that block holds.
@@ -25,9 +25,10 @@ def close(storages: Storages, returned: list[Tensor]) -> None:
     _share_copies(storages)
     for guard in tape.guards.values():
         if guard.is_small and (storage := guard.storage()) is not None:
-            values.disarm(storage)
+            disarm(storage)
     by_storage = {ref(tensor.untyped_storage()): tensor for tensor in returned}
-    exports = _settle_slots(storages, outputs if tape.host.chains else [], by_storage)
+    chains = tape.host.chains and not any(each.sharded for each in tape.weights.values())
+    exports = _settle_slots(storages, outputs if chains else [], by_storage)
     tape.layout = find_layout(
         tape.host.expects,
         tuple(storages.wiring),
@@ -49,7 +50,7 @@ def _share_copies(storages: Storages) -> None:
         held = slot.cell.tensor if slot and slot.cell else None
         if held is None or storage_users(held.untyped_storage()) > 1:
             continue
-        if not held.storage_offset() and guard.covers(held) and values.arm(held):
+        if may_share(held) and not held.storage_offset() and guard.covers(held) and arm(held):
             guard.tensor = lazy_clone(held)
 
 
@@ -66,6 +67,12 @@ def _settle_slots(
             continue
         if cell is not None and state != UNKNOWN:
             cell.value, tape.cells[value] = value, ref(cell)
+        if (
+            state == GUARDED
+            and cell
+            and not (tape.guards[value].shares or tape.guards[value].is_small)
+        ):
+            cell.tensor, cell.origin = None, key  # or it would be held twice
         if state == GUARDED or (storage := key()) is None:
             continue
         if state == UNKNOWN:
@@ -89,7 +96,7 @@ def _settle_slots(
         if slot in outputs:
             exports[value] = storage
         else:
-            values.disarm(storage)
+            disarm(storage)
     return exports
 
 
@@ -106,6 +113,6 @@ def _prune(tape: Tape, exports: dict[int, UntypedStorage]) -> None:
                 values.export(storage, tape, value)
         else:
             for storage in exports.values():
-                values.disarm(storage)
+                disarm(storage)
     for value in [v for v in tape.guards if v not in needed and v not in graph.producer]:
         del tape.guards[value], tape.pins[value]

@@ -45,7 +45,7 @@ class Op:
     raw: bool = False  # takes mutable pointers to all that it reads
     draws: bool = True  # may move a generator
     saves_first: bool = False  # all that it saves is ready before its kernel runs
-    atomic: bool = False  # its sums have no fixed order on a GPU
+    races: ViewTest | None = None  # tells whether a GPU's threads may write one place at once
     discrete: bool = False  # a rounding difference could flip its result
     scriptable: bool = False  # pure, works in no place, and its constants decide whether it draws
     takes_masks: bool = False  # what a boolean argument holds never decides its result's shape
@@ -83,11 +83,12 @@ _DISCRETE = _names(
     "topk argmax argmin sort argsort msort kthvalue multinomial nonzero argwhere unique "
     "unique_consecutive searchsorted bucketize"
 )
-_ATOMIC = _names(
-    "index_add index_reduce scatter_add scatter_reduce index_put put bincount histc cumsum"
+_RACING = _names(
+    "index_add index_reduce scatter_add scatter_reduce index_put put bincount histc cumsum "
+    "index_copy max_unpool1d max_unpool2d max_unpool3d"
 )
 _RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
-_GAPS = _GROUPED | _names(
+_GAPS = _names(
     "empty empty_like empty_strided empty_permuted new new_empty new_empty_strided resize resize_as"
 )
 _IN_PLACE = _names(
@@ -129,8 +130,28 @@ def _drops_nothing(_: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return kwargs.get("training") is False or (type(p := kwargs.get("p")) is float and p == 0)
 
 
-def _always(_: object) -> bool:
+def _always(*_: object) -> bool:
     return True
+
+
+def _scatters_values(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """One scalar gives the same result in any order."""
+    return isinstance(args[3] if len(args) > 3 else kwargs.get("src"), Tensor)
+
+
+def _assigns_by_index(args: tuple[Any, ...], _: dict[str, Any]) -> bool:
+    """Slices and masks name no place twice."""
+    index = args[1] if type(args[1]) is tuple else (args[1],)
+    masks = [each for each in index if isinstance(each, Tensor) and each.dtype is torch.bool]
+    basic = [each for each in index if type(each) in _BASIC_INDICES]
+    return isinstance(args[2], Tensor) and len(masks) + len(basic) < len(index)
+
+
+def may_race(tensors: list[Tensor]) -> bool:
+    return any(each.is_cuda for each in tensors) and not (
+        torch.are_deterministic_algorithms_enabled()
+        and not torch.is_deterministic_algorithms_warn_only_enabled()
+    )
 
 
 def _needs_no_folding(layouts: list[tuple[torch.Size, tuple[int, ...]]]) -> bool:
@@ -152,6 +173,11 @@ _VIEW_TESTS: dict[str, ViewTest] = {
     **dict.fromkeys(("contiguous", "reshape", "flatten"), _is_contiguous),
 }
 
+_RACES: dict[str, ViewTest] = {
+    **dict.fromkeys(_RACING, _always),
+    "scatter": _scatters_values,
+    "__setitem__": _assigns_by_index,
+}
 _SPREADS = {
     **dict.fromkeys(("cat", "stack"), spread_list),
     **dict.fromkeys(("layer_norm", "rms_norm", "scaled_dot_product_attention"), spread_keywords),
@@ -207,7 +233,8 @@ def _describe_operator(func: Any) -> Op:
     if rule is None:
         reason = COLLECTIVE if "c10d" in namespace else "a custom operator with no rule"
         return Op(qualified, Kind.PINNED, reason, writes)
-    return Op(qualified, Kind[rule.cost], writes=writes, pure=True, raw=True, leaves_gaps=True)
+    gaps = rule.leaves_gaps
+    return Op(qualified, Kind[rule.cost], writes=writes, pure=True, raw=True, leaves_gaps=gaps)
 
 
 def _describe_core(name: str, writes: tuple[tuple[int, str], ...] = ()) -> Op:
@@ -230,8 +257,10 @@ def _describe_core(name: str, writes: tuple[tuple[int, str], ...] = ()) -> Op:
         return Op(name, Kind.PINNED, "another stream uses it", _FIRST)
     if (op := _describe_pure(name, stem, writes)) is not None:
         return op
-    kind = Kind.PRODUCT if stem in _GROUPED or stem == "einsum" else Kind.OTHER
-    return Op(name, kind, writes=writes, atomic=stem in _ATOMIC, leaves_gaps=stem in _GAPS)
+    if stem in _GROUPED:
+        return Op(name, Kind.PRODUCT, pure=True, raw=True, draws=False, leaves_gaps=True)
+    kind = Kind.PRODUCT if stem == "einsum" else Kind.OTHER
+    return Op(name, kind, writes=writes, races=_RACES.get(stem), leaves_gaps=stem in _GAPS)
 
 
 def _describe_pure(name: str, stem: str, writes: tuple[tuple[int, str], ...]) -> Op | None:

@@ -19,7 +19,17 @@ from relight.tape.arguments import Positional, Splitter, is_dense, tensors_in
 from relight.tape.closing import close
 from relight.tape.ops import Kind, Op
 from relight.tape.storages import UNSEEN
-from relight.tape.tape import Host, Saved, is_out_of_memory, note_optimizer_step, unpack
+from relight.tape.tape import (
+    Host,
+    Saved,
+    SavedWeight,
+    Tape,
+    is_out_of_memory,
+    note_optimizer_step,
+    unpack,
+)
+from relight.tape.values import before_write
+from relight.tape.weights import before_resizing
 from relight.tape.writer import NO_KEYWORDS, Arguments, Keywords, Writer
 
 _COMPILED = Op("a compiled region", Kind.PINNED, "compiled code is never replayed")
@@ -36,7 +46,6 @@ current = _Thread()
 
 def record(host: Host, device: torch.device, function: Callable[[], Any]) -> Any:
     """Call `function`, and hand its tape to `host`."""
-    _intercept()
     recorder = current.recorder = Recorder(host, device)
     _torch.insert_innermost_mode(recorder)
     _torch.push_saved_hooks(recorder.pack, unpack)
@@ -82,6 +91,7 @@ class Recorder(TorchFunctionMode):
         self.script = script.scripts.get(host.expects) if host.expects and not host.labels else None
         self.on_stack = True
         self.hooks_lifted = False
+        self.expects_function = False  # the next one to begin has come through `apply`
         self._start()
 
     def _start(self) -> None:
@@ -99,6 +109,11 @@ class Recorder(TorchFunctionMode):
             close(storages, list(tensors_in(result)))
             script.learn(storages.tape)
             self.host.recorded(storages.tape)
+            if storages.tape.fetched:
+                # Ranks must gather at one point, and where the first unpack comes depends on data.
+                for tensor in tensors_in(result):
+                    if tensor.grad_fn is not None:
+                        tensor.grad_fn.register_prehook(_Entrance(storages.tape))
 
     def cut(self) -> None:
         """End the tape here and go on with a new one: a backward inside the block needs it."""
@@ -141,14 +156,14 @@ class Recorder(TorchFunctionMode):
             self.cut()
         return self.writer.pinned_call(op, func, args, kwargs, op.reason)
 
-    def pack(self, tensor: Tensor) -> Saved | tuple[Tensor, int]:
+    def pack(self, tensor: Tensor) -> Saved | SavedWeight:
         writer = self.writer
         if writer.pending is not None and type(tensor) is Tensor:
             base = tensor._base
             if type(base) is Parameter and not (rules.gatherers and rules.gatherer(base)):
                 # A view of a weight, such as every linear layer saves, stays as it is.
                 writer.pending.append((None, tensor))
-                return tensor, tensor._version
+                return tensor, tensor._version, writer.storages.tape.weights
         saved = Saved()
         saved.tape, saved.cell, saved.parts = writer.storages.tape, None, None
         saved.witness = tensor
@@ -167,26 +182,20 @@ class Recorder(TorchFunctionMode):
         if known.compiled:
             with paused():
                 return self.writer.pinned_call(_COMPILED, call, args, kwargs, _COMPILED.reason)
-        if not known.declared and not self.hooks_lifted and known.reads_attributes(args):
-            _lift_hooks()
-            try:
-                return self._apply_through(function, known, call, args, kwargs)
-            finally:
-                _restore_hooks()
         if known.rule and not kwargs and _nobody_else_listens(args):
             with paused(), _torch.without_subclasses():
                 usage = known.usage(args)
                 trial = self._try(known, usage, call, args) if usage else None
                 if usage and known.rule:
                     return self._apply_whole(known, usage, trial, call, args)
-        return self._apply_through(function, known, call, args, kwargs)
+        return self._apply_through(known, call, args, kwargs)
 
     def _apply_through(
-        self, function: type, known: functions.Record, call: Any, args: Arguments, kwargs: Keywords
+        self, known: functions.Record, call: Any, args: Arguments, kwargs: Keywords
     ) -> Any:
         storages = self.writer.storages
-        unseen, context = storages.unseen, storages.context
-        storages.context = known.name
+        context, storages.context = storages.context, known.name
+        self.expects_function = True
         try:
             result = call(*args, **kwargs)
             with _torch.without_torch_function():
@@ -196,11 +205,8 @@ class Recorder(TorchFunctionMode):
                 for tensor in tensors_in(result):
                     if not (storages.knows(tensor) or tensor.untyped_storage() in inputs):
                         storages.lose(tensor, (known.name, UNSEEN))
-                        storages.unseen += 1
         finally:
-            storages.context = context
-        if storages.unseen > unseen and storages is self.writer.storages:
-            known.ran_raw_kernel(function)
+            storages.context, self.expects_function = context, False
         return result
 
     def _try(
@@ -238,6 +244,19 @@ class Recorder(TorchFunctionMode):
         return result
 
 
+class _Entrance:
+    """Begins a tape's backward, and lets go of the tape unless the graph stays."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape: Tape | None = tape
+
+    def __call__(self, _: Any) -> None:
+        if self.tape is not None:
+            self.tape.enter_backward()
+        if not _torch.backward_keeps_graph():
+            self.tape = None
+
+
 def _holds(argument: Any, ids: set[int]) -> bool:
     return any(id(tensor) in ids for tensor in tensors_in(argument))
 
@@ -251,11 +270,21 @@ def _nobody_else_listens(args: Arguments) -> bool:
         return all(is_dense(t) and (type(t) is Tensor or isinstance(t, Parameter)) for t in tensors)
 
 
-def _apply(function: type, *args: Any, **kwargs: Any) -> Any:
+def apply(function: type, *args: Any, **kwargs: Any) -> Any:
     recorder = current.recorder
     if recorder is None or not recorder.listening() or is_compiling():
         return _torch.apply_function(function, *args, **kwargs)
     return recorder.apply(function, args, kwargs)
+
+
+def _function_begins(ctx: Any) -> None:
+    if (recorder := current.recorder) is None:
+        return
+    functions.keep_identities(type(ctx))
+    if recorder.listening() and not recorder.expects_function:
+        with _torch.without_torch_function():
+            recorder.writer.storages.expose()
+    recorder.expects_function = False
 
 
 def _lift_hooks() -> None:
@@ -272,11 +301,13 @@ def _restore_hooks() -> None:
 
 
 @cache
-def _intercept() -> None:
-    """Done at the first recording, not at import. None of them acts unless a tape is alive."""
-    _torch.intercept_functions(_apply)
+def intercept() -> None:
+    """Done when relight is first used, not at import. None of this changes what torch computes."""
+    _torch.intercept_functions(apply, _function_begins)
     _torch.intercept_hook_bans(_lift_hooks, _restore_hooks)
+    _torch.intercept_storage_upkeep(before_resizing, before_write)
+    _torch.hide_copy_on_write_from_kernels()
     register_optimizer_step_post_hook(note_optimizer_step)
 
 
-_torch.hide_from_dynamo(record, _apply, Recorder.__torch_function__, Recorder.pack)
+_torch.hide_from_dynamo(record, apply, _function_begins, Recorder.__torch_function__, Recorder.pack)

@@ -9,10 +9,10 @@ from torch import Tensor
 from relight import _torch
 from relight.errors import ReplayError
 from relight.tape import ambient
-from relight.tape.arguments import Positional, inner_tensors, tensors_in
+from relight.tape.arguments import Positional, inner_tensors, tensors_in, writable
 from relight.tape.graph import Program
 from relight.tape.layout import RESULT, SAVED, WRITTEN, Layout, Make, Read
-from relight.tape.values import view
+from relight.tape.views import copy_of_storage, view
 
 # (function, arguments with None for tensors, keywords, settings, generator states, tensors saved)
 Call = tuple[Callable[..., Any], list[Any], dict[str, Any], ambient.Settings, ambient.Draws, int]
@@ -119,11 +119,9 @@ def _with_copies(
     places = {make[1] for make in makes if make[0] == WRITTEN}
     for place, value, _, _ in reads:
         if place in places:
-            base = own[value].detach()
+            own[value] = copy_of_storage(own[value]).detach()
             if torch.is_grad_enabled() and any(read[3] for read in reads if read[1] == value):
-                base.requires_grad_()
-            own[value] = _torch.lazy_clone(base)
-            own[value].untyped_storage().data_ptr()  # copy now: a lazy copy cannot be resized
+                own[value] = writable(own[value])
     return own
 
 

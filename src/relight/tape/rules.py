@@ -14,6 +14,7 @@ class Rule:
 
     writes: tuple[int, ...] = ()  # places of the arguments that it overwrites
     cost: str = "OTHER"  # the name of the `Kind` that prices it
+    leaves_gaps: bool = False  # an operator's first result may be uninitialised in part
     applies: Callable[[tuple[Any, ...]], bool] | None = None  # given the arguments
     tidy: Callable[[Any], None] | None = None  # given `ctx`, lets go of what backward never reads
 
@@ -23,8 +24,10 @@ _by_name: dict[str, list[tuple[str, Rule]]] = {}
 _operators: dict[str, Rule] = {}
 
 # For an engine that frees a weight by swapping `.data`: the attribute that marks such a weight,
-# and the collective that returns a private, whole copy of it.
-gatherers: dict[str, Callable[[Any], Tensor]] = {}
+# and its collective. That takes the weights which the engine fetched while a tape was recorded,
+# and those which the tape read, and gives the latter whole, by id.
+Gather = Callable[[list[Any], list[Any]], dict[int, Tensor]]
+gatherers: dict[str, Gather] = {}
 
 
 def register(function: type, rule: Rule) -> None:
@@ -53,7 +56,7 @@ def for_operator(qualified_name: str) -> Rule | None:
     return _operators.get(qualified_name)
 
 
-def gatherer(parameter: Tensor) -> Callable[[Any], Tensor] | None:
+def gatherer(parameter: Tensor) -> Gather | None:
     for marker in gatherers:
         if hasattr(parameter, marker):
             return gatherers[marker]

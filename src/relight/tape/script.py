@@ -29,7 +29,8 @@ from relight.tape.ops import Op
 from relight.tape.replay import Call
 from relight.tape.storages import GUARDED, MADE, WEIGHT, Slot, is_weight
 from relight.tape.tape import Cell, Tape
-from relight.tape.values import Weight, geometry_of
+from relight.tape.views import geometry_of
+from relight.tape.weights import Weight
 from relight.tape.writer import Arguments, Keywords, Writer
 
 
@@ -137,7 +138,7 @@ def follow(
             matches = is_own and slot.geometry == geometry and is_copy_on_write(tensor)
         elif (kind := type(tensor)) is Tensor or kind is Parameter:
             try:
-                key = ref(tensor.untyped_storage())
+                key = ref(storage := tensor.untyped_storage())
                 shape = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
             except RuntimeError:
                 return writer.call(op, func, args, kwargs)
@@ -148,7 +149,9 @@ def follow(
                 if not is_own or (rules.gatherers and rules.gatherer(tensor)):
                     return writer.call(op, func, args, kwargs)
                 slot = slots[key] = Slot(WEIGHT, len(sizes), geometry)
-                storages.tape.weights[slot.value] = Weight(tensor, tensor, False)
+                weight = storages.tape.weights[slot.value] = Weight(tensor, tensor, key)
+                if not storages.tape.host.trusts_weights:
+                    weight.start_watching(storage, geometry)
                 sizes.append(tensor.nbytes)
                 storages.geometries.append(geometry)
             elif slot is None or slot.state > GUARDED or not is_copy_on_write(tensor):
@@ -170,7 +173,7 @@ def follow(
                 return writer.call(op, func, args, kwargs)
 
     if call[4]:  # it drew random numbers, which its constants decide
-        result, draws, pending = writer.run(op, func, args, kwargs, writer.generators, retry=True)
+        result, draws, pending = writer.run(op, func, args, kwargs, retry=True)
         call = (*call[:4], draws, call[5])
     else:
         pending = writer.pending = []

@@ -8,13 +8,16 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
-from relight._torch import is_copy_on_write, lazy_clone
+from relight._torch import is_copy_on_write
 from relight.tape import rules, values
 from relight.tape.arguments import Splitter, Unrepeatable, hollow, is_dense
+from relight.tape.arming import StorageRef, arm
 from relight.tape.layout import Geometry, Wiring
 from relight.tape.ops import Op
 from relight.tape.tape import Cause, Cell, Saved, Tape, live
-from relight.tape.values import Guard, StorageRef, Weight, disarm, geometry_of
+from relight.tape.values import Guard
+from relight.tape.views import extent_of, geometry_of, view, view_storage
+from relight.tape.weights import Weight
 
 # MADE: by a replayable call, and armed. GUARDED: pinned as it was. UNKNOWN: pinned when next read.
 MADE, GUARDED, UNKNOWN, WEIGHT = range(4)
@@ -66,8 +69,8 @@ class Storages:
         self.saves: list[tuple[int, Slot]] = []
         self.saved_inputs: list[tuple[Callable[[], Tensor | None], Saved]] = []
         self.overwritten: set[int] = set()
-        self.unseen = 0  # how often a raw pointer was taken
-        self.context = "a raw kernel"  # who is to blame for that
+        self.context = "a raw kernel"  # who is to blame if a raw pointer is taken
+        self.exposed: list[Tensor] = []  # see `expose`
         self.keeps, self.allowance = tape.host.keeps, tape.host.allowance
 
     def _number(self, nbytes: int, geometry: Geometry) -> int:
@@ -79,9 +82,7 @@ class Storages:
         self, tensor: Tensor, storage: UntypedStorage, slot: Slot | None = None
     ) -> Slot | None:
         """A replayable call has made a new storage, or written the one in `slot`."""
-        try:
-            lazy_clone(tensor)  # `arm`, inlined
-        except RuntimeError:
+        if not arm(tensor):
             self.lose(tensor, ("a call", "torch does not own its result's memory"))
             return None
         geometry = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
@@ -147,8 +148,12 @@ class Storages:
         slot = self.slots.get(ref(tensor.untyped_storage()))
         if slot is not None and slot.state <= GUARDED and not is_copy_on_write(tensor):
             self.lose(tensor, cause or (self.context, UNSEEN))
-            self.unseen += 1
         return slot
+
+    def check_all(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if not is_copy_on_write(tensor):
+                self.check(tensor)
 
     def read(self, tensor: Tensor, owner: Tensor | None = None) -> Slot:
         """The slot that a call reads. The recorder handles the common case, MADE, itself."""
@@ -158,9 +163,10 @@ class Storages:
         parameter = parameter_of(tensor) if owner is None else owner
         if slot is not None and slot.state == WEIGHT:
             weight = self.tape.weights[slot.value]
-            if parameter is None:
-                parameter = weight.parameter
-            if parameter is weight.parameter and not weight.changed() and not weight.is_copy:
+            is_alias = parameter is None
+            parameter = weight.parameter if is_alias else parameter
+            is_same = parameter is weight.parameter and not weight.is_copy
+            if is_same and weight.is_untouched() and (not is_alias or weight.covers(tensor)):
                 return slot
         if parameter is not None:
             return self._read_weight(tensor, storage, parameter)
@@ -179,7 +185,9 @@ class Storages:
         sharded = rules.gatherer(parameter) is not None
         geometry = geometry_of(tensor)
         value = self._number(tensor.nbytes, relative(geometry, parameter) if sharded else geometry)
-        self.tape.weights[value] = Weight(parameter, tensor, sharded)
+        weight = self.tape.weights[value] = Weight(parameter, tensor, ref(storage), sharded)
+        if not (sharded or self.tape.host.trusts_weights):
+            weight.start_watching(storage, span_of(tensor, parameter))
         slot = self.slots[ref(storage)] = Slot(WEIGHT, value, geometry)
         return slot
 
@@ -192,7 +200,7 @@ class Storages:
                 for weight in tape.weights.values():
                     if weight.tensor is not None and weight.tensor.untyped_storage() is storage:
                         weight.preserve()
-        disarm(storage)
+        values.before_write(storage)
         if slot is not None:
             slot.touch(tensor)
             slot.result = _no_result
@@ -237,7 +245,7 @@ class Storages:
         if slot.cell is None:
             slot.cell = Cell() if slot.state == MADE else Cell(tensor.detach(), geometry)
         if self.keeps is None and slot.state == MADE and slot.value not in self.tape.kept:
-            self.keep(slot.value, values.view(tensor.detach(), slot.geometry))
+            self.keep(slot.value, view(tensor.detach(), slot.geometry))
         saved.cell, saved.witness = slot.cell, witness_of(tensor)
         if slot.is_untouched and saved.version == slot.version:
             slot.cell.witness = saved.witness
@@ -255,6 +263,15 @@ class Storages:
         saved.witness = tensor if tensor is parameter else tensor.detach()
         saved.cell, saved.geometry = Cell(saved.witness), None
 
+    def expose(self) -> None:
+        """A Function begins whose end goes unseen. Hold what it may overwrite, to look later."""
+        self.check_all(self.exposed)
+        self.exposed = [
+            view_storage(storage, slot.geometry)
+            for key, slot in self.slots.items()
+            if slot.state == MADE and slot.cell is not None and (storage := key()) is not None
+        ]
+
     def repointed(self, tensor: Tensor) -> None:
         """After `tensor.data = ...`. Autograd holds a saved input itself, and sees the new data."""
         self.results.pop(id(tensor), None)
@@ -268,10 +285,20 @@ class Storages:
             made = {make[2] for make in self.wiring[-1][2]}
             for key, slot in list(self.slots.items()):
                 if slot.value in made and (storage := key()) is not None:
-                    self.lose(values.view_storage(storage, slot.geometry), cause)
+                    self.lose(view_storage(storage, slot.geometry), cause)
 
     def guard_of(self, slot: Slot) -> Guard | None:
         return self.tape.guards[slot.value] if slot.state == GUARDED else None
+
+
+def span_of(tensor: Tensor, parameter: Tensor) -> Geometry:
+    """What later reads of this weight may cover: all of the parameter, or else of the storage."""
+    storage = tensor.untyped_storage()
+    if is_dense(parameter) and parameter.untyped_storage() is storage:
+        own, read = (extent_of(geometry_of(each)) for each in (parameter, tensor))
+        if own.start <= read.start and read.stop <= own.stop:
+            return geometry_of(parameter)
+    return torch.Size([storage.nbytes()]), (1,), 0, torch.uint8
 
 
 def witness_of(tensor: Tensor) -> Tensor:

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from relight import _torch
-from relight.errors import ReplayError
 from relight.tape import replay, rules
 from relight.tape.arguments import fill
+from relight.tape.arming import StorageRef, disarm, private
 from relight.tape.audit import Fingerprints
 from relight.tape.graph import Program
 from relight.tape.layout import Geometry, Layout
-from relight.tape.values import Guard, StorageRef, Weight, disarm, view, view_storage
+from relight.tape.values import Guard
+from relight.tape.views import geometry_of, view, view_storage
+from relight.tape.weights import Weight
 
 live: WeakSet["Tape"] = WeakSet()
 _thread = threading.local()  # .serving: the tape whose backward this thread is in
@@ -32,6 +34,7 @@ class Host:
     audits = False  # fingerprint values in forward, and compare them in replay
     like_audits = 0  # of a long tape: how many like it have been audited in this step
     labels = False  # note which module makes each call; only in an audit
+    trusts_weights = False  # an engine takes the weights away, and brings the same ones back
     chains = False  # stay able to rebuild the outputs
     keeps: frozenset[int] | None = frozenset()  # the values to keep; None: whatever is saved
     discrete_bytes: float = math.inf  # a larger discrete choice is replayed, not pinned
@@ -121,6 +124,9 @@ class Tape:
         self.finish: Callable[[], None] | None = None  # set while it is being recorded
         self.backward: int | None = None  # the backward that it is serving
         self._stages: list[frozenset[int]] = []
+        self.reads_raw = False  # a call takes a pointer to a weight, and only reads it
+        self.fetched: dict[int, Tensor] = {}  # by id, what an engine gathered while it was recorded
+        self.fetched_bytes = 0
         self._gathered: dict[int, Tensor] = {}
         self._lock = threading.RLock()
         live.add(self)
@@ -167,14 +173,21 @@ class Tape:
                 self.host.backward_ends(self)
             self.backward = None
 
+    def enter_backward(self, *_: Any) -> None:
+        if self.backward != (backward := _torch.backward_id()):
+            self.begin(backward)
+
+    def weights_have_stayed(self) -> bool:
+        with _torch.without_torch_function():
+            return all(weight.has_stayed() for weight in self.weights.values())
+
     def _gather(self) -> None:
-        copies: dict[int, Tensor] = {}
-        for value, weight in self.weights.items():
-            if weight.sharded and (gather := rules.gatherer(weight.parameter)):
-                key = id(weight.parameter)
-                if key not in copies:
-                    copies[key] = gather(weight.parameter)
-                self._gathered[value] = view(copies[key], self.layout.geometries[value])
+        read = {value: each.parameter for value, each in self.weights.items() if each.sharded}
+        parameters = [*self.fetched.values(), *read.values()]
+        if parameters and (gather := rules.gatherer(parameters[0])):
+            whole = gather(list(self.fetched.values()), list(read.values()))
+            for value, parameter in read.items():
+                self._gathered[value] = view(whole[id(parameter)], self.layout.geometries[value])
 
     def supply(self, cell: Cell) -> Tensor:
         """Fill `cell`, and the others of its stage."""
@@ -200,7 +213,7 @@ class Tape:
             tensor = made.get(each)
             if tensor is None or (each not in graph.producer and self.calls):
                 # A kernel may overwrite what it saved, and a later replay still reads this.
-                tensor = _torch.lazy_clone(self.kept[each] if tensor is None else tensor)
+                tensor = private(self.kept[each] if tensor is None else tensor)
             cell.tensor, cell.geometry = tensor, self.layout.geometries[each]
 
     def _empty_cells(self, values: Iterable[int]) -> dict[int, Cell]:
@@ -256,6 +269,8 @@ class Tape:
         optional = self.optional()
         program = self.layout.graph.program(wanted, optional)
         values = {value: self._input(value) for value in program.inputs}
+        watched = [each for each in self.weights.values() if each.watch] if self.reads_raw else ()
+        watched = [each for each in watched if each.is_untouched()]
         audit = self.fingerprints
         with ExitStack() as stack:
             if _torch.dispatch_modes():
@@ -265,11 +280,13 @@ class Tape:
             if self.stream is not None:
                 self._enter_stream(self.stream, stack)
             replay.run(self.layout, self.calls, program, values, audit)
+            for weight in watched:
+                weight.rearm()
             if audit:
                 audit.verify(self.host.name, self.layout.graph)
         self.host.replayed(self, program)
         for value in wanted & optional:
-            values[value] = _torch.lazy_clone(self._input(value))
+            values[value] = private(self._input(value))
         return {value: values[value] for value in wanted}
 
     def _enter_stream(self, stream: torch.cuda.Stream, stack: ExitStack) -> None:
@@ -289,22 +306,13 @@ class Tape:
                 guard.tensor, guard.is_copy = guard.fetch(), True
             assert guard.tensor is not None
             # Forward could not tell whether a call wrote such a value, so replay has to assume it.
-            return _torch.lazy_clone(guard.tensor) if guard.is_copy else guard.tensor
+            return private(guard.tensor) if guard.is_copy else guard.tensor
         weight = self.weights[value]
-        if weight.changed():
-            raise ReplayError(
-                f"relight: a weight of {self.host.name} with shape {list(weight.parameter.shape)} "
-                "has been modified by an inplace operation between forward and backward. Run "
-                "backward before the optimizer steps, or run the forward again."
-            )
-        if weight.tensor is None:
-            return self._gathered[value]
-        if weight.tensor.numel() and not weight.tensor.untyped_storage().nbytes():
-            raise ReplayError(
-                f"relight: a weight of {self.host.name} was freed after forward and is not back "
-                "for its backward. Shard the model in units that are whole blocks."
-            )
-        return weight.tensor
+        if not weight.sharded:
+            return weight.now(self.host.name)
+        if not weight.is_untouched():
+            raise weight.changed(self.host.name)
+        return self._gathered[value]
 
     def _rebuild(self, guard: Guard) -> None:
         """Replay this tape to its output, for the later tape that dropped it."""
@@ -348,12 +356,27 @@ def modified_in_place(tensor_version: int, expected: int, place: str) -> Runtime
     )
 
 
-def unpack(saved: Saved | tuple[Tensor, int]) -> Tensor:
+# A view of a weight, its version, and the weights of its tape.
+SavedWeight = tuple[Tensor, int, dict[int, Weight]]
+
+
+def _unpack_weight(tensor: Tensor, version: int, weights: dict[int, Weight]) -> Tensor:
+    if tensor._version != version:
+        raise modified_in_place(tensor._version, version, "a block")
+    parameter = tensor._base
+    if parameter is None or _torch.data_address(parameter) == _torch.data_address(tensor):
+        return tensor
+    # The parameter has moved, and its old place may be another weight's by now.
+    with _torch.without_torch_function():
+        for weight in weights.values():
+            if weight.parameter is parameter and weight.storage() is tensor.untyped_storage():
+                return view(weight.now("a block"), geometry_of(tensor))
+    return tensor
+
+
+def unpack(saved: Saved | SavedWeight) -> Tensor:
     if isinstance(saved, tuple):
-        weight, version = saved
-        if weight._version != version:
-            raise modified_in_place(weight._version, version, "a block")
-        return weight
+        return _unpack_weight(*saved)
     tape, cell, witness = saved.tape, saved.cell, saved.witness
     if witness is None and cell is not None:
         witness = cell.witness

@@ -22,12 +22,13 @@ from relight.tape.arguments import (
     is_dense,
     tensors_in,
 )
+from relight.tape.arming import rearm
 from relight.tape.layout import RESULT, SAVED, WRITTEN, Make, Read
 from relight.tape.ops import Kind, Op
 from relight.tape.replay import Call
 from relight.tape.storages import GUARDED, MADE, WEIGHT, Slot, Storages, is_weight, relative
 from relight.tape.tape import Host, Saved, Tape, is_out_of_memory
-from relight.tape.values import arm, disarm
+from relight.tape.values import before_write
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -43,7 +44,6 @@ class Writer:
     def __init__(self, host: Host, device: torch.device) -> None:
         self.storages = Storages(Tape(host, device))
         self.stream = _torch.cuda_stream_id() if device.type == "cuda" else None
-        self.generators = ambient.default_generators()
         self.settings: ambient.Settings = ()
         # While a call runs: what it has saved so far. Its results are not known yet.
         self.pending: Pending | None = None
@@ -62,11 +62,12 @@ class Writer:
             return self.nested_call(op, func, args, kwargs)
         try:
             self._check_surroundings(op, args)
+            self._check_order(op, args, kwargs)
             reads, slots = self.read(args, places)
             targets = self._prepare_writes(op, args, kwargs)
         except Unrepeatable as why:
             return self.pinned_call(op, func, args, kwargs, str(why))
-        result, draws, pending = self.run(op, func, args, kwargs, self.generators, not targets)
+        result, draws, pending = self.run(op, func, args, kwargs, not targets)
         if op.discrete and self._is_small(result):
             return self.pin_afterwards(op, _DISCRETE, args, result, pending)
         makes = self._effects(op, args, reads, slots, targets, result, pending)
@@ -82,6 +83,7 @@ class Writer:
         try:
             positional = Positional(func, splitter.split(args), splitter.split(kwargs))
             self._check_surroundings(op, () if opaque else tensors)
+            self._check_order(op, args, kwargs)
             if splitter.has_wrappers and op.name in ops.SHARDED_DRAWS:
                 raise Unrepeatable("a wrapper subclass may keep a generator of its own")
             reads, slots = self.read(tensors, range(len(tensors)), splitter.owners)
@@ -93,14 +95,13 @@ class Writer:
             (guard, tensor)
             for tensor, slot in zip(tensors, slots, strict=True)
             if op.raw and slot not in targets and (guard := self.storages.guard_of(slot))
-            if not guard.is_small and (op.pure or not guard.in_graph)
+            if guard.shares and (op.pure or not guard.in_graph)
         ]
-        generators = [*self.generators, *splitter.generators]
         try:
             for guard, _ in lifted:
                 guard.tensor = None
             with CollectiveWatch() if splitter.has_wrappers else nullcontext() as watch:
-                result, draws, pending = self.run(op, func, args, kwargs, generators, not targets)
+                result, draws, pending = self.run(op, func, args, kwargs, not targets)
         finally:
             for guard, tensor in lifted:
                 guard.retake(tensor)
@@ -122,9 +123,9 @@ class Writer:
             self.storages.about_to_write(tensor)
         if op.kind is Kind.COLLECTIVE:
             for tensor in tensors:
-                disarm(tensor.untyped_storage())
+                before_write(tensor.untyped_storage())
         retry = op.kind not in (Kind.COLLECTIVE, Kind.BACKWARD) and not targets
-        result, _, pending = self.run(op, func, args, kwargs, self.generators, retry)
+        result, _, pending = self.run(op, func, args, kwargs, retry)
         return self.pin_afterwards(op, why, tensors, result, pending)
 
     def finish_call(
@@ -175,11 +176,12 @@ class Writer:
             raise Unrepeatable("it ran under a torch mode or transform")
         if not torch.is_grad_enabled() and any_autocast() and _depends_on_cast_cache(op, args):
             raise Unrepeatable("without gradients, autocast's cache chooses its kernel")
-        if self.stream is not None:
-            if not self.on_own_stream():
-                raise Unrepeatable("it ran on another stream")
-            if op.atomic and not torch.are_deterministic_algorithms_enabled():
-                raise Unrepeatable("atomic sums are not repeatable")
+        if self.stream is not None and not self.on_own_stream():
+            raise Unrepeatable("it ran on another stream")
+
+    def _check_order(self, op: Op, args: Arguments, kwargs: Keywords) -> None:
+        if op.races and ops.may_race(list(tensors_in((args, kwargs)))) and op.races(args, kwargs):
+            raise Unrepeatable("its threads may write one place in any order")
 
     def read(
         self, args: Sequence[Any], places: Sequence[int], owners: dict[int, Tensor] | None = None
@@ -230,7 +232,6 @@ class Writer:
         func: Any,
         args: Arguments,
         kwargs: Keywords,
-        generators: Sequence[torch.Generator],
         retry: bool,
     ) -> tuple[Any, ambient.Draws, Pending]:
         """Make the call: its result, the generator states that it drew from, and what it saved."""
@@ -241,7 +242,7 @@ class Writer:
                 if not op.draws:
                     return func(*args, **kwargs), (), pending
                 with ambient.LOCK if op.kind.replayable else nullcontext():
-                    before = ambient.states_of(generators)
+                    before = ambient.states_of(ambient.generators_for(args, kwargs))
                     return func(*args, **kwargs), ambient.moved(before), pending
             except BaseException as error:
                 if not (self.recover(error, pending) and retry):
@@ -278,10 +279,17 @@ class Writer:
             if slot.state <= GUARDED and not is_copy_on_write(tensor := args[place]):
                 if op.pure and slot not in targets:
                     ops.takes_pointers.add(op)
-                    guard = storages.guard_of(slot)
-                    guard.retake(tensor) if guard and not guard.is_small else arm(tensor)
+                    if (guard := storages.guard_of(slot)) and guard.shares:
+                        guard.retake(tensor)
+                    rearm(tensor)
                 elif storages.made(tensor, tensor.untyped_storage(), slot):
                     makes.append((WRITTEN, place, slot.value, slot.geometry, tensor.requires_grad))
+            elif slot.state == WEIGHT and op.pure and not is_copy_on_write(args[place]):
+                if not storages.tape.weights[slot.value].watch:
+                    continue
+                storages.tape.reads_raw = True
+                ops.takes_pointers.add(op)
+                rearm(args[place])  # it was armed when this call read it
         if makes and (fingerprints := storages.tape.fingerprints):
             fingerprints.note((op, tuple(reads), tuple(makes)), args, result)
         return makes

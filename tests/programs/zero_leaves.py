@@ -1,0 +1,93 @@
+"""ZeRO-3 with experts as leaf modules, on two ranks that route to different ones."""
+
+import logging
+import warnings
+from datetime import timedelta
+from unittest import mock
+
+import deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import relight
+
+WIDTH, LAYERS = 16, 3
+
+
+class Experts(nn.ModuleList):
+    def forward(self, x, chosen):
+        return sum((self[expert](x) for expert in chosen), x * 1)
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Linear(WIDTH, WIDTH)
+        experts = (
+            nn.Sequential(nn.Linear(WIDTH, 9), nn.GELU(), nn.Linear(9, WIDTH)) for _ in "abc"
+        )
+        self.experts = Experts(experts).requires_grad_(False)
+
+    def forward(self, x, chosen):
+        return self.experts(self.mix(x).tanh(), chosen)
+
+
+class Model(nn.Module):
+    def __init__(self, regions):
+        super().__init__()
+        self.layers, self.regions = nn.ModuleList(Layer() for _ in range(LAYERS)), regions
+
+    def forward(self, x, chosen):
+        for layer in self.layers:
+            x = relight.checkpoint(layer, x, chosen) if self.regions else layer(x, chosen)
+        return x.square().mean()
+
+
+def start(way):
+    torch.manual_seed(0)
+    model = Model(regions=way == "regions")
+    deepspeed.utils.set_z3_leaf_modules(model, [Experts])
+    if way in ("layers", "experts"):
+        relight.enable(model, "min", blocks=Layer if way == "layers" else nn.Sequential)
+    zero = dict.fromkeys(["stage3_param_persistence_threshold", "stage3_max_reuse_distance"], 0)
+    zero |= {"stage": 3, "reduce_bucket_size": 20_000, "stage3_prefetch_bucket_size": 0}
+    config = {"train_micro_batch_size_per_gpu": 2, "zero_allow_untested_optimizer": True}
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
+    options = {"optimizer": optimizer, "config": config | {"zero_optimization": zero}}
+    return deepspeed.initialize(model=model, **options)[0]
+
+
+def train(way):
+    """The trained weights, and the gathers of the last backward."""
+    engine, rank = start(way), dist.get_rank()
+    torch.manual_seed(rank)
+    for chosen in ([0, 1], [0, 1], [rank + 1, 0], [2] * rank, [[2, 1], [0]][rank]):
+        loss = engine(torch.randn(6, WIDTH), chosen)
+        gather = dist.all_gather_into_tensor
+        with mock.patch.object(dist, "all_gather_into_tensor", wraps=gather) as counted:
+            engine.backward(loss)
+        engine.step()
+    weights = [p.ds_tensor for p in engine.module.parameters() if p.requires_grad]
+    return torch.cat(weights), counted.call_count
+
+
+warnings.simplefilter("ignore")
+logging.disable(logging.WARNING)
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it would be compiled
+dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+want, plain_gathers = train("plain")
+for way in ("layers", "regions", "experts"):
+    got, gathers = train(way)
+    assert torch.equal(got, want), way
+    assert gathers - plain_gathers == LAYERS * (way != "experts"), (way, gathers, plain_gathers)
+
+# These options need hardware of their own, so they are set where DeepSpeed keeps them.
+for name, value in (("offload_device", "nvme"), ("zero_quantized_weights", True)):
+    engine = start("layers")
+    setattr(engine.optimizer.parameter_offload, name, value)
+    with pytest.raises(NotImplementedError, match="offload_param" if value == "nvme" else name):
+        engine(torch.randn(6, WIDTH), [0])
+print("passed\n", end="", flush=True)
+dist.destroy_process_group()
