@@ -4,8 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
 # `make test-torch TORCH=2.11.0` runs these on that torch, in a virtual environment of its own.
-ENGINE_TESTS := tests/test_same_numbers.py tests/test_functions.py tests/test_random_blocks.py \
-	tests/test_lifetimes.py
+ENGINE_TESTS := tests/compat tests/ir tests/store tests/execute tests/record tests/loss
 TORCH ?= 2.14.1
 TORCH_VENV := $(VENV)/torch-$(TORCH)
 
@@ -42,6 +41,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # torch goes first and alone, so that no other package chooses its version. timm and torchvision
 # go in a folder of their own: beside a CPU-only torch, torchvision breaks importing transformers.

@@ -7,7 +7,7 @@ import contenders
 import measure
 from workloads import WORKLOADS
 
-from relight.tape import audit
+from relight.execute import audit
 
 RUN = 1000  # steps
 

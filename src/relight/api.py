@@ -1,32 +1,43 @@
 """The public functions that set relight up."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from relight import _torch
+from relight.budget.account import Options
+from relight.compat import private
 from relight.errors import warn
 from relight.integrations import (  # noqa: F401  (importing registers their rules)
     bitsandbytes,
     deepspeed,
     flash_attention,
+    fsdp,
     liger,
     transformers,
 )
-from relight.runtime import discovery, engines, wrapping
-from relight.runtime.block import Block, compiled_checkpoint, obstacle, stock_checkpoint
-from relight.runtime.manager import Manager, Settings
-from relight.runtime.part import Part
+from relight.ir import ops, rules
+from relight.record import functions, recorder, selftest
+from relight.runtime import discovery, regions
+from relight.runtime.blocks import BlockWrapper
+from relight.runtime.fallbacks import compiled_checkpoint
+from relight.runtime.forward import (
+    Forward,
+    Replicator,
+    Wrapper,
+    manager_of,
+    unwrap,
+    wrap,
+    wrapper_of,
+)
+from relight.runtime.model import Manager
+from relight.runtime.outer import OuterWrapper
 from relight.sizes import parse_budget
-from relight.tape import arming, audit, functions, ops, probes, recorder, rules
-from relight.tape.arguments import tensors_in
-from relight.tape.tape import Host, Tape
+from relight.store import arming
+from relight.store.kinds import tensors_in
 
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")
@@ -65,37 +76,53 @@ def enable(
     for name, flag in (("chunk_loss", chunk_loss), ("offload", offload)):
         if flag not in (True, False):
             raise TypeError(f"{name} takes True or False, not {flag!r}")
-    settings = Settings(parse_budget(budget), bool(chunk_loss), bool(offload))
+    options = Options(parse_budget(budget), bool(chunk_loss), bool(offload))
     found = discovery.find_blocks(model, blocks)
-    if settings.chunk_loss and not has_head(model):
+    if options.chunk_loss and not has_head(model):
         warn(
             "chunk_loss=True does nothing here: it needs a transformers model with a language "
             f"modelling head, and {type(model).__name__} has none."
         )
 
     global latest_manager
-    manager = latest_manager = wrapping.manager_of(model) or Manager(settings)
-    manager.configure(settings)
+    manager = latest_manager = manager_of(model) or Manager(options)
+    manager.configure(options)
     manager.block_count = len(found)
-    roles: dict[nn.Module, tuple[type[wrapping.Role], str]] = {}
+    wanted: dict[nn.Module, tuple[type[Wrapper], str]] = {}
     for name, module in model.named_modules():
         if transformers.is_pretrained_model(module):
-            roles[module] = transformers.Model, name
-    parts = discovery.find_parts(model, found.values())
-    roles |= {module: (Part, name) for name, module in parts.items()}
-    roles |= {module: (Block, name) for name, module in found.items()}
+            wanted[module] = transformers.PretrainedWrapper, name
+    outer = discovery.find_outer_leaves(model, found.values())
+    wanted |= {module: (OuterWrapper, name) for name, module in outer.items()}
+    wanted |= {module: (BlockWrapper, name) for name, module in found.items()}
     for module in model.modules():
-        role, present = roles.get(module), wrapping.role_of(module)
-        if role is None:
-            wrapping.unwrap(module)
-        elif type(present) is role[0] and present.manager is manager:
-            present.name = role[1]  # it keeps what it has learnt
+        (kind, name), present = wanted.get(module, (None, "")), wrapper_of(module)
+        if kind is None:
+            unwrap(module)
+        elif present and type(present) is kind and present.manager is manager:
+            present.name = name  # it keeps what it has learnt
         else:
-            wrapping.wrap(module, role[0](manager, role[1]))
+            wrap(module, kind(manager, name))
         for flag_name in STOCK_FLAGS:
             if vars(module).get(flag_name) is True:
                 vars(module)[flag_name], vars(module)[_SWITCHED_OFF] = False, flag_name
     return model
+
+
+def _restore_forward(module: nn.Module, inner: Any, state: dict[str, Any] | None) -> Forward:
+    if state is None:
+        return Forward(module, None, inner)
+    saved = state["settings"]
+    if "manager" not in saved:
+        options = Options(saved["budget"], saved["chunk_loss"], saved["offload"])
+        manager = saved["manager"] = Manager(options)
+        manager.paused, manager.block_count = saved["paused"], saved["block_count"]
+    kinds = BlockWrapper, OuterWrapper, transformers.PretrainedWrapper
+    kind = next(each for each in kinds if each.kind == state["kind"])
+    return Forward(module, kind(saved["manager"], state["name"]), inner)
+
+
+RESTORERS = {"forward": _restore_forward, "replicator": Replicator}
 
 
 def has_head(model: nn.Module) -> bool:
@@ -107,39 +134,12 @@ def disable(model: M) -> M:
     if not isinstance(model, nn.Module):
         raise TypeError(f"relight.disable takes a torch.nn.Module, not {type(model).__name__}")
     for module in model.modules():
-        wrapping.unwrap(module)
+        unwrap(module)
         if flag_name := vars(module).pop(_SWITCHED_OFF, None):
             vars(module)[flag_name] = True
     for weight in tensors_in(list(model.parameters())):
         arming.disarm_if_watched(weight)
     return model
-
-
-class _Region(Host):
-    """One run of a function under `checkpoint`."""
-
-    step = 0  # counts backwards
-    schedules: ClassVar[WeakIdKeyDictionary] = WeakIdKeyDictionary()
-
-    def __init__(self, function: Callable[..., Any], args: Any) -> None:
-        schedule = self.schedules.setdefault(_owner(function, args), audit.Schedule())
-        self.audits = schedule.is_due(_Region.step)
-
-    def backward_begins(self, tape: Tape) -> Sequence[frozenset[int]]:
-        _Region.step += 1
-        return ()
-
-
-def _owner(function: Any, args: Any) -> object:
-    """What stays the same from step to step: a module or weight that it uses, or its code."""
-    while isinstance(function, partial):
-        function, args = function.func, (*function.args, *args)
-    near = [function, getattr(function, "__self__", None), *args]
-    for cell in getattr(function, "__closure__", None) or ():
-        with suppress(ValueError):  # its variable has no value yet
-            near.append(cell.cell_contents)
-    owners = (each for each in near if isinstance(each, nn.Module | nn.Parameter))
-    return next(owners, getattr(function, "__code__", type(function)))
 
 
 def checkpoint(
@@ -180,29 +180,10 @@ def checkpoint(
         raise ValueError(f'determinism_check takes "default" or "none", not {determinism_check!r}')
     result: T
     if torch.compiler.is_compiling():
-        result = compiled_checkpoint(function, partial(_taped, function), args, kwargs)
+        result = compiled_checkpoint(function, partial(regions.taped, function), args, kwargs)
     else:
-        result = _taped(function, args, kwargs)
+        result = regions.taped(function, args, kwargs)
     return result
-
-
-def _taped(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    if not torch.is_grad_enabled() or recorder.current.recorder or recorder.current.off:
-        return function(*args, **kwargs)
-    if probes.failure():
-        return stock_checkpoint(function, args, kwargs)
-    if why := obstacle():
-        warn(f"a checkpointed function runs plainly and saves no memory: {why}.")
-        return function(*args, **kwargs)
-    hidden = wrapping.first_tensor((args, kwargs))
-    if hidden is not None and hidden.device.type != "cpu":
-        device = hidden.device
-    else:  # a closure may hold tensors on a GPU
-        device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
-    if device.type not in Block.DEVICE_TYPES:
-        return stock_checkpoint(function, args, kwargs)
-    engines.prepare()
-    return recorder.record(_Region(function, args), device, partial(function, *args, **kwargs))
 
 
 def pin(tensor: Tensor) -> Tensor:
@@ -225,10 +206,10 @@ def replayable(function: T, *, writes: Iterable[int] = ()) -> T:
     if not all(type(place) is int and place >= 0 for place in places):
         raise ValueError(f"writes takes places of arguments, counted from 0, not {places!r}")
     if isinstance(function, type) and issubclass(function, torch.autograd.Function):
-        probes.failure()  # so that an alias of its `apply`, bound after this, is seen
+        selftest.failure()  # so that an alias of its `apply`, bound after this, is seen
         functions.declare(function, rules.Rule(writes=places))
-    elif (operator := _torch.as_operator(function)) is not None:
-        rules.register_operator(_torch.operator_name(operator), rules.Rule())
+    elif (operator := private.as_operator(function)) is not None:
+        rules.register_operator(private.operator_name(operator), rules.Rule())
         ops.known.clear()
     else:
         raise TypeError(

@@ -18,3 +18,8 @@ def warn(message: str) -> None:
 def add_note(error: BaseException, note: str) -> None:
     """`BaseException.add_note`, which Python 3.10 lacks."""
     vars(error).setdefault("__notes__", []).append(note)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """By name, so that the command line can answer without importing torch."""
+    return type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)

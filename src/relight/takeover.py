@@ -44,7 +44,7 @@ class Takeover:
         """Enable relight on a model that asks for checkpointing. False if it has no blocks."""
         from relight.api import enable, has_head
         from relight.runtime.discovery import NoBlocksError
-        from relight.runtime.wrapping import manager_of
+        from relight.runtime.forward import manager_of
 
         chunk_loss, offload = self.chunk_loss and has_head(model), self.offload or offload
         try:
@@ -64,12 +64,12 @@ class Takeover:
         return True
 
     def describe(self, model: Any, manager: Any) -> str:
-        settings = manager.settings
-        budget = settings.budget
+        options = manager.options
+        budget = options.budget
         return (
             f"relight: checkpointing {manager.block_count} blocks of {type(model).__name__}, "
             f"budget {format_size(budget) if isinstance(budget, int) else budget}"
-            f"{', chunked loss' * settings.chunk_loss}{', offload' * settings.offload}"
+            f"{', chunked loss' * options.chunk_loss}{', offload' * options.offload}"
         )
 
     def announce(self) -> None:
@@ -78,11 +78,19 @@ class Takeover:
             self.say(f"{line}.")
 
     def trainer_begins(self, model: Any, facts: str) -> None:
-        from relight.runtime.wrapping import manager_of
+        from relight.runtime.forward import manager_of
 
         if (manager := manager_of(model)) is not None:
             self.last_manager, self.unannounced = manager, ""
             self.say(f"{self.describe(model, manager)}; {facts}.")
+
+    def check_and_say(self, model: Any, loss_fn: Any, owners: Any, but_not: Any) -> None:
+        """`owners` are put back afterwards too, as the model is."""
+        from relight.doctor import check
+        from relight.doctor.snapshot import including
+
+        with including(*owners, but_not=but_not):
+            self.say(str(check(model, loss_fn)))
 
     def finish(self) -> None:
         self.announce()
@@ -96,9 +104,7 @@ class Takeover:
         elif self.report:
             from relight.reporting import report_of
 
-            self.say(
-                str(report_of(manager)) if manager.journal.entries else "relight: no step ran."
-            )
+            self.say(str(report_of(manager)) if manager.log.entries else "relight: no step ran.")
 
 
 _takeover: Takeover | None = None

@@ -20,7 +20,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 import relight
-from relight.runtime import chunking
+from relight.budget import policy
 
 RANK = int(os.environ.get("RANK", "0"))
 # In each step one rank is long and the other short, so under a budget their plans differ.
@@ -175,7 +175,7 @@ def main(engines):
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     gc.freeze()
-    chunking._TRIFLE = 0  # these logits are so small that they would be left whole
+    policy._TRIFLE = 0  # these logits are so small that they would be left whole
     if engines != ["single"]:
         dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     for engine in engines:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from relight.doctor import diagnoses
 from relight.doctor.findings import Finding, Result
 from relight.doctor.runs import run_step
-from relight.runtime import engines
-from relight.tape.tape import is_out_of_memory
+from relight.errors import is_out_of_memory
+from relight.store import engines
 
 _DOES_NOT_FIT = Finding(
     "plain-does-not-fit",

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from relight import _torch
 from relight.api import STOCK_FLAGS
+from relight.compat import modules
 from relight.doctor.findings import Finding
 from relight.doctor.runs import Run
 from relight.runtime.discovery import NoBlocksError, find_blocks
-from relight.runtime.wrapping import manager_of
+from relight.runtime.forward import manager_of
 from relight.sizes import format_size
 
 _USE_RELIGHT = "Use relight.enable(model), which never runs a block's Python twice."
@@ -89,7 +89,7 @@ def gradients_differ(
         )
         return Finding("gradients-differ", "error", "backward", cause[:400], _fix(model))
     manager = manager_of(model)
-    rounds = manager is not None and manager.settings.chunk_loss and plain.dtypes() & _HALF
+    rounds = manager is not None and manager.options.chunk_loss and plain.dtypes() & _HALF
     tolerance = 5e-2 if rounds else 1e-4
     gaps = {name: gap for name, gap in _gaps(run, plain).items() if not gap <= tolerance}
     if gaps:
@@ -147,7 +147,7 @@ def state_differs(model: nn.Module, run: Run, plain: Run) -> Iterator[Finding]:
     if moved:
         cause = f"{len(moved)} buffers end up unlike in plain training: they move again in backward"
         yield Finding("state-differs", "warning", moved[0], cause, _USE_RELIGHT)
-    hooked = [name for name, module in model.named_modules() if _torch.has_forward_hooks(module)]
+    hooked = [name for name, module in model.named_modules() if modules.has_forward_hooks(module)]
     if twice := [name for name in hooked if run.calls[name] > plain.calls[name]]:
         cause = f"the forward hooks of {len(twice)} modules fire twice, again in backward"
         yield Finding("state-differs", "warning", twice[0], cause, _USE_RELIGHT)
@@ -157,7 +157,7 @@ def no_saving(model: nn.Module, run: Run, plain: Run) -> Finding | None:
     manager = manager_of(model)
     flagged = any(vars(m).get(flag) is True for m in model.modules() for flag in STOCK_FLAGS)
     if manager is not None and not manager.paused:
-        if any(e.kept or (e.untaped and e.layout) for e in manager.journal.entries):
+        if any(e.kept or (e.untaped and e.layout) for e in manager.log.entries):
             return None  # the budget has room, so holding memory is the point
     elif not (flagged or run.stock_checkpoints):
         return None

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from relight import _torch
 from relight.api import STOCK_FLAGS
+from relight.compat import patches, private
 from relight.doctor.snapshot import restored
-from relight.runtime.wrapping import bytes_of, roles_in
-from relight.tape import recorder
-from relight.tape.arguments import is_dense
+from relight.record import recorder
+from relight.runtime.forward import bytes_of, wrappers_in
+from relight.store.kinds import is_dense
 
 LossFunction = Callable[[Any], Tensor]
 
@@ -53,7 +53,7 @@ def run_step(model: nn.Module, loss_fn: LossFunction, plainly: bool) -> Run:
         for name, parameter in trainable.items():
             stack.enter_context(parameter.register_hook(partial(_note_arrival, order, name)))
         device = next(iter(trainable.values())).device
-        with _torch.watch_stock_checkpoints(plainly) as calls, _weigh(run, device):
+        with patches.watch_stock_checkpoints(plainly) as calls, _weigh(run, device):
             loss = _scalar(loss_fn(model))
         run.loss, run.has_graph = loss.detach().cpu(), loss.requires_grad
         run.stock_checkpoints = len(calls)
@@ -90,10 +90,10 @@ def _count(run: Run, name: str, *_: Any) -> None:
 
 
 def _look(run: Run, name: str, module: nn.Module, _: Any, result: Any) -> None:
-    if _torch.backward_id() >= 0:
+    if private.backward_id() >= 0:
         return
     with recorder.paused(), torch.no_grad():
-        for each in _torch.tree_leaves(result):
+        for each in private.tree_leaves(result):
             if isinstance(each, Tensor) and is_dense(each) and each.is_floating_point():
                 if each.numel():
                     extremes = torch.stack(torch.aminmax(each.detach()))
@@ -110,7 +110,7 @@ def _without_checkpointing(model: nn.Module) -> Iterator[None]:
     flags = [
         (m, flag) for m in model.modules() for flag in STOCK_FLAGS if vars(m).get(flag) is True
     ]
-    managers = {role.manager for _, role in roles_in(model) if not role.manager.paused}
+    managers = {wrapper.manager for _, wrapper in wrappers_in(model) if not wrapper.manager.paused}
 
     def switch(on: bool) -> None:
         recorder.current.off = not on
@@ -132,7 +132,7 @@ def _weigh(run: Run, device: torch.device) -> Iterator[None]:
         before = torch.cuda.memory_allocated(device)
         yield
         run.held = torch.cuda.memory_allocated(device) - before
-    elif _torch.profiler_running():
+    elif private.profiler_running():
         yield  # a second profiler would end the user's
     else:
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")

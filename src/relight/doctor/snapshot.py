@@ -21,11 +21,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from relight import _torch
-from relight.tape import ambient
-from relight.tape.arguments import CONSTANT_TYPES, is_dense
-from relight.tape.arming import disarm
-from relight.tape.values import Guard
+from relight.compat import generators, modules
+from relight.ir.arguments import CONSTANT_TYPES
+from relight.store.arming import disarm
+from relight.store.kinds import is_dense
+from relight.store.snapshots import Snapshot
 
 _CONTAINERS = (OrderedDict, dict, list, deque, set, bytearray)
 _RECORDS = (nn.Module, Tensor, SimpleNamespace, Namespace, UserDict, UserList)
@@ -54,7 +54,7 @@ def restored(model: nn.Module) -> Iterator[None]:
     owners, left_out = _included.get()
     numpy: Any = sys.modules.get("numpy")
     with ExitStack() as undo:
-        undo.callback(ambient.restore, ambient.states_of(ambient.default_generators()))
+        undo.callback(generators.restore, generators.states_of(generators.default_generators()))
         undo.callback(random.setstate, random.getstate())
         if numpy:
             undo.callback(numpy.random.set_state, numpy.random.get_state())
@@ -219,7 +219,7 @@ def _reset_slot(slot: MemberDescriptorType, item: Any, value: Any) -> None:
 def _set_gradients_aside(tensors: list[Tensor], undo: ExitStack) -> None:
     for tensor in tensors:
         if tensor.is_leaf:
-            hooks = _torch.accumulation_hooks(tensor)
+            hooks = modules.accumulation_hooks(tensor)
             undo.callback(hooks.update, dict(hooks))
             undo.callback(_reset_gradient, tensor, tensor.requires_grad, tensor.grad)
             tensor.grad = None
@@ -236,29 +236,29 @@ def _reset_gradient(tensor: Tensor, trains: bool, gradient: Tensor | None) -> No
 
 def _guard_values(tensors: list[Tensor], undo: ExitStack) -> None:
     dense = [(each, each.detach()) for each in tensors if is_dense(each)]
-    # A guard costs no memory unless forward takes a pointer to write through. The kernels that
+    # A snapshot costs no memory unless forward takes a pointer to write through. The kernels that
     # read packed weights take one, and never write.
     packed = {each.untyped_storage() for each, _ in dense if _is_packed(each)}
-    guards = [(data, _guard(data)) for _, data in dense if data.untyped_storage() not in packed]
+    snapshots = [(data, _guard(data)) for _, data in dense if data.untyped_storage() not in packed]
 
     def put_back() -> None:
         for tensor, data in dense:
             if _placement(tensor) != _placement(data):
                 tensor.data = data
-        for data, guard in guards:
-            if guard.tensor is not None and not guard.covers(data):
-                _overwrite(data, guard.tensor)
-        for data, guard in guards:
-            guard.release()
+        for data, snapshot in snapshots:
+            if snapshot.tensor is not None and not snapshot.covers(data):
+                _overwrite(data, snapshot.tensor)
+        for data, snapshot in snapshots:
+            snapshot.release()
             disarm(data.untyped_storage())
 
     undo.callback(put_back)
 
 
-def _guard(tensor: Tensor) -> Guard:
+def _guard(tensor: Tensor) -> Snapshot:
     # On any other than the current GPU it would be a copy, which would double the weights.
     with torch.cuda.device_of(tensor):
-        return Guard(tensor, tensor.untyped_storage(), outside=True)
+        return Snapshot(tensor, tensor.untyped_storage(), outside=True)
 
 
 def _is_packed(tensor: Tensor) -> bool:

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import torch
 
+from relight.budget.memory import CUDA_SHARE
 from relight.forecast.answer import Answer, Question
 from relight.forecast.estimates import Estimator
 from relight.forecast.model import Skeleton, load_config
 from relight.plan.frontier import Point
-from relight.runtime.memory import CUDA_SHARE
 
 __all__ = ["Question", "forecast"]
 

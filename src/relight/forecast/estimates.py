@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from relight.budget.policy import least_chunk_bytes
 from relight.forecast.model import Shapes, Skeleton
 from relight.loss.chunks import row_bytes
 from relight.plan import frontier
-from relight.runtime.chunking import least_chunk_bytes
 
 # Per weight: 4-bit has a float32 scale for every 64, and 8-bit one for every row.
 _QUANTIZED_BYTES = {"4bit": 0.5 + 4 / 64, "8bit": 1.0}
@@ -55,7 +55,7 @@ class Estimator:
 
     def _chunked_head(self, shapes: Shapes) -> int:
         per_row = row_bytes(self._width, self.skeleton.dtype, in_place=True)
-        chunk = least_chunk_bytes(shapes.rows, per_row, shapes.links[-1].profile)
+        chunk = least_chunk_bytes(shapes.rows, per_row, shapes.links[-1].profile.least_forward_peak)
         return chunk + self._head_gradient + shapes.hidden_bytes
 
     def _finish(self, point: frontier.Point) -> frontier.Point:

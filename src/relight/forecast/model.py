@@ -12,15 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from relight import _torch
 from relight.api import enable
-from relight.plan import costs
+from relight.compat import private
+from relight.ir.layout import Layout
+from relight.ir.records import OUTSIDE
 from relight.plan.frontier import Link
 from relight.plan.profile import profile_of
-from relight.runtime.block import Block
-from relight.runtime.wrapping import manager_of, roles_in
-from relight.tape.layout import Layout
-from relight.tape.storages import OUTSIDE
+from relight.runtime.forward import manager_of, wrappers_in
 
 
 class ModelError(Exception):
@@ -78,7 +76,7 @@ class _AsOnDevice(TorchFunctionMode):
         if func is F.scaled_dot_product_attention:
             if self.device == "cuda" or not kwargs.get("dropout_p"):
                 query, key, value = args[:3]
-                return _torch.flash_attention_on_meta(query, key, value, True)
+                return private.flash_attention_on_meta(query, key, value, True)
         elif args and isinstance(args[0], Tensor) and args[0].is_meta:
             if name == "all" and len(args) == 1 and not kwargs:
                 return torch.ones((), dtype=torch.bool, device="cpu")
@@ -101,7 +99,6 @@ class Skeleton:
         import transformers
 
         self.device, self.dtype = device, dtype
-        costs.stand_ins["meta"] = device
         try:
             with torch.device("meta"):
                 base = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
@@ -113,7 +110,9 @@ class Skeleton:
             ) from None
         self.head: nn.Linear = base.get_output_embeddings()
         self.embedding: nn.Embedding = base.get_input_embeddings()
-        self.blocks = [block for block, role in roles_in(self.model) if isinstance(role, Block)]
+        self.blocks = [
+            block for block, wrapper in wrappers_in(self.model) if wrapper.kind == "block"
+        ]
         self._alike = {
             block: (
                 type(block),
@@ -127,12 +126,13 @@ class Skeleton:
         """Tapes one block of each kind. Those that are alike only pass their input on."""
         manager, results, order = manager_of(self.model), dict[Any, Any](), list[Any]()
         assert manager is not None
+        manager.priced_for = self.device
         forwards = {block: block.forward for block in self.blocks}
 
         def once(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
             order.append(kind := self._alike[block])
             if kind not in results:
-                results[kind] = forwards[block](*args, **kwargs), manager.journal.entries[-1]
+                results[kind] = forwards[block](*args, **kwargs), manager.log.entries[-1]
             return results[kind][0]
 
         ids = torch.zeros((batch, tokens), dtype=torch.long, device="meta")

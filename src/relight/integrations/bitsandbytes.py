@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from relight.tape.rules import Rule, register_named, register_operator
+from relight.ir.op import Kind
+from relight.ir.rules import Rule, register_named, register_operator
 
 
 def _has_no_out(args: tuple[Any, ...]) -> bool:
@@ -24,12 +25,12 @@ def _forget_activation(ctx: Any) -> None:
         ctx.tensors = (None, None, None)
 
 
-register_named("bitsandbytes", "MatMul4Bit", Rule(cost="PRODUCT", applies=_has_no_out))
+register_named("bitsandbytes", "MatMul4Bit", Rule(kind=Kind.PRODUCT, applies=_has_no_out))
 for _name in ("MatMul8bitLt", "MatMul8bitFp"):
-    _rule = Rule(cost="PRODUCT", applies=_is_frozen_int8, tidy=_forget_activation)
+    _rule = Rule(kind=Kind.PRODUCT, applies=_is_frozen_int8, tidy=_forget_activation)
     register_named("bitsandbytes", _name, _rule)
 
 # A 4-bit layer calls these directly when its input needs no gradient.
-register_operator("bitsandbytes::gemm_4bit", Rule(cost="PRODUCT"))
+register_operator("bitsandbytes::gemm_4bit", Rule(kind=Kind.PRODUCT))
 register_operator("bitsandbytes::dequantize_4bit", Rule())
 register_operator("bitsandbytes::dequantize_blockwise", Rule())

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from relight.integrations.scalers import SkipWatch
-from relight.loss import lazy
-from relight.runtime import engines
-from relight.tape import recorder, rules
-from relight.tape.views import copy_of
+from relight.record import recorder
+from relight.store import engines
+from relight.store.engines import Engine
+from relight.store.views import copy_of
 
 _MARKER = "ds_id"  # on every module and parameter that ZeRO-3 manages
 
@@ -58,7 +58,7 @@ def _note_fetch(offload: Any, module: nn.Module) -> None:
 
     if (recording := recorder.current.recorder) is None:
         return
-    tape = recording.writer.storages.tape
+    tape = recording.writer.tracker.tape
     for parameter in iter_params(module, recurse=z3_leaf_module(module)):
         if id(parameter) not in tape.fetched:
             _refuse_what_cannot_be_gathered(offload, parameter.ds_tensor)
@@ -91,15 +91,15 @@ def _off_the_tape(method: Callable[..., Any], fetches: bool) -> Callable[..., An
     return wrapper
 
 
-def _prepare() -> None:
+def _prepare() -> bool:
     """Its hooks run inside a block, and a tape must not touch the buffers that they move."""
     module: Any = sys.modules.get("deepspeed.runtime.zero.parameter_offload")
-    if module is None or _MARKER in rules.gatherers:
-        return
-    rules.gatherers[_MARKER] = _gather  # not before, so that others need not look for the marker
+    if module is None:
+        return False
     for when in ("pre", "post"):
         owner, name = module.DeepSpeedZeRoOffload, f"{when}_sub_module_forward_function"
         setattr(owner, name, _off_the_tape(getattr(owner, name), fetches=when == "pre"))
+    return True
 
 
 def patch(_: Any, takeover: Any) -> None:
@@ -116,5 +116,14 @@ def patch(_: Any, takeover: Any) -> None:
     DynamicLossScaler.update_scale = update_scale
 
 
-engines.preparers[_MARKER] = _prepare
-lazy.transparent_nodes.add("PreBackwardFunctionForModuleBackward")
+engines.registered.append(
+    Engine(
+        "deepspeed",
+        is_unit=lambda module: _MARKER in vars(module),
+        manages=lambda module: False,
+        transparent_nodes=("PreBackwardFunctionForModuleBackward",),
+        marker=_MARKER,
+        gather=_gather,
+        prepare=_prepare,
+    )
+)

@@ -30,9 +30,6 @@ def _facts(trainer: Any) -> str:
 
 
 def _check_next_loss(trainer: Any, takeover: Any) -> None:
-    from relight.doctor import check
-    from relight.doctor.snapshot import including
-
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         takeover.say(
             "relight: --check is skipped under DeepSpeed and FSDP, which would take its gradients "
@@ -50,14 +47,15 @@ def _check_next_loss(trainer: Any, takeover: Any) -> None:
         callbacks, handler.callbacks = handler.callbacks, []
         data = trainer.train_dataset, trainer.eval_dataset
         try:
-            with including(trainer, inputs, args, kwargs, but_not=data):
-                # On the bare model, so that DDP reduces nothing.
-                result = check(
-                    trainer.model, lambda bare: compute_loss(bare, inputs, *args, **kwargs)
-                )
+            # On the bare model, so that DDP reduces nothing.
+            takeover.check_and_say(
+                trainer.model,
+                lambda bare: compute_loss(bare, inputs, *args, **kwargs),
+                owners=(trainer, inputs, args, kwargs),
+                but_not=data,
+            )
         finally:
             handler.callbacks = callbacks
-        takeover.say(str(result))
         return compute_loss(model, inputs, *args, **kwargs)
 
     trainer.compute_loss = checked

@@ -12,24 +12,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from relight import _torch
+from relight.budget import policy
+from relight.budget.loss_room import LossRoom
+from relight.budget.whole_loss import own_loss
+from relight.compat import private
+from relight.ir.op import Kind
+from relight.ir.rules import Rule, register_operator
 from relight.loss.head import HeadCall
 from relight.loss.lazy import deferring
-from relight.runtime import engines, part
-from relight.runtime.block import obstacle
-from relight.runtime.chunking import LossRoom
-from relight.runtime.manager import Manager
-from relight.runtime.whole_loss import own_loss
-from relight.runtime.wrapping import Role, first_tensor, manager_of, swapped_forward
-from relight.tape import recorder
-from relight.tape.rules import Rule, register_operator
+from relight.record import recorder
+from relight.runtime import format1, outer
+from relight.runtime.fallbacks import obstacle
+from relight.runtime.forward import Wrapper, first_tensor, manager_of, swapped_forward
+from relight.runtime.model import Manager
+from relight.store import engines
 
 _CACHES = ("past_key_values", "cache", "cache_params", "past_key_value", "mems", "state")
 
 # Set by `relight.install`: called for a model that asks for checkpointing and has no relight yet.
 on_request: Callable[[nn.Module, bool], bool] | None = None
 
-register_operator("transformers::grouped_mm_fallback", Rule(cost="PRODUCT", leaves_gaps=True))
+register_operator("transformers::grouped_mm_fallback", Rule(kind=Kind.PRODUCT, leaves_gaps=True))
 
 
 def is_pretrained_model(module: nn.Module) -> bool:
@@ -42,8 +45,13 @@ def head_of(model: Any) -> nn.Module | None:
     return head if isinstance(head, nn.Module) else None
 
 
-class Model(Role):
+Model = format1.Model  # where format 1 looks for it
+
+
+class PretrainedWrapper(Wrapper):
     """Around a transformers model that has blocks inside."""
+
+    kind = "pretrained"
 
     def __init__(self, manager: Manager, name: str) -> None:
         super().__init__(manager, name)
@@ -62,7 +70,7 @@ class Model(Role):
         head = None if given.get("labels") is None else head_of(module)
         if head is None or recorder.current.recorder is not None or obstacle():
             return forward(*args, **kwargs)
-        if not self.manager.settings.chunk_loss:
+        if not self.manager.options.chunk_loss:
             with own_loss() as room:
                 result = forward(*args, **kwargs)
             room.watch(getattr(result, "loss", None), getattr(result, "logits", None))
@@ -75,14 +83,16 @@ class Model(Role):
         hidden = first_tensor((args, kwargs))
         if type(hidden) is not Tensor or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        room, modules = LossRoom(self.manager, hidden, self), list(head.modules())
+        room, modules = LossRoom(self.manager.step(hidden.device, self)), list(head.modules())
         width = max(getattr(each, "out_features", 0) for each in modules)
         logits = width * hidden.shape[:-1].numel()
         # Ranks must agree on how a sharded head's backward goes.
-        if room.is_needless(4 * logits) and not engines.is_sharded(head):
+        if policy.leaves_logits_whole(room.step.memory, 4 * logits) and not engines.is_sharded(
+            head
+        ):
             return forward(*args, **kwargs)
-        call = HeadCall(room, any(map(_gathers_when_called, modules)))
-        with deferring(call, width), part.unwatched(), _native_linear():
+        call = HeadCall(room, any(map(engines.is_unit, modules)))
+        with deferring(call, width), outer.unwatched(), _native_linear():
             result = forward(*args, **kwargs)
         if call.rows is None and isinstance(result, Tensor) and result.requires_grad:
             cause = f"the head, a {type(head).__name__} that makes no plain call of F.linear,"
@@ -96,15 +106,11 @@ def _native_linear() -> Iterator[None]:
     """ZeRO-3 puts a Function in its place, so that autograd does not hold a gathered weight."""
     present = F.linear
     is_zero = str(present.__module__).startswith("deepspeed")
-    F.linear = _torch.native_linear if is_zero else present
+    F.linear = private.native_linear if is_zero else present
     try:
         yield
     finally:
         F.linear = present
-
-
-def _gathers_when_called(module: nn.Module) -> bool:
-    return _torch.shard_kind(module) == "own" or engines.gathers_by_hand(module)
 
 
 @cache
@@ -142,8 +148,8 @@ def _enabling(original: Callable[..., None]) -> Callable[..., None]:
     def enable(model: nn.Module, *args: Any, **kwargs: Any) -> None:
         offload = bool(kwargs.get("offload", args[2:] and args[2]))
         if (manager := manager_of(model)) is not None:
-            settings = manager.settings
-            manager.configure(replace(settings, offload=True) if offload else settings)
+            options = manager.options
+            manager.configure(replace(options, offload=True) if offload else options)
         elif on_request is None or not on_request(model, offload):
             original(model, *args, **kwargs)
 

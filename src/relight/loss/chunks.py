@@ -15,9 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from relight import _torch
+from relight.compat import private, settings
 from relight.loss.head import HeadCall, Product
-from relight.tape import ambient
 
 Formula = Callable[[dict[Product, Tensor]], Tensor]  # from the products' results to the logits
 Finish = Callable[[Tensor, slice], Tensor]  # from the logits of these rows to their result
@@ -61,7 +60,7 @@ class Job:
     finish: Finish
     divisor: Tensor | None = None  # of a summed loss. None: a result for each row
     works_in_place: bool = False  # the logits end up in float32, and autograd has not saved them
-    settings: ambient.Settings = field(default_factory=ambient.all_settings)
+    state: settings.Settings = field(default_factory=settings.all_settings)
     count: int = 1
 
     def run(self, scale: Tensor | None, graph: bool = False) -> tuple[Tensor, list[Any]]:
@@ -70,10 +69,10 @@ class Job:
         if scale is not None and self.divisor is not None:
             scale = scale / self.divisor.clamp(min=1)
         results, size = [], -(-len(self.rows) // self.count)
-        with ambient.Switchboard() as switchboard, _torch.without_torch_function():
+        with settings.Switcher() as switcher, private.without_torch_function():
             for start in range(0, len(self.rows), size):
                 rows = slice(start, start + size)
-                results.append(self._chunk(rows, sums, scale, graph, switchboard))
+                results.append(self._chunk(rows, sums, scale, graph, switcher))
         gradients = [gradient for each in sums for gradient in each.totals]
         if self.divisor is None:
             return torch.cat(results), gradients
@@ -87,11 +86,11 @@ class Job:
         sums: list["_Gradients"],
         scale: Tensor | None,
         graph: bool,
-        switchboard: ambient.Switchboard,
+        switcher: settings.Switcher,
     ) -> Tensor:
         indices = self.rows[rows]
-        results = {each.product: each.product_of(indices, switchboard) for each in sums}
-        switchboard.set(self.settings)
+        results = {each.product: each.product_of(indices, switcher) for each in sums}
+        switcher.set(self.state)
         root = self.formula(results)
         del results
         if scale is None:
@@ -123,7 +122,7 @@ class _Gradients:
         if self.wanted[1] and not graph:
             self.totals[1] = torch.zeros_like(self.inputs[1])
 
-    def product_of(self, indices: Tensor, switchboard: ambient.Switchboard) -> Tensor:
+    def product_of(self, indices: Tensor, switcher: settings.Switcher) -> Tensor:
         hidden, weight, *bias = self.inputs
         with torch.set_grad_enabled(self.graph):
             rows = hidden.reshape(-1, hidden.shape[-1])[indices]
@@ -133,7 +132,7 @@ class _Gradients:
             bias = [each.detach().requires_grad_(self.wanted[2]) for each in bias]
         inputs = [rows, weight, *bias]
         self.asked = {place: each for place, each in enumerate(inputs) if each.requires_grad}
-        result = self.product.compute(inputs, switchboard)
+        result = self.product.compute(inputs, switcher)
         if self.wanted[1] and not self.graph:  # added in place, with no temporary of its size
             result.register_hook(partial(_add_product, self.totals[1], rows.detach()))
         return result
@@ -184,7 +183,7 @@ class _Chunked(torch.autograd.Function):
                 "in the first backward."
             )
         job.head.backward_has_run = True
-        if not _torch.backward_keeps_graph():
+        if not private.backward_keeps_graph():
             ctx.job = None  # the loss outlives its backward, and must not hold the hidden states
         if gradients is None or torch.is_grad_enabled():
             _choose_count(job)

@@ -6,35 +6,22 @@ left for later, and those give the same on some rows as on all, whatever class m
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 from weakref import ReferenceType, ref
 
 import torch
 from torch import Tensor
 
-from relight import _torch
-from relight.tape import ambient, weights
-from relight.tape.storages import span_of
-from relight.tape.weights import Weight
-
-
-class Room(Protocol):
-    """What the loss asks of whoever manages memory."""
-
-    def chunks(self, rows: int, row_bytes: int, fixed_bytes: int, weight_bytes: int) -> int: ...
-
-    def hold(self, tensor: Tensor) -> None: ...
-
-    def fits_whole(self, logits: int) -> bool:
-        """Whether a loss over this many whole logits would push nothing out."""
-
-    def goes_whole(self, logits: int, itemsize: int, cause: str) -> None:
-        """The logits are about to be computed in full, because `cause` needs them."""
+from relight.budget.loss_room import LossRoom
+from relight.compat import private, settings
+from relight.store import weights
+from relight.store.views import geometry_of
+from relight.store.weights import Weight
 
 
 @dataclass
 class HeadCall:
-    room: Room
+    room: LossRoom
     is_sharded: bool  # its engine has put nodes on the logits, which backward must pass
     went_into_loss: bool = False
     backward_has_run: bool = False
@@ -46,7 +33,7 @@ class Product:
     """`F.linear(hidden, weight, bias)`, on the values that these had when it was called."""
 
     def __init__(self, *inputs: Tensor) -> None:
-        self.settings = ambient.all_settings()
+        self.settings = settings.all_settings()
         # An engine may shrink a parameter after the call, and a gradient must keep its shape.
         self.edges = [each.view_as(each) for each in inputs]
         self._held = [_hold(each) for each in inputs]
@@ -65,21 +52,19 @@ class Product:
         pairs = zip(self.edges, self.values(), strict=True)
         return [_Graft.apply(edge, [value]) for edge, value in pairs]
 
-    def compute(self, inputs: Sequence[Tensor], switchboard: ambient.Switchboard) -> Tensor:
-        switchboard.set(self.settings)
-        result: Tensor = _torch.native_linear(*inputs)
+    def compute(self, inputs: Sequence[Tensor], switcher: settings.Switcher) -> Tensor:
+        switcher.set(self.settings)
+        result: Tensor = private.native_linear(*inputs)
         return result
 
     def whole(self) -> Tensor:
-        with torch.enable_grad(), ambient.Switchboard() as switchboard:
+        with torch.enable_grad(), settings.Switcher() as switcher:
             self.inputs_of_whole = self.in_graph()
-            return self.compute(self.inputs_of_whole, switchboard)
+            return self.compute(self.inputs_of_whole, switcher)
 
 
 def _hold(tensor: Tensor) -> Weight:
-    storage = tensor.untyped_storage()
-    held = Weight(tensor, tensor, ref(storage))
-    held.start_watching(storage, span_of(tensor, tensor))
+    held = Weight(tensor, tensor, ref(tensor.untyped_storage()), geometry_of(tensor))
     weights.lasting.add(held)
     return held
 

@@ -12,19 +12,18 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from relight import _torch
+from relight.compat import private
 from relight.loss.head import HeadCall, Product
 from relight.loss.recipe import Recipe, noted, of_product
 from relight.loss.reductions import reduced
-from relight.tape.arguments import is_dense
+from relight.store import engines
+from relight.store.kinds import is_dense
 
 _ABOUT_SHAPE = {
     *("size", "dim", "numel", "__len__", "is_floating_point", "is_complex", "element_size"),
     *("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad_fn", "is_leaf"),
     *("is_cuda", "is_cpu", "is_nested", "is_sparse", "is_meta", "_base", "__hash__", "output_nr"),
 }
-# Nodes that pass a gradient on unchanged, so that the loss may go round them.
-transparent_nodes = {"_StandInBackward"}
 
 
 class LazyLogits(Tensor):
@@ -37,10 +36,10 @@ class LazyLogits(Tensor):
         if name == "__get__":
             name = func.__self__.__name__
         if name in _ABOUT_SHAPE or (name == "register_hook" and _is_engine_hook(args[1])):
-            with _torch.without_subclasses():
+            with private.without_subclasses():
                 return func(*args, **kwargs)
         if args and _can_note(args[0]):
-            result = reduced(name, func, args, kwargs)
+            result = reduced(func, args, kwargs)
             if result is not None or (result := _note(name, func, args, kwargs)) is not None:
                 return result
         if name in ("register_hook", "retain_grad") and args[0].recipe.head.went_into_loss:
@@ -48,7 +47,7 @@ class LazyLogits(Tensor):
                 f"relight: {name} on the logits would never see the loss's gradient, which "
                 "chunk_loss=True computes without them. Turn chunk_loss off."
             )
-        args, kwargs = _torch.tree_map_only(cls, lambda x: _reveal(x, name), (args, kwargs))
+        args, kwargs = private.tree_map_only(cls, lambda x: _reveal(x, name), (args, kwargs))
         return func(*args, **kwargs)
 
     @classmethod
@@ -58,7 +57,7 @@ class LazyLogits(Tensor):
         """Reached only from C++, or with subclasses switched off. Autograd has seen the call."""
         if func is torch.ops.aten.detach.default:
             return _shell(args[0].recipe)
-        args, kwargs = _torch.tree_map_only(
+        args, kwargs = private.tree_map_only(
             cls, lambda x: x.recipe.materialise(func.__name__).detach(), (args, kwargs or {})
         )
         return func(*args, **kwargs)
@@ -73,7 +72,7 @@ class _Deferring(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is _torch.native_linear and len(args) > 1 and torch.is_grad_enabled():
+        if func is private.native_linear and len(args) > 1 and torch.is_grad_enabled():
             inputs = [each for each in (*args, *kwargs.values()) if each is not None]
             if set(types) <= {Tensor} and self._is_wide(*inputs):
                 recipe = of_product(self.head, Product(*inputs))
@@ -95,16 +94,16 @@ class _Deferring(TorchFunctionMode):
 @contextmanager
 def deferring(head: HeadCall, width: int) -> Iterator[None]:
     """Inside, a linear layer with `width` outputs gives lazy logits."""
-    _torch.insert_innermost_mode(mode := _Deferring(head, width))
+    private.insert_innermost_mode(mode := _Deferring(head, width))
     try:
         yield
     finally:
-        _torch.remove_mode(mode)
+        private.remove_mode(mode)
 
 
 def _shell(recipe: Recipe) -> LazyLogits:
     shape = (*recipe.rows.shape, recipe.width)
-    lazy: LazyLogits = _torch.make_wrapper(LazyLogits, recipe.sample, shape)
+    lazy: LazyLogits = private.make_wrapper(LazyLogits, recipe.sample, shape)
     lazy.recipe = recipe
     return lazy
 
@@ -155,12 +154,11 @@ class _Reveal(torch.autograd.Function):
 
 def _is_ours(lazy: LazyLogits) -> bool:
     node: Any = lazy.grad_fn
-    while node is not None and node.name() in transparent_nodes:
-        if node.name() == "_StandInBackward":
-            return True
+    transparent = [name for engine in engines.registered for name in engine.transparent_nodes]
+    while node is not None and node.name() in transparent:
         node.set_materialize_grads(False)  # or it would make zeros of the logits' size
         node = node.next_functions[0][0]
-    return False
+    return node is not None and node.name() == "_StandInBackward"
 
 
 def _can_note(item: Any) -> bool:
@@ -172,7 +170,7 @@ def _can_note(item: Any) -> bool:
 def _is_engine_hook(hook: Any) -> bool:
     """Engines hook every output only to learn that backward has begun."""
     owner = getattr(getattr(hook, "func", hook), "__module__", "")
-    return str(owner).startswith(("torch.distributed", "deepspeed"))
+    return str(owner).startswith(tuple(engine.package for engine in engines.registered))
 
 
 def _reveal(lazy: LazyLogits, cause: str) -> Tensor:
@@ -193,7 +191,7 @@ def _note(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_detached = not each.requires_grad and any(edge.requires_grad for edge in edges)
         if each.recipe.head is not args[0].recipe.head or (trains and is_detached):
             return None
-    made = noted(name, func, [each.recipe for each in operands], args[len(operands) :], kwargs)
+    made = noted(func, [each.recipe for each in operands], args[len(operands) :], kwargs)
 
     def tensor_of(recipe: Recipe) -> Tensor:
         stays = trains and torch.is_grad_enabled() and name != "detach"

@@ -7,34 +7,13 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from relight import _torch
+from relight.compat import private, settings
+from relight.ir import ops
+from relight.ir.op import Backward, Op, Rows
 from relight.loss.chunks import Formula
 from relight.loss.head import HeadCall, Product
-from relight.tape import ambient
 
-Step = Callable[..., Tensor]
-
-_ARITHMETIC = "add sub mul div truediv neg"
-_POINTWISE = {
-    *_ARITHMETIC.split(),
-    *(f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("", "r")),
-    *("tanh", "sigmoid", "clamp", "exp", "float", "double", "half", "bfloat16", "to", "type"),
-}
-_ALONG_A_ROW = {"log_softmax", "softmax"}
-_SAVE_NOTHING = {
-    "float",
-    "to",
-    "mul",
-    "__mul__",
-    "__rmul__",
-    "div",
-    "__truediv__",
-    "add",
-    "__add__",
-}
-_SAME_ROWS = {"detach", "clone", "contiguous"}
-_RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze"}
-_SLICES = {"__getitem__", "unbind", "split", "chunk", "narrow"}
+Transform = Callable[..., Tensor]
 
 
 class Recipe:
@@ -46,7 +25,7 @@ class Recipe:
         products: list[Product],
         formula: Formula,
         parents: Sequence["Recipe"] = (),
-        step: Step | None = None,
+        step: Transform | None = None,
     ) -> None:
         self.head, self.products, self.formula = head, products, formula
         self.parents, self.step = parents, step  # the same, on whole tensors
@@ -54,7 +33,7 @@ class Recipe:
         self.sample = sample  # no rows, but its width, dtype and device
         self.real: Tensor | None = None
         self.saves_nothing: bool = all(each.saves_nothing for each in parents)
-        self.settings = ambient.core_settings()
+        self.settings = settings.core_settings()
         head.family.append(ref(self))
 
     @property
@@ -67,7 +46,7 @@ class Recipe:
             logits = self.head.rows.numel() * self.width
             if not self.head.backward_has_run:
                 self.head.room.goes_whole(logits, self.products[0].dtype.itemsize, cause)
-            with torch.inference_mode(False), _torch.without_torch_function():
+            with torch.inference_mode(False), private.without_torch_function():
                 self._materialise_family()
         assert self.real is not None
         return self.real
@@ -80,8 +59,8 @@ class Recipe:
             if each.step is None:
                 each.real = each.products[0].whole()
                 continue
-            with ambient.Switchboard() as switchboard:
-                switchboard.set((True, *each.settings[1:]))
+            with settings.Switcher() as switcher:
+                switcher.set((True, *each.settings[1:]))
                 each.real = each.step(*[parent.real for parent in each.parents])
             each.parents = ()  # so that those which nobody else holds are freed
 
@@ -96,33 +75,34 @@ def of_product(head: HeadCall, product: Product) -> Recipe:
 
 
 def noted(
-    name: str, func: Any, operands: list[Recipe], rest: Any, kwargs: dict[str, Any]
+    func: Any, operands: list[Recipe], rest: Any, kwargs: dict[str, Any]
 ) -> Recipe | list[Recipe] | None:
     """The recipe of `func(*operands, *rest, **kwargs)`, or None if that takes the real logits."""
-    first = operands[0]
+    first, op = operands[0], ops.describe(func)
+    name = op.name
     is_masked = name == "__getitem__" and _is_row_mask(rest[0], first.rows) if rest else False
     if is_masked:
         rest = (rest[0].clone(),)
-    elif any(isinstance(leaf, Tensor) for leaf in _torch.tree_leaves((rest, kwargs))):
+    elif any(isinstance(leaf, Tensor) for leaf in private.tree_leaves((rest, kwargs))):
         return None
 
     def step(*logits: Tensor) -> Any:
         return func(*logits, *rest, **kwargs)
 
-    if name in _POINTWISE:
-        return _on_values(name, operands, step, step)
+    if op.rows in (Rows.LINEAR, Rows.ELEMENTWISE):
+        return _on_values(op, operands, step, step)
     if len(operands) > 1:
         return None
-    if name in _ALONG_A_ROW and (options := along_last_axis(first, rest, kwargs)) is not None:
-        return _on_values(name, operands, step, lambda logits: func(logits, dim=-1, **options))
-    if name in _SAME_ROWS:
+    if op.rows is Rows.ALONG_DIM and (options := along_last_axis(first, rest, kwargs)) is not None:
+        return _on_values(op, operands, step, lambda logits: func(logits, dim=-1, **options))
+    if op.rows is Rows.KEEPS:
         # For `detach`, the lazy tensor is what leaves the graph.
         return _on_rows(first, first.rows, (lambda logits: logits) if name == "detach" else step)
     if is_masked:
         return _on_rows(first, first.rows[rest], step)
-    if name in _RESHAPES:
+    if op.rows is Rows.RESHAPES:
         return _reshaped(first, step)
-    return _sliced(first, step) if name in _SLICES and _are_basic(rest) else None
+    return _sliced(first, step) if op.rows is Rows.SLICES and _are_basic(rest) else None
 
 
 def along_last_axis(recipe: Recipe, rest: Any, kwargs: dict[str, Any]) -> dict[str, Any] | None:
@@ -133,7 +113,9 @@ def along_last_axis(recipe: Recipe, rest: Any, kwargs: dict[str, Any]) -> dict[s
     return options if is_last and len(rest) <= 1 and "out" not in options else None
 
 
-def _on_values(name: str, operands: list[Recipe], step: Step, on_chunk: Step) -> Recipe | None:
+def _on_values(
+    op: Op, operands: list[Recipe], step: Transform, on_chunk: Transform
+) -> Recipe | None:
     first = operands[0]
     if any(each.rows is not first.rows or each.width != first.width for each in operands):
         return None
@@ -151,15 +133,17 @@ def _on_values(name: str, operands: list[Recipe], step: Step, on_chunk: Step) ->
         return on_chunk(*[each(results) for each in formulas]).to(sample.dtype)
 
     made = Recipe(first.head, first.rows, sample, products, formula, operands, step)
-    made.saves_nothing &= name in _SAVE_NOTHING and (len(operands) == 1 or "add" in name)
+    made.saves_nothing &= op.rows is Rows.LINEAR and (
+        len(operands) == 1 or op.backward is Backward.PASSES_ON
+    )
     return made
 
 
-def _on_rows(parent: Recipe, rows: Tensor, step: Step) -> Recipe:
+def _on_rows(parent: Recipe, rows: Tensor, step: Transform) -> Recipe:
     return Recipe(parent.head, rows, parent.sample, parent.products, parent.formula, [parent], step)
 
 
-def _reshaped(recipe: Recipe, step: Step) -> Recipe | None:
+def _reshaped(recipe: Recipe, step: Transform) -> Recipe | None:
     dtype, width = recipe.sample.dtype, recipe.width
     shaped = step(torch.empty((*recipe.rows.shape, width), dtype=dtype, device="meta"))
     if shaped.dtype != dtype or shaped.shape[-1:] != (width,):

@@ -7,28 +7,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from relight.ir import ops
+from relight.ir.op import Rows
 from relight.loss.chunks import Finish, Job, SummedCrossEntropy, in_chunks
 from relight.loss.recipe import Recipe, along_last_axis
 
 _CROSS_ENTROPY = inspect.signature(F.cross_entropy)
-_PER_ROW = {"sum", "mean", "logsumexp", "argmax", "amax", "gather"}
 _MOST_GATHERED = 1 / 16  # of a row
 
 
-def reduced(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+def reduced(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """The call's result, or None if it takes the real logits."""
     logits, recipe = args[0], args[0].recipe
     if not recipe.rows.numel():
         return None
     if func is F.cross_entropy:
         return _cross_entropy(_CROSS_ENTROPY.bind(*args, **kwargs))
-    if name not in _PER_ROW or _is_better_whole(logits):
+    if (op := ops.describe(func)).rows is not Rows.REDUCES or _is_better_whole(logits):
         return None
-    if name == "gather":
+    if op.name == "gather":
         return _gather(logits, dict(zip(("dim", "index"), args[1:], strict=False)) | kwargs)
     if (options := along_last_axis(recipe, args[1:], kwargs)) is None:
         return None
-    logits = logits.detach() if name == "argmax" else logits
+    logits = logits.detach() if op.discrete else logits
     return _per_row(logits, lambda chunk, _: func(chunk, dim=-1, **options))
 
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence, Set
 
 import networkx as nx
 
+from relight.ir.graph import Graph
 from relight.plan.costs import Cost
-from relight.tape.graph import Graph
 
 _TICK = 1e-12  # max-flow is exact only on integers
 

@@ -39,7 +39,7 @@ def floor(links: Sequence[Link], head_bytes: int) -> Point:
             held, run = held + link.pinned_bytes, run + link.input_bytes
         else:
             held, run = held + link.pinned_bytes + link.input_bytes, 0
-        work = max(profile.backward_peak(staged=True), profile.forward_peak(0))
+        work = max(profile.backward_peak(staged=True), profile.least_forward_peak)
         peak = max(peak, held + run + work)
     output = links[-1].input_bytes
     return Point(max(peak, held + 2 * output + head_bytes), flops / plain_flops(links))

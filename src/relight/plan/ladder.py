@@ -6,9 +6,9 @@ Each rung keeps all that the one below keeps, so a tape can step down at any mom
 import math
 from collections.abc import Iterator, Sequence, Set
 
+from relight.ir.graph import Graph, Program
 from relight.plan.costs import Cost
 from relight.plan.cut import cheapest_to_keep
-from relight.tape.graph import Graph, Program
 
 Ladder = tuple[frozenset[int], ...]
 

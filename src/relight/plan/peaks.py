@@ -9,18 +9,9 @@ from math import prod
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from relight.plan.costs import is_cpu
-from relight.tape.layout import RESULT, SAVED, Layout
-from relight.tape.ops import Kind
-
-# Calls whose backward passes the gradient on, and those that need scratch space for it.
-_PASS_THROUGH = {"add", "add_", "__add__", "__radd__", "__iadd__", "clone", "contiguous", "reshape"}
-_NO_SCRATCH = {
-    *("mul", "__mul__", "__rmul__", "to", "float", "neg", "cat", "dropout", "layer_norm", "exp"),
-    *("silu", "relu", "relu_", "gelu", "tanh", "sigmoid", "softmax", "log_softmax"),
-    *("sum", "__getitem__", "index_copy_", "gather"),
-}
-_DIVISIONS = {"div", "__truediv__"}
+from relight.ir.layout import Layout
+from relight.ir.op import Backward, Kind
+from relight.ir.records import RESULT, SAVED, Call
 
 
 class _Facts(NamedTuple):
@@ -28,7 +19,7 @@ class _Facts(NamedTuple):
 
     made: list[int]
     scratch: list[int]
-    backward: list[tuple[int, int]]  # see `_backward_of`
+    backward: list["_Change"]
 
 
 _facts: WeakKeyDictionary[Layout, _Facts] = WeakKeyDictionary()
@@ -36,7 +27,7 @@ _facts: WeakKeyDictionary[Layout, _Facts] = WeakKeyDictionary()
 
 def _facts_of(layout: Layout) -> _Facts:
     if (facts := _facts.get(layout)) is None:
-        graph, sizes, calls = layout.graph, layout.sizes, range(len(layout.wiring))
+        graph, sizes, calls = layout.graph, layout.sizes, layout.calls
         # A gradient's buffer is shared by all values that an addition passed it on to.
         gradients = {value: _Buffer(sizes[value]) for value in graph.outputs}
         facts = _facts[layout] = _Facts(
@@ -93,6 +84,13 @@ def backward_peak(layout: Layout, kept: frozenset[int], stages: Sequence[frozens
     return peak
 
 
+class _Change(NamedTuple):
+    """Of memory, in one call's backward."""
+
+    rise: int
+    afterwards: int
+
+
 class _Buffer:
     def __init__(self, nbytes: int) -> None:
         self.nbytes, self.users = nbytes, 1
@@ -103,31 +101,27 @@ class _Buffer:
         return 0 if self.users else self.nbytes
 
 
-def _backward_of(layout: Layout, call: int, gradients: dict[int, _Buffer]) -> tuple[int, int]:
-    """How far memory rises during one call's backward, and how it has changed afterwards."""
-    op, reads, makes = layout.wiring[call]
-    incoming = [gradients.pop(make[2]) for make in makes if make[2] in gradients]
-    if not any(make[4] for make in makes):
-        return 0, -sum(buffer.leave() for buffer in incoming)
+def _backward_of(layout: Layout, call: Call, gradients: dict[int, _Buffer]) -> _Change:
+    (op, reads, makes), sizes = call, layout.sizes
+    incoming = [gradients.pop(make.value) for make in makes if make.value in gradients]
+    if not any(make.requires_grad for make in makes):
+        return _Change(0, -sum(buffer.leave() for buffer in incoming))
     # A gradient from outside the tape, such as a pinned call's, has its size all the same.
-    rise = 0 if incoming else sum(layout.sizes[make[2]] for make in makes if make[0] == RESULT)
+    rise = 0 if incoming else sum(sizes[make.value] for make in makes if make.origin is RESULT)
     outgoing, change, largest = [], 0, 0
     for read in reads:
-        if read[3]:
-            value, (size, _, _, dtype) = read[1], layout.geometry_of(read)
-            nbytes = max(layout.sizes[value], prod(size) * dtype.itemsize)
-            if op.name in _PASS_THROUGH and incoming and incoming[0].nbytes == nbytes:
+        if read.requires_grad:
+            nbytes = max(sizes[read.value], layout.geometry_of(read).nbytes)
+            if op.backward is Backward.PASSES_ON and incoming and incoming[0].nbytes == nbytes:
                 incoming[0].users += 1
-                outgoing.append((value, incoming[0]))
+                outgoing.append((read.value, incoming[0]))
             else:
                 rise, change, largest = rise + nbytes, change + nbytes, max(largest, nbytes)
-                outgoing.append((value, _Buffer(nbytes)))
+                outgoing.append((read.value, _Buffer(nbytes)))
     result = max([buffer.nbytes for buffer in incoming], default=0)
-    inner = [layout.sizes[make[2]] for make in makes if make[0] == SAVED]
-    is_simple = op.name in _NO_SCRATCH or (op.name in _DIVISIONS and len(outgoing) == 1)
     if op.kind is Kind.PRODUCT:
-        rise += sum(inner)  # each cast or copy has a gradient of its own
-    elif not is_simple and op.name not in _PASS_THROUGH:
+        rise += _saved_bytes(layout, call)  # each cast or copy has a gradient of its own
+    elif op.backward is Backward.SCRATCH or (op.backward is Backward.DIVIDES and outgoing[1:]):
         rise += 2 * max(largest, result)
     elif any(0 < buffer.nbytes < result for _, buffer in outgoing):
         rise += result  # a broadcast input's gradient is summed from one of full size
@@ -141,44 +135,47 @@ def _backward_of(layout: Layout, call: int, gradients: dict[int, _Buffer]) -> tu
             total = gradients[value] = _Buffer(layout.sizes[value])
             rise = max(rise, change + total.nbytes)
             change += total.nbytes - earlier.leave() - buffer.leave()
-    return rise, change
+    return _Change(rise, change)
+
+
+def _saved_bytes(layout: Layout, call: Call) -> int:
+    return sum(layout.sizes[make.value] for make in call.makes if make.origin is SAVED)
 
 
 def _cached_casts(layout: Layout) -> set[int]:
     """autocast holds its copy of each trainable weight until its context ends."""
-    casts = set()
-    for _, reads, makes in layout.wiring:
+    casts, sizes = set(), layout.sizes
+    for _, reads, makes in layout.calls:
         halves = {
-            layout.sizes[read[1]] // 2 for read in reads if read[3] and read[1] in layout.weights
+            sizes[r.value] // 2 for r in reads if r.requires_grad and r.value in layout.weights
         }
-        casts |= {make[2] for make in makes if make[0] == SAVED and layout.sizes[make[2]] in halves}
+        casts |= {m.value for m in makes if m.origin is SAVED and sizes[m.value] in halves}
     return casts
 
 
-def _scratch(layout: Layout, call: int) -> int:
+def _scratch(layout: Layout, call: Call) -> int:
     """What a call allocates for a moment, besides the values that it makes."""
-    op, reads, makes = layout.wiring[call]
-    saved = [layout.sizes[make[2]] for make in makes if make[0] == SAVED]
-    if op.kind is Kind.ATTENTION:
-        return _attention_scratch(layout, call, sum(saved))
+    kind = call.op.kind
+    if kind is Kind.ATTENTION:
+        return _attention_scratch(layout, call)
     # autocast converts a product's inputs, and a CPU those of a pointwise call on mixed dtypes.
-    promotes = op.kind is Kind.POINTWISE and len(reads) > 1 and is_cpu(layout.device_type)
-    if not (promotes or op.kind is Kind.PRODUCT):
+    promotes = kind is Kind.POINTWISE and len(call.reads) > 1 and layout.device_type == "cpu"
+    if not (promotes or kind is Kind.PRODUCT):
         return 0
-    dtype, inputs = makes[0][3][3], map(layout.geometry_of, reads)
-    converted = [each[0] for each in inputs if each[3] is not dtype]
-    return max(0, sum(map(prod, converted)) * dtype.itemsize - sum(saved))
+    dtype, inputs = call.makes[0].geometry.dtype, map(layout.geometry_of, call.reads)
+    converted = sum(prod(each.size) for each in inputs if each.dtype is not dtype)
+    return max(0, converted * dtype.itemsize - _saved_bytes(layout, call))
 
 
-def _attention_scratch(layout: Layout, call: int, saved_bytes: int) -> int:
+def _attention_scratch(layout: Layout, call: Call) -> int:
     """A fused kernel needs none. The unfused one works in float32, and saves its softmax."""
-    _, reads, makes = layout.wiring[call]
-    inputs = [layout.geometry_of(read)[0] for read in reads[:3]]
+    inputs = [layout.geometry_of(read).size for read in call.reads[:3]]
     if len(inputs) < 3 or len(inputs[1]) < 2:
         return 0
-    size, _, _, dtype = makes[0][3]
-    scores = prod(size[:-1]) * inputs[1][-2]
-    if not any(make[0] == SAVED and make[4] and prod(make[3][0]) == scores for make in makes):
+    size, _, _, dtype = call.makes[0].geometry
+    scores, saved_bytes = prod(size[:-1]) * inputs[1][-2], _saved_bytes(layout, call)
+    saved = [make for make in call.makes if make.origin is SAVED and make.requires_grad]
+    if not any(prod(make.geometry.size) == scores for make in saved):
         return 0
     # The scores before and after softmax and a mask of them are gone before dropout saves more.
     softmax = max(0, 9 * scores - saved_bytes)

@@ -4,12 +4,12 @@ from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, ref
 
+from relight.ir.graph import Graph, Program
+from relight.ir.layout import Layout
 from relight.plan import peaks
 from relight.plan.costs import Cost, price
 from relight.plan.ladder import Ladder, build_ladder, seconds_of
 from relight.plan.stages import Stages, split_into_stages
-from relight.tape.graph import Graph, Program
-from relight.tape.layout import Layout
 
 _NOTHING: frozenset[int] = frozenset()
 
@@ -57,7 +57,7 @@ class Profile:
 
     @cached_property
     def costs(self) -> list[Cost]:
-        return [price(self.layout, wiring) for wiring in self.layout.wiring]
+        return [price(self.layout, call) for call in self.layout.calls]
 
     @cached_property
     def forward_seconds(self) -> float:
@@ -101,13 +101,14 @@ class Profile:
         return peaks.forward_peak(self.layout, _NOTHING)
 
     @cached_property
-    def most_forward_peak(self) -> int:
-        return peaks.forward_peak(self.layout, self.rungs[-1].keeps)
+    def forward_peaks(self) -> tuple[int, ...]:
+        """Of each rung."""
+        most = peaks.forward_peak(self.layout, self.rungs[-1].keeps)
+        return tuple(min(most, self.least_forward_peak + rung.nbytes) for rung in self.rungs)
 
-    def forward_peak(self, rung: int) -> int:
-        if rung == 0:
-            return self.least_forward_peak
-        return min(self.most_forward_peak, self.least_forward_peak + self.rungs[rung].nbytes)
+    def staging_seconds(self, kept: frozenset[int]) -> float:
+        staged = sum(self.seconds_of(self.graph.program(stage, kept)) for stage in self.stages)
+        return staged - self.seconds_of(self.graph.program(self.graph.saved, kept))
 
     def backward_peak(self, kept: frozenset[int] = _NOTHING, staged: bool = False) -> int:
         if (kept, staged) not in self._backward_peaks:

@@ -6,10 +6,10 @@ first stage then run twice, so a split is taken only where it lowers the peak fo
 
 from collections.abc import Sequence
 
+from relight.ir.layout import Layout
 from relight.plan.costs import Cost
 from relight.plan.ladder import seconds_of
 from relight.plan.peaks import backward_peak
-from relight.tape.layout import Layout
 
 Stages = tuple[frozenset[int], ...]
 

@@ -1,9 +1,9 @@
 """What goes to host memory, when, and into which buffer. The streams only follow this.
 
-    forward    block i ends: its parcel starts to leave, and that of block i - 1 is let go
-    backward   block i begins: its parcel is waited for, and that of block i - 1 starts back
+    forward    block i ends: its shipment starts to leave, and that of block i - 1 is let go
+    backward   block i begins: its shipment is waited for, and that of block i - 1 starts back
 
-So a parcel has one block's compute time to travel unnoticed, each way.
+So a shipment has one block's compute time to travel unnoticed, each way.
 """
 
 from collections.abc import Sequence

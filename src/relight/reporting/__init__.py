@@ -12,10 +12,10 @@ from torch import nn
 from relight.plan import frontier
 from relight.plan.profile import profile_of
 from relight.reporting.picture import draw_frontier
-from relight.reporting.rows import Item, Row, fold_names, rows_of
+from relight.reporting.rows import Item, Row, fold_names, rows_of, tape_of
 from relight.reporting.text import Printable, printable, table
-from relight.runtime.manager import Manager
-from relight.runtime.wrapping import manager_of
+from relight.runtime.forward import manager_of
+from relight.runtime.model import Manager
 from relight.sizes import format_size
 
 _MOST_LINES = 8
@@ -30,7 +30,7 @@ def report(model: nn.Module) -> "Report":
 
 
 def report_of(manager: Manager) -> "Report":
-    if not manager.journal.entries:
+    if not manager.log.entries:
         raise ValueError(
             "relight has no step to report yet: run a forward with gradients, and its backward. "
             "Blocks that torch.compile has taken whole are not recorded."
@@ -40,24 +40,24 @@ def report_of(manager: Manager) -> "Report":
 
 class Report(Printable):
     def __init__(self, manager: Manager) -> None:
-        journal = manager.journal
-        self._setting = manager.settings.budget
-        self._budget = journal.budget
-        self._peak = journal.peak
-        self._head = journal.least_head_bytes
-        self._chunks = journal.loss_chunks
-        self._layouts = [entry.layout for entry in journal.entries]  # the profiles need them
+        log = manager.log
+        self._setting = manager.options.budget
+        self._budget = log.budget
+        self._peak = log.peak
+        self._head = log.least_head_bytes
+        self._chunks = log.loss_chunks
+        self._entries = list(log.entries)  # the profiles need their layouts
         self._links = [
             frontier.Link(profile_of(e.layout), e.input_bytes, e.pinned_bytes, e.chained)
-            for e in journal.entries
+            for e in log.entries
             if e.layout
         ]
         estimate = frontier.floor(self._links, self._head).peak_bytes if self._links else 0
-        self._floor = journal.floor or min(max(estimate, journal.last_bytes), journal.peak)
-        self._rows = rows_of(journal.entries)
+        self._floor = log.floor or min(max(estimate, log.last_bytes), log.peak)
+        self._rows = rows_of(log.entries)
         replayed = sum(row.replayed_flops * len(row.blocks) for row in self._rows)
         self._extra = replayed / frontier.plain_flops(self._links)
-        self._fallbacks = {e.name: e.untaped for e in journal.entries if e.is_fallback}
+        self._fallbacks = {e.name: e.untaped for e in log.entries if e.is_fallback}
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, fit for JSON. Sizes are bytes."""
@@ -71,6 +71,13 @@ class Report(Printable):
             "fallbacks": dict(self._fallbacks),
             "rows": [asdict(row) for row in self._rows],
         }
+
+    def tape(self, block: str) -> str:
+        """The calls of the block by this name, one on each line."""
+        names = [entry.name for entry in self._entries]
+        if block not in names:
+            raise ValueError(f"no block named {block!r} ran in this step, only {fold_names(names)}")
+        return tape_of(self._entries[names.index(block)])
 
     def plot(self, path: str | PathLike[str]) -> None:
         """Draw memory against compute, with this step marked. Needs matplotlib."""

@@ -1,14 +1,15 @@
-"""From a step's journal to one row for each group of blocks that are alike."""
+"""From a step's log to one row for each group of blocks that are alike."""
 
 import re
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from relight.budget.log import BlockLog
+from relight.ir.printing import format_tape
+from relight.ir.records import Cause
 from relight.plan.profile import profile_of
-from relight.runtime import journal
-from relight.runtime.journal import Entry
-from relight.tape.tape import Cause
+from relight.reporting.text import printable
 
 
 @dataclass(frozen=True)
@@ -31,18 +32,25 @@ class Row:
     notes: list[str] = field(default_factory=list)
 
 
-def rows_of(entries: list[Entry]) -> list[Row]:
+def rows_of(entries: list[BlockLog]) -> list[Row]:
     rows: dict[object, Row] = {}
     for entry in entries:
         programs = tuple(program.instructions for program in entry.programs)
-        key = entry.layout, entry.kept, tuple(entry.pins), programs, tuple(_notes(entry))
+        key = (
+            entry.layout,
+            id(entry.modules),
+            entry.kept,
+            tuple(entry.pins),
+            programs,
+            tuple(_notes(entry)),
+        )
         if key not in rows:
             rows[key] = _row(entry)
         rows[key].blocks.append(entry.name)
     return list(rows.values())
 
 
-def _notes(entry: Entry) -> list[str]:
+def _notes(entry: BlockLog) -> list[str]:
     notes = {
         entry.untaped: entry.untaped,
         "replayed in stages": entry.staged,
@@ -52,15 +60,14 @@ def _notes(entry: Entry) -> list[str]:
     return [note for note, applies in notes.items() if applies]
 
 
-def _row(entry: Entry) -> Row:
+def _row(entry: BlockLog) -> Row:
     row = Row([], notes=_notes(entry))
     if (layout := entry.layout) is None:
         return row
     graph, profile = layout.graph, profile_of(layout)
-    places = journal.places.get(graph)
 
     def where(call: int) -> tuple[str, str]:
-        return places[call] if places else "", graph.nodes[call].name.strip("_")
+        return entry.modules[call] if entry.modules else "", graph.nodes[call].name.strip("_")
 
     kept: Counter[tuple[str, str]] = Counter()
     for value in sorted(profile.wanted if entry.untaped else entry.kept):
@@ -91,3 +98,18 @@ def fold_names(names: list[str]) -> str:
         ]
         parts.append(stem + ", ".join(f"{r[0]}-{r[-1]}" if r[1:] else f"{r[0]}" for r in runs))
     return "; ".join(parts)
+
+
+def tape_of(entry: BlockLog) -> str:
+    """One line for each call, with what happened to its results."""
+    if (layout := entry.layout) is None:
+        return f"{entry.name} has no tape: {entry.untaped}"
+    kept = profile_of(layout).wanted if entry.untaped else entry.kept
+    replayed = {value for program in entry.programs for value in program.made}
+
+    def fate(value: int) -> str:
+        if value not in layout.graph.producer:
+            return "pinned"
+        return "kept" if value in kept else "replayed" if value in replayed else "freed"
+
+    return format_tape(layout, list(map(printable, entry.modules)), fate)

@@ -30,7 +30,7 @@ def find_blocks(model: nn.Module, blocks: Any = None) -> dict[str, nn.Module]:
     return dict(_outermost(model, set(found), classes))
 
 
-def find_parts(model: nn.Module, blocks: Iterable[nn.Module]) -> dict[str, nn.Module]:
+def find_outer_leaves(model: nn.Module, blocks: Iterable[nn.Module]) -> dict[str, nn.Module]:
     """The leaf modules outside every block, such as the embedding and the head."""
     inside = {module for block in blocks for module in block.modules()}
     return {

@@ -1,0 +1,1 @@
+"""What steps hold, and the one policy that decides what stays."""

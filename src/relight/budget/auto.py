@@ -1,0 +1,78 @@
+"""The arithmetic of budget="auto"."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from relight.budget import memory, policy
+
+_ADAM_BYTES_PER_WEIGHT = 8
+
+_all: WeakSet["AutoBudget"] = WeakSet()
+
+
+class AutoBudget:
+    """One model's claims on memory that it does not hold yet."""
+
+    def __init__(self, parameters: Callable[[], Iterable[Tensor]]) -> None:
+        _watch_optimizers()
+        self._parameters = parameters
+        self._stepped = False
+        self._first_version: int | None = None
+        _all.add(self)
+
+    def trainable(self, device: torch.device | None = None) -> list[Tensor]:
+        return [p for p in self._parameters() if p.requires_grad and device in (None, p.device)]
+
+    def has_stepped(self) -> bool:
+        """Whether its optimizer state exists. Weights that have moved show an update by hand."""
+        if not self._stepped:
+            trainable = self.trainable()
+            version = sum(parameter._version for parameter in trainable)
+            if self._first_version is None:
+                self._first_version = version
+            self._stepped = not trainable or version != self._first_version
+        return self._stepped
+
+    def still_to_come(self, device: torch.device) -> int:
+        trainable = self.trainable(device)
+        gradients = sum(_local_bytes(p) for p in trainable if p.grad is None)
+        if self.has_stepped():
+            return gradients
+        weights = sum(_local_bytes(p) // p.element_size() for p in trainable)
+        return gradients + _ADAM_BYTES_PER_WEIGHT * weights
+
+    def gradient_bytes(self, device: torch.device) -> int:
+        return sum(map(_local_bytes, self.trainable(device)))
+
+    def budget(self, device: torch.device, held: int) -> int:
+        """For the step that starts now, with `held` bytes on the ledger. 0 means the floor."""
+        if not self.has_stepped():
+            return 0
+        claims = sum(each.still_to_come(device) for each in list(_all))
+        return policy.auto_budget(memory.usable(device), held, claims)
+
+
+def _local_bytes(parameter: Any) -> int:
+    local = parameter.to_local() if hasattr(parameter, "to_local") else parameter
+    return int(local.nbytes)
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if not (waiting := [each for each in list(_all) if not each._stepped]):
+        return
+    stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    owners = [each for each in list(_all) if stepped & set(map(id, each.trainable()))]
+    # ZeRO steps flat copies, which belong to no model that we know.
+    for each in owners or waiting:
+        each._stepped = True
+
+
+@cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_post_hook(_after_step)

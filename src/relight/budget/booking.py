@@ -1,0 +1,199 @@
+"""One tape on the ledger: its rung, its droppable input, and the room for its backward."""
+
+from functools import partial
+from weakref import ReferenceType, ref
+
+from relight.budget import offload, policy
+from relight.budget.log import BlockLog
+from relight.budget.policy import Offer
+from relight.budget.step import Step
+from relight.execute.tape import Owner, Tape
+from relight.ir.graph import Program
+from relight.ir.records import OUTSIDE, Cause
+from relight.plan.profile import profile_of
+from relight.plan.stages import Stages
+from relight.store.arming import StorageRef
+from relight.store.host import HostCopy
+from relight.store.snapshots import Snapshot, Source
+
+
+class Booking(Owner):
+    def __init__(self, tape: Tape, step: Step, log: BlockLog, rung: int | None) -> None:
+        """`rung` is the one aimed at while recording. None is the top."""
+        self.tape = ref(tape)
+        self.step, self.ledger = step, step.ledger
+        self.log = log
+        self.layout = log.layout = tape.layout
+        self.profile = profile_of(tape.layout)
+        self.lowest = self.rung = 0
+        self.in_backward = False
+        self._offloaded_before: ReferenceType[Tape] | None = None
+        self._met_input = False
+        self._released: set[int] = set()
+        if optional := tape.store.optional():
+            top = len(self.profile.rungs) - 1
+            self.rung = top if rung is None else min(rung, top)
+            self._drop(tape, optional - self.profile.rungs[self.rung].keeps)
+        log.kept = tape.store.optional()
+        self._count(tape)
+        self.ledger.waiting.add(self)
+
+    def _count(self, tape: Tape) -> None:
+        is_resident, ledger, store = self.step.account.is_resident, self.ledger, tape.store
+        for tensor in store.kept.values():
+            ledger.count_storage(tensor)
+        for value, snapshot in store.snapshots.items():
+            if (storage := snapshot.storage()) is not None:
+                if is_resident(storage):
+                    continue
+                if not snapshot.is_copy:
+                    ledger.forget(storage)
+            before = ledger.counted
+            ledger.count(snapshot, snapshot.nbytes)
+            if cause := store.causes.get(value):
+                self._note_pin(value, snapshot, cause, is_new=ledger.counted > before)
+        for key, cause in tape.outliving:
+            if (storage := key()) is None or is_resident(storage):
+                continue
+            ledger.count(storage, storage.nbytes())
+            if cause is not None:
+                self.log.pinned_bytes += storage.nbytes()
+                self.log.pins.append((cause, storage.nbytes()))
+
+    def _note_pin(self, value: int, snapshot: Snapshot, cause: Cause, is_new: bool) -> None:
+        self.log.pins.append((cause, snapshot.nbytes))
+        if snapshot.source:
+            self.log.chained = True
+            if policy.may_drop_input(snapshot.source.depth + 1, self.step.account.block_count):
+                self.ledger.offer_input(partial(_drop_input, ref(self), value))
+        if cause is OUTSIDE and snapshot.nbytes == self.log.input_bytes and not self._met_input:
+            self._met_input = True
+        elif is_new:
+            self.log.pinned_bytes += snapshot.nbytes
+
+    def offer(self, age: int) -> Offer | None:
+        if self.rung <= self.lowest or self.in_backward:
+            return None
+        below, rung = self.profile.rungs[self.rung - 1 : self.rung + 1]
+        return Offer(rung.price, rung.nbytes - below.nbytes, age)
+
+    def step_down(self) -> None:
+        rungs = self.profile.rungs
+        self.rung -= 1
+        going = rungs[self.rung + 1].keeps - rungs[self.rung].keeps
+        self.log.kept -= going
+        if (tape := self.tape()) is not None:
+            self._drop(tape, going)
+
+    def _drop(self, tape: Tape, values: frozenset[int]) -> None:
+        # One with a snapshot is held by somebody else too, such as autocast's cache, and may stay.
+        shared = [
+            tape.store.snapshots[each].storage for each in values & tape.store.snapshots.keys()
+        ]
+        tape.store.drop(values)
+        for key in shared:
+            self._count_if_alive(key)
+
+    def _count_if_alive(self, key: StorageRef) -> None:
+        if (storage := key()) is not None:
+            self.ledger.count(storage, storage.nbytes())
+
+    def drop_input(self, value: int) -> None:
+        tape = self.tape()
+        snapshot = tape.store.snapshots.get(value) if tape and not self.in_backward else None
+        if tape is None or snapshot is None or snapshot.source is None or snapshot.tensor is None:
+            return
+        if snapshot.source.weights_have_stayed():
+            self._release_input(tape, value)
+            self.log.input_dropped = True
+        else:
+            self.step.account.weights_move = True
+
+    def _release_input(self, tape: Tape, value: int, on_host: HostCopy | None = None) -> None:
+        snapshot = tape.store.snapshots[value]
+        tape.store.drop_input(value, on_host)
+        self._released.add(value)
+        self.ledger.forget(snapshot)
+        self._count_if_alive(snapshot.storage)
+
+    def offload(self, tape: Tape) -> None:
+        """As `plan.transfers` schedules it."""
+        step, profile = self.step, self.profile
+        self._offloaded_before, step.last_offloaded = step.last_offloaded, ref(tape)
+        for each in _on_host(self._offloaded_before):
+            each.settle()
+        to_come = step.blocks_to_come()
+        if policy.offloads(step.memory, to_come, profile.plain_bytes, profile.backward_peak()):
+            inputs, self.lowest = offload.send(tape, profile, self.rung, self.ledger)
+            for value, on_host in inputs.items():
+                self._release_input(tape, value, on_host)
+            self.log.offloaded_bytes = sum(each.nbytes for each in tape.store.on_host())
+
+    def backward_begins(self, tape: Tape) -> Stages:
+        """Makes room for replay and backward, and gives the stages."""
+        step, ledger, profile, store = self.step, self.ledger, self.profile, tape.store
+        self.in_backward = True
+        step.backward_begins()
+        if step.last_offloaded is not None:
+            for each in (*store.on_host(), *_on_host(self._offloaded_before)):
+                ledger.count_storage(each.start_back())
+            store.bring_back()
+        if not tape.invocations:
+            return ()
+        kept, sizes = store.optional(), self.layout.sizes
+        gathered = sum(sizes[value] for value, weight in store.weights.items() if weight.sharded)
+        if tape.fetched:  # they arrive in one buffer, and are copied out of it
+            step.make_room(gathered + tape.fetched_bytes)
+        held = sum(sizes[value] for value in kept) - _bytes_to_rebuild(tape) - gathered
+        need = profile.backward_peak(kept) - held
+        limit = policy.backward_limit(step.memory, ledger.peak)
+        if ledger.used + need > limit and profile.wanted - kept and len(profile.stages) > 1:
+            staged = profile.backward_peak(kept, staged=True) - held
+            options = policy.whole_or_staged(need, staged, profile.staging_seconds(kept))
+            self.log.staged = bool(ledger.first_that_fits(options, limit).choice)
+        need = profile.backward_peak(kept, self.log.staged) - held
+        if self.rung > self.lowest and not ledger.clear_out(need, limit):
+            while self.rung > self.lowest:  # with nothing kept, stages have more to spare
+                self.step_down()
+            return self.backward_begins(tape)
+        step.make_room(need)
+        return profile.stages if self.log.staged else ()
+
+    def backward_ends(self, tape: Tape) -> None:
+        """The graph stays, so go back to what forward left, and be evictable again."""
+        for value in list(self._released):
+            if tape.store.snapshots[value].source or tape.store.snapshots[value].on_host:
+                self._release_input(tape, value)
+        self.in_backward = False
+        self.ledger.offer(self)
+
+    def replayed(self, program: Program) -> None:
+        self.log.programs.append(program)
+
+    def rebuilt(self, snapshot: Snapshot) -> None:
+        self.ledger.count(snapshot, snapshot.nbytes)
+
+    def out_of_memory(self, error: BaseException) -> bool:
+        return self.step.out_of_memory(error, freed=False)
+
+
+def _on_host(reference: ReferenceType[Tape] | None) -> list[HostCopy]:
+    tape = reference() if reference else None
+    return tape.store.on_host() if tape else []
+
+
+def _bytes_to_rebuild(tape: Tape) -> int:
+    """Of the dropped inputs that this tape's replay brings back."""
+    total, pending = 0, list[Source]([tape])
+    while pending:
+        for snapshot in pending.pop().inputs():
+            if snapshot.tensor is None and snapshot.source:
+                total += snapshot.nbytes
+                if snapshot.source not in pending:
+                    pending.append(snapshot.source)
+    return total
+
+
+def _drop_input(reference: ReferenceType[Booking], value: int) -> None:
+    if (booking := reference()) is not None:
+        booking.drop_input(value)

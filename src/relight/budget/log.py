@@ -1,0 +1,41 @@
+"""What a step did, as plain data for the report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from relight.ir.graph import Program
+from relight.ir.layout import Layout
+from relight.ir.records import Cause
+
+
+@dataclass(slots=True)
+class BlockLog:
+    """One run of one block."""
+
+    name: str
+    layout: Layout | None = None
+    modules: Sequence[str] = ()  # within the block, that made each call
+    input_bytes: int = 0
+    pinned_bytes: int = 0  # besides its input, and what an earlier block pinned too
+    chained: bool = False  # the block before it can rebuild its input
+    kept: frozenset[int] = frozenset()
+    pins: list[tuple[Cause, int]] = field(default_factory=list)  # with their bytes
+    programs: list[Program] = field(default_factory=list)
+    staged: bool = False
+    input_dropped: bool = False
+    offloaded_bytes: int = 0
+    untaped: str = ""  # why it has no tape
+    is_fallback: bool = False
+
+
+@dataclass(slots=True)
+class StepLog:
+    budget: int = 0  # in force; 0 is the floor
+    peak: int = 0  # estimated
+    floor: int = 0  # known only if the step ran at it
+    head_bytes: int = 0
+    least_head_bytes: int = 0
+    last_bytes: int = 0  # for the embedding's backward, when all else is gone
+    loss_chunks: int = 0
+    batch: tuple[int, ...] = ()
+    entries: list[BlockLog] = field(default_factory=list)

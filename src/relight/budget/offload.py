@@ -1,0 +1,53 @@
+"""Sends a tape's values to pinned host memory."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from relight.budget import memory
+from relight.budget.ledger import Ledger
+from relight.execute.tape import Tape
+from relight.ir.records import OUTSIDE
+from relight.plan.profile import Profile
+from relight.plan.transfers import choose_shipment
+from relight.store.host import HostCopy, HostLink
+
+HOST_SHARE = 0.5  # of the host memory that is free to this rank when offloading starts
+DEVICE_TYPES = {"cuda"}
+_LEAST_BYTES = 2**16  # a smaller tensor is not worth a copy's latency
+
+
+@cache
+def link_of(device: torch.device) -> HostLink:
+    return HostLink(device, cap=int(HOST_SHARE * memory.free_on_host()))
+
+
+def send(
+    tape: Tape, profile: Profile, rung: int, ledger: Ledger
+) -> tuple[dict[int, HostCopy], int]:
+    """Gives the copies of its inputs, and the rung whose values have gone too."""
+    link, store = link_of(tape.device), tape.store
+
+    def copy(tensor: Tensor) -> HostCopy | None:
+        nbytes = tensor.untyped_storage().nbytes()
+        if nbytes < _LEAST_BYTES or (number := link.take(nbytes)) is None:
+            return None
+        ledger.count_storage(tensor)
+        return HostCopy(link, number, tensor)
+
+    # Only a hidden state: a mask or a rotary table is shared with the blocks to come.
+    inputs = {
+        value: each.tensor
+        for value, each in store.snapshots.items()
+        if store.causes.get(value) is OUTSIDE and each.in_graph and not each.on_host
+        if each.tensor is not None
+    }
+    nbytes = sum(store.snapshots[value].nbytes for value in inputs)
+    rungs = profile.rungs[: rung + 1] if rung else ()
+    shipment = choose_shipment(nbytes, rungs, profile.forward_seconds, link.book.room())
+    sent = {v: made for v, tensor in inputs.items() if shipment.inputs and (made := copy(tensor))}
+    for value in rungs[shipment.rung].keeps & store.kept.keys() if rungs else ():
+        if made := copy(store.kept[value]):
+            store.move_to_host(value, made)
+    return sent, shipment.rung

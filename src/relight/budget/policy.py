@@ -1,0 +1,133 @@
+"""Every decision about memory: numbers in, a decision out.
+
+A decision that may push out kept values is a list of options, best first. The ledger takes the
+first for which it can make room at the option's price.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from relight.plan import chain
+
+MARGIN = 0.99  # of the budget is planned with; the rest is for scalars, indices and rounding
+STEPS_TO_FORGET_A_FAILURE = 100
+
+_UNKNOWN_BLOCK = 64  # working memory per byte of input, for a block that has never run
+_PLAIN_SHARE = 0.5  # a plain block cannot be evicted, so the rest stays for further forwards
+_FEWEST_CHUNKS, _MOST_CHUNKS = 4, 256
+_TRIFLE = 2**18  # bytes of logits, on which a chunk's calls cost more than its memory could
+_WHOLE_COPIES = 8  # more than any loss makes of unchunked logits
+_LAST_RESORT = 2
+
+
+class Memory(NamedTuple):
+    used: int
+    limit: float  # 0 at the floor
+
+    def fits(self, need: float, share: float = 1.0) -> bool:
+        return self.used + need <= share * self.limit
+
+
+class Option(NamedTuple):
+    choice: int
+    need: float  # bytes
+    dearest: float = math.inf  # the highest price, in seconds per byte, of what may go for it
+
+
+class Offer(NamedTuple):
+    """The next step down of one tape."""
+
+    price: float  # seconds that it costs, per byte that it frees
+    nbytes: int
+    age: int  # counts up as tapes are recorded and step down
+
+
+def eviction_key(offer: Offer) -> tuple[float, ...]:
+    """The least goes first. Among equals that is the earliest: it replays when memory is free."""
+    return offer.price, offer.age
+
+
+def limit_of(budget: int, ceiling: float) -> float:
+    return MARGIN * min(budget, ceiling)
+
+
+def ceiling_after_failure(ceiling: float, reached: int) -> float:
+    return 0.8 * min(ceiling, reached)
+
+
+def auto_budget(free: int, held: int, still_to_come: int) -> int:
+    return max(0, free + held - still_to_come)
+
+
+def runs_plainly(memory: Memory, all_blocks: int, on_top: float) -> bool:
+    return memory.fits(all_blocks + on_top, _PLAIN_SHARE)
+
+
+def first_run_need(input_bytes: int) -> int:
+    return _UNKNOWN_BLOCK * input_bytes
+
+
+def rungs_to_aim_at(
+    peaks: Sequence[int], scale: float, forward_seconds: float, input_bytes: int
+) -> Iterator[Option]:
+    """`peaks` are those of each rung's forward, on an input `scale` times smaller."""
+    worst = max(scale, scale * scale)  # attention may be quadratic
+    # What is worth more than a block's input is not given up for anything optional.
+    dearest = forward_seconds * scale / max(input_bytes, 1)
+    return (Option(rung, worst * peaks[rung], dearest) for rung in reversed(range(len(peaks))))
+
+
+def backward_limit(memory: Memory, peak: int) -> float:
+    """Below the floor, staging a block helps only where that block would set the peak."""
+    return max(memory.limit, peak)
+
+
+def whole_or_staged(whole: int, staged: int, extra_seconds: float) -> list[Option]:
+    """The choice is whether to replay in stages."""
+    if staged >= whole:
+        return [Option(False, whole)]
+    return [Option(False, whole, extra_seconds / (whole - staged)), Option(True, staged, 0)]
+
+
+def may_drop_input(depth: int, blocks: int) -> bool:
+    return depth % blocks in chain.droppable(blocks)
+
+
+def offloads(memory: Memory, blocks_to_come: int, plain_bytes: int, backward_peak: int) -> bool:
+    return blocks_to_come > 0 and not memory.fits(blocks_to_come * plain_bytes + backward_peak)
+
+
+def leaves_logits_whole(memory: Memory, logits_bytes: int) -> bool:
+    """Whether they are a trifle, for which there is ample room."""
+    return logits_bytes <= _TRIFLE and memory.fits(_WHOLE_COPIES * logits_bytes, 0.5)
+
+
+def any_loss_fits(memory: Memory, logits_bytes: int) -> bool:
+    return memory.fits(_WHOLE_COPIES * logits_bytes)
+
+
+def least_chunk_bytes(rows: int, row_bytes: int, block_peak: int) -> int:
+    """The last block's backward takes memory anyway, so chunks far smaller gain nothing."""
+    count, enough = 1, block_peak // 2
+    while (nbytes := -(-rows // count) * row_bytes) > enough and count < min(rows, _MOST_CHUNKS):
+        count *= 2
+    return nbytes
+
+
+def loss_chunks(
+    rows: int, row_bytes: int, fixed_bytes: int, least: int, chunk_seconds: float, rebuild: float
+) -> Iterator[Option]:
+    """Fewer chunks stream the head's weights less often, but push out kept values.
+
+    Below `least` bytes, smaller chunks are still preferred to dropping a block's input, which
+    costs `rebuild` seconds per byte.
+    """
+    count = _FEWEST_CHUNKS if rows * row_bytes > _TRIFLE else 1
+    while True:
+        nbytes = -(-rows // count) * row_bytes
+        worth = count * chunk_seconds / (nbytes / 2)  # what doubling costs per byte freed
+        yield Option(count, fixed_bytes + nbytes, worth)
+        if count >= min(rows, _MOST_CHUNKS) or (nbytes <= least and worth > _LAST_RESORT * rebuild):
+            return
+        count *= 2

@@ -1,0 +1,73 @@
+"""Reading and rewinding random number generators."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from relight.compat.settings import LOCK
+
+Draws = tuple[tuple[Generator, bytes], ...]
+
+
+def default_generators() -> Sequence[Generator]:
+    if torch.cuda.is_initialized():
+        return torch.default_generator, *torch.cuda.default_generators
+    return (torch.default_generator,)
+
+
+def generators_for(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Generator]:
+    """Those that a call can draw from: its own, the CPU's, and those of the GPUs that it names."""
+    found, gpus = [torch.default_generator], set[int | None]()
+    for leaf in _leaves([*args, *kwargs.values()]):
+        if isinstance(leaf, Generator):
+            found.append(leaf)
+        elif isinstance(leaf, Tensor) and leaf.is_cuda:
+            gpus.add(leaf.device.index)
+    if (named := kwargs.get("device")) is not None and torch.device(named).type == "cuda":
+        torch.cuda.init()
+        gpus.add(torch.device(named).index)
+    indices = {torch.cuda.current_device() if each is None else each for each in gpus}
+    return found + [torch.cuda.default_generators[index] for index in sorted(indices)]
+
+
+def _leaves(items: Sequence[Any]) -> Iterator[Any]:
+    for item in items:
+        if isinstance(item, list | tuple | dict):
+            yield from _leaves(list(item.values()) if isinstance(item, dict) else item)
+        else:
+            yield item
+
+
+def state_of(generator: Generator) -> bytes:
+    """Bytes compare quickly and are no tensor memory. On CUDA this is a seed and an offset."""
+    state = generator.get_state()
+    return ctypes.string_at(state.data_ptr(), state.numel())
+
+
+def states_of(generators: Sequence[Generator]) -> Draws:
+    return tuple([(generator, state_of(generator)) for generator in generators])
+
+
+def moved(before: Draws) -> Draws:
+    return tuple([pair for pair in before if state_of(pair[0]) != pair[1]])
+
+
+def restore(draws: Draws) -> None:
+    for generator, state in draws:
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+@contextmanager
+def rewound(draws: Draws) -> Iterator[None]:
+    """Draw again from these states, and leave the generators as they were."""
+    with LOCK:
+        present = states_of([generator for generator, _ in draws])
+        restore(draws)
+        try:
+            yield
+        finally:
+            restore(present)

@@ -1,0 +1,128 @@
+"""Every change that relight makes to torch itself. None alters what torch computes."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from types import SimpleNamespace
+from typing import Any
+
+import torch.utils.checkpoint
+import wrapt
+from torch import Tensor
+
+from relight.compat.private import without_torch_function
+
+_torch: Any = torch
+_C: Any = torch._C
+
+
+def apply_function(cls: type, *args: Any, **kwargs: Any) -> Any:
+    """`cls.apply`, past `intercept_functions`."""
+    return _C._FunctionBase.__dict__["apply"].__get__(None, cls)(*args, **kwargs)
+
+
+def intercept_functions(apply: Callable[..., Any], begins: Callable[[Any], None]) -> None:
+    """Send `autograd.Function.apply` to `apply(cls, *args)`: modes do not see it.
+
+    From torch 2.14 it is C++ throughout, so an alias that was bound earlier escapes. Every call
+    makes a context, though, and `begins(ctx)` sees those.
+    """
+    module = _torch.autograd.function
+    is_python = isinstance(vars(module.Function)["apply"], classmethod)
+    (module._SingleLevelFunction if is_python else module.Function).apply = classmethod(apply)
+    module.BackwardCFunction.__init__ = begins
+
+
+def saved_tensors_of(ctx: Any) -> tuple[Tensor | None, ...]:
+    """`ctx.saved_tensors`, for a class that overrides it."""
+    saved: tuple[Tensor | None, ...] = _C._FunctionBase.saved_tensors.__get__(ctx)
+    return saved
+
+
+def intercept_storage_upkeep(
+    before_resize: Callable[[torch.UntypedStorage], None],
+    before_record: Callable[[torch.UntypedStorage], None],
+) -> None:
+    """Resizing corrupts a copy-on-write storage, and `record_stream` silently skips one."""
+    resize, record = torch.UntypedStorage.resize_, Tensor.record_stream
+
+    @wraps(resize)
+    def resize_(storage: torch.UntypedStorage, size: int) -> Any:
+        before_resize(storage)
+        return resize(storage, size)
+
+    @wraps(record)
+    def record_stream(tensor: Tensor, stream: Any) -> None:
+        with without_torch_function():
+            if (
+                type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+                and not tensor.is_sparse
+            ):
+                before_record(tensor.untyped_storage())
+        record(tensor, stream)
+
+    _torch.UntypedStorage.resize_, _torch.Tensor.record_stream = resize_, record_stream
+
+
+class _Overlay(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    def __init__(self, wrapped: Any, **names: Any) -> None:
+        super().__init__(wrapped)
+        self._self_names = names
+
+    def __getattr__(self, name: str) -> Any:
+        return self._self_names.get(name) or getattr(self.__wrapped__, name)
+
+
+def hide_copy_on_write_from_kernels() -> None:
+    """torch's kernels written in Python, such as RMSNorm's on an H100, decline such a tensor.
+
+    Another kernel would run then, and round differently from plain training.
+    """
+    blind = _Overlay(torch, _C=_Overlay(_C, _is_cow_tensor=lambda _: False))
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch._native.ops.") and vars(module).get("torch") is torch:
+            vars(module)["torch"] = blind
+
+
+def intercept_hook_bans(before: Callable[[], None], after: Callable[[], None]) -> None:
+    """`torch.func.grad` refuses to start under saved-tensor hooks, so ours must step aside."""
+    autograd = _C._autograd
+    ban, lift = autograd._saved_tensors_hooks_disable, autograd._saved_tensors_hooks_enable
+
+    def _saved_tensors_hooks_disable(*args: Any, **kwargs: Any) -> None:
+        before()
+        ban(*args, **kwargs)
+
+    def _saved_tensors_hooks_enable() -> None:
+        lift()
+        after()
+
+    autograd._saved_tensors_hooks_disable = _saved_tensors_hooks_disable
+    autograd._saved_tensors_hooks_enable = _saved_tensors_hooks_enable
+
+
+@contextmanager
+def watch_stock_checkpoints(bypass: bool) -> Iterator[list[None]]:
+    """Gives a list with an item for each call of torch's checkpoint, and can make them plain calls.
+
+    Callers bind `checkpoint` itself at import, so the two names that it looks up are replaced.
+    """
+    calls: list[None] = []
+    stock: Any = torch.utils.checkpoint
+    reentrant, other = stock.CheckpointFunction, stock._checkpoint_without_reentrant_generator
+
+    def apply(function: Any, preserve: bool, *args: Any) -> Any:
+        calls.append(None)
+        return function(*args) if bypass else reentrant.apply(function, preserve, *args)
+
+    def generator(*args: Any, **kwargs: Any) -> Any:
+        calls.append(None)
+        return (step for step in [None]) if bypass else other(*args, **kwargs)
+
+    stock.CheckpointFunction = SimpleNamespace(apply=apply)
+    stock._checkpoint_without_reentrant_generator = generator
+    try:
+        yield calls
+    finally:
+        stock.CheckpointFunction, stock._checkpoint_without_reentrant_generator = reentrant, other

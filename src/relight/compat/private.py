@@ -1,0 +1,190 @@
+"""Private names that are only read or called. One that this torch lacks fails the probes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+import torch
+import torch.utils._device
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_torch: Any = torch
+_C: Any = torch._C
+
+missing: list[str] = []  # the names that this torch lacks, which fails the probes
+
+
+def find(name: str) -> Any:
+    try:
+        return reduce(getattr, name.split("."), torch)
+    except AttributeError:
+        missing.append(f"torch.{name}")
+        return type(name, (), {})
+
+
+# Copy-on-write storage guards a tensor for free, and is the only thing in torch that notices a
+# write through a raw pointer: taking a mutable pointer ends the state.
+lazy_clone: Callable[[Tensor], Tensor] = find("_lazy_clone")
+is_copy_on_write: Callable[[Tensor], bool] = find("_C._is_cow_tensor")
+data_address: Callable[[Tensor], int] = find("_C._data_address")  # data_ptr() would end the state
+
+# relight's own reads of a tensor must not reach a mode or a subclass.
+without_torch_function = find("_C.DisableTorchFunction")
+without_subclasses = find("_C.DisableTorchFunctionSubclass")
+subclasses_enabled: Callable[[], bool] = find("_C._is_torch_function_enabled")
+without_dispatch_modes = find("utils._python_dispatch._disable_current_modes")
+
+# Calls made under these cannot be repeated.
+dispatch_modes: Callable[[], int] = find("_C._len_torch_dispatch_stack")
+transforms_active: Callable[[], bool] = find("_C._are_functorch_transforms_active")
+
+# One call for all device types.
+any_autocast: Callable[[], bool] = find("_C._is_any_autocast_enabled")
+
+# The public context manager costs three more Python calls, and hides whose hooks are on top.
+push_saved_hooks = find("_C._autograd._push_saved_tensors_default_hooks")
+pop_saved_hooks = find("_C._autograd._pop_saved_tensors_default_hooks")
+saved_hooks_allowed: Callable[[], bool] = find("_C._autograd._saved_tensors_hooks_is_enabled")
+
+# Replayed tensors belong to one backward, and must go when it ends if the graph stays.
+backward_id: Callable[[], int] = find("_C._current_graph_task_id")
+backward_keeps_graph: Callable[[], bool] = find("_C._autograd._get_current_graph_task_keep_graph")
+after_backward = find("autograd.Variable._execution_engine.queue_callback")
+
+OPERATOR_TYPES = (find("_ops.OpOverload"), find("_ops.OpOverloadPacket"))
+TensorBase = find("_C.TensorBase")
+is_wrapper_subclass = find("utils._python_dispatch.is_traceable_wrapper_subclass")
+DispatchMode = find("utils._python_dispatch.TorchDispatchMode")
+tree_leaves = find("utils._pytree.tree_leaves")
+tree_map_only = find("utils._pytree.tree_map_only")
+
+# DeepSpeed replaces `F.linear` with a Function of its own, which a mode does not see.
+native_linear = find("_C._nn.linear")
+
+
+def cuda_stream_id() -> tuple[int, int]:
+    """The current device and stream, without the cost of a `torch.cuda.Stream`."""
+    device = _C._cuda_getDevice()
+    return device, _C._cuda_getCurrentRawStream(device)
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors use `storage`. Its Python object counts as one more, which is left out."""
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
+
+
+def top_saved_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The pack and unpack hooks in force, if any."""
+    hooks: tuple[Any, Any] | None = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks
+
+
+_dispatch_key = find("_C._dispatch_key_parse")
+_OLD_VMAP = None if missing else _dispatch_key("VmapMode")
+_without_transforms = find("_functorch.pyfunctorch.temporarily_clear_interpreter_stack")
+
+
+def batching_active() -> bool:
+    """Whether backward runs under vmap, as for a vectorised Jacobian."""
+    return transforms_active() or bool(_C._dispatch_tls_is_dispatch_key_included(_OLD_VMAP))
+
+
+@contextmanager
+def without_batching() -> Iterator[None]:
+    old_vmap = _C.DispatchKeySet(_OLD_VMAP)
+    with _without_transforms(), _C._ExcludeDispatchKeyGuard(old_vmap):
+        yield
+
+
+def forward_mode_active() -> bool:
+    """Tangents live beside a tensor's storage, where a tape does not see them."""
+    return bool(_torch.autograd.forward_ad._current_level >= 0)
+
+
+def written_by_schema(op: Any) -> tuple[tuple[int, str], ...]:
+    """The place and name of each argument that some overload of a `torch.ops` operator writes."""
+    schemas = op._schemas.values() if isinstance(op, OPERATOR_TYPES[1]) else [op._schema]
+    return tuple(
+        {
+            (place, argument.name)
+            for schema in schemas
+            for place, argument in enumerate(schema.arguments)
+            if argument.alias_info and argument.alias_info.is_write
+        }
+    )
+
+
+def as_operator(candidate: Any) -> Any:
+    """The `torch.ops` operator that this is, or that `torch.library.custom_op` made for it."""
+    operator = getattr(candidate, "_opoverload", candidate)
+    return operator if isinstance(operator, OPERATOR_TYPES) else None
+
+
+def operator_name(op: Any) -> str:
+    """`namespace::name` of a `torch.ops` operator, without its overload."""
+    return str(getattr(op, "overloadpacket", op)._qualified_op_name)
+
+
+def make_wrapper(cls: type, like: Tensor, shape: tuple[int, ...]) -> Any:
+    """A tensor of class `cls` that has a shape and no memory."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+
+def insert_innermost_mode(mode: TorchFunctionMode) -> None:
+    """Put `mode` under all others, so that it sees the calls that they really make."""
+    others = _pop_modes()
+    for each in (mode, *others):
+        _C._push_on_torch_function_stack(each)
+
+
+def remove_mode(mode: TorchFunctionMode) -> None:
+    for each in _pop_modes():
+        if each is not mode:
+            _C._push_on_torch_function_stack(each)
+
+
+def foreign_function_modes(own: type) -> bool:
+    """Whether any mode is active besides `own` and the one that sets the default device."""
+    harmless = own, torch.utils._device.DeviceContext
+    modes = (_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack()))
+    return not all(isinstance(mode, harmless) for mode in modes)
+
+
+def _pop_modes() -> list[TorchFunctionMode]:
+    return [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+
+
+_set_strategy = find("_C._dynamo.eval_frame.set_code_exec_strategy")
+_Strategy = find("_C._dynamo.eval_frame._FrameExecStrategy")
+_Action = find("_C._dynamo.eval_frame._FrameAction")
+
+
+def hide_from_dynamo(*functions: Any) -> None:
+    """Keep dynamo off these frames. `compiler.disable` would import it, and wrap each call."""
+    for function in () if missing else functions:
+        _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
+
+
+def profiler_running() -> bool:
+    return bool(_C._autograd._profiler_enabled())
+
+
+def flash_attention_on_meta(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> Tensor:
+    """Saves what a fused kernel saves. The public function takes the quadratic path on meta."""
+    result: Tensor = _torch._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, 0.0, causal
+    )[0]
+    return result
+
+
+_NOTHING = torch.empty(0, device="cpu")
+
+
+def version_counter(tensor: Tensor) -> Tensor:
+    """A tensor that shares `tensor`'s version counter, and none of its memory."""
+    counter = tensor.detach()
+    if not tensor.is_meta:
+        counter.data = _NOTHING
+    return counter

@@ -1,0 +1,1 @@
+"""Replay, the audit, and serving autograd's saved tensors."""

@@ -1,0 +1,1 @@
+"""Immutable records of what a block did, and the facts about each op."""

@@ -1,0 +1,106 @@
+"""The arguments of a call: which are constants, and what they say about the call."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CONSTANT_TYPES = {
+    *(type(None), type(...), bool, int, float, complex, str, bytes, range),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
+}
+
+Spread = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+
+def spread_list(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Spread:
+    """A `cat` or `stack` with its tensors as positional arguments, if it has the usual form."""
+    if not 0 < len(args) <= 2 or type(args[0]) not in (list, tuple) or "out" in kwargs:
+        return func, args, kwargs
+    return _taking_list(func), tuple(args[0]), {"dim": args[1], **kwargs} if args[1:] else kwargs
+
+
+@cache
+def _taking_list(func: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *tensors, **kwargs: func(tensors, **kwargs)
+
+
+def spread_keywords(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Spread:
+    """A call with the tensors among its keywords, such as a norm's weight, as last arguments."""
+    names = tuple([name for name, value in kwargs.items() if isinstance(value, Tensor)])
+    if not names or "out" in kwargs:
+        return func, args, kwargs
+    others = {name: value for name, value in kwargs.items() if name not in names}
+    return _taking_keywords(func, names), (*args, *[kwargs[name] for name in names]), others
+
+
+@cache
+def _taking_keywords(func: Callable[..., Any], names: tuple[str, ...]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        first = len(args) - len(names)
+        return func(*args[:first], **dict(zip(names, args[first:], strict=True)), **kwargs)
+
+    return call
+
+
+def is_constant(item: Any) -> bool:
+    kind = type(item)
+    return kind in CONSTANT_TYPES or (kind is tuple and all(type(each) is int for each in item))
+
+
+_BASIC_INDICES = {int, slice, type(None), type(...)}
+
+
+def casts_to_own_dtype(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return (
+        len(args) + len(kwargs) == 2
+        and (args[-1] if not kwargs else kwargs.get("dtype")) is args[0].dtype
+    )
+
+
+def indexes_plainly(args: tuple[Any, ...], _: dict[str, Any]) -> bool:
+    index = args[1] if type(args[1]) is tuple else (args[1],)
+    return args[0].layout is torch.strided and _BASIC_INDICES.issuperset(map(type, index))
+
+
+def is_contiguous(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return not kwargs and args[0].layout is torch.strided and bool(args[0].is_contiguous())
+
+
+def drops_nothing(_: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("training") is False or (type(p := kwargs.get("p")) is float and p == 0)
+
+
+def always(*_: object) -> bool:
+    return True
+
+
+def scatters_values(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """One scalar gives the same result in any order."""
+    return isinstance(args[3] if len(args) > 3 else kwargs.get("src"), Tensor)
+
+
+def assigns_by_index(args: tuple[Any, ...], _: dict[str, Any]) -> bool:
+    """Slices and masks name no place twice."""
+    index = args[1] if type(args[1]) is tuple else (args[1],)
+    masks = [each for each in index if isinstance(each, Tensor) and each.dtype is torch.bool]
+    basic = [each for each in index if type(each) in _BASIC_INDICES]
+    return isinstance(args[2], Tensor) and len(masks) + len(basic) < len(index)
+
+
+def is_float32(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return not kwargs and args[0].dtype is torch.float32
+
+
+def needs_no_folding(inputs: Sequence[Any]) -> bool:
+    """matmul copies a batch to make one product of it if, and only if, gradients are wanted."""
+    if len(inputs) < 2:
+        return False
+    left, right = inputs[:2]
+    if len(right.size) > 2:
+        return bool(left.size[:-2] == right.size[:-2])
+    dense = tuple(prod(left.size[axis + 1 :]) for axis in range(len(left.size)))
+    return len(left.size) > 1 and left.stride == dense

@@ -1,0 +1,72 @@
+"""The dataflow of a tape, as plain data. Blocks that make the same calls share one graph."""
+
+from collections.abc import Iterable, Set
+from typing import NamedTuple
+
+from relight.cache import Cache
+from relight.ir.records import Save
+
+
+class Node(NamedTuple):
+    """One call, without its shapes."""
+
+    name: str
+    reads: tuple[int, ...]
+    makes: tuple[int, ...]
+    early: tuple[int, ...]  # what it makes before its kernel starts, such as autocast's copies
+
+
+class Instruction(NamedTuple):
+    call: int
+    stores: tuple[int, ...]
+    frees: tuple[int, ...]
+    stops_early: bool
+
+
+class Program(NamedTuple):
+    """The slice of a tape that leads from `inputs` to some wanted values."""
+
+    instructions: tuple[Instruction, ...]
+    inputs: frozenset[int]
+
+    @property
+    def made(self) -> set[int]:
+        return {value for each in self.instructions for value in each.stores}
+
+
+class Graph:
+    def __init__(
+        self,
+        nodes: tuple[Node, ...],
+        saves: tuple[Save, ...],
+        outputs: tuple[int, ...],
+        unkeepable: frozenset[int],
+    ) -> None:
+        self.nodes = nodes
+        self.saves = saves
+        self.outputs = outputs
+        self.unkeepable = unkeepable
+        self.producer = {value: call for call, node in enumerate(nodes) for value in node.makes}
+        self.saved = frozenset(value for _, value in saves if value in self.producer)
+        self._programs: Cache[Program] = Cache(96)
+
+    def program(self, wanted: frozenset[int], kept: frozenset[int] = frozenset()) -> Program:
+        key = wanted, kept
+        return self._programs.get(key) or self._programs.put(key, self.slice(wanted, kept))
+
+    def slice(self, wanted: Iterable[int], kept: Set[int]) -> Program:
+        """Walks the calls backwards once, so that the first read seen is a value's last use."""
+        missing = {value for value in wanted if value not in kept}
+        seen, inputs, instructions = set(missing), set[int](), []
+        for call in range(len(self.nodes) - 1, -1, -1):
+            node = self.nodes[call]
+            if missing.isdisjoint(node.makes):
+                continue
+            stores = tuple(value for value in node.makes if value in missing)
+            frees = tuple(value for value in dict.fromkeys(node.reads) if value not in seen)
+            seen.update(frees)
+            for value in frees:
+                (inputs if value in kept or value not in self.producer else missing).add(value)
+            stops_early = all(value in node.early for value in stores)
+            instructions.append(Instruction(call, stores, frees, stops_early))
+        return Program(tuple(reversed(instructions)), frozenset(inputs))

@@ -1,0 +1,95 @@
+"""What a tape needs to know about a torch function. `ops.py` has the table."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from relight.ir.arguments import Spread, always
+from relight.ir.flops import Sizes
+
+ArgumentTest = Callable[[tuple[Any, ...], dict[str, Any]], bool]
+
+
+class Kind(Enum):
+    PASS = "makes no value and writes none"
+    ALIAS = "gives a view that does not remember its base"
+    REPOINT = "gives a tensor another storage"
+    POINTWISE = "is priced in bytes, and no backend switch affects it"
+    PRODUCT = "is a matrix product"
+    ATTENTION = "is attention"
+    CONVOLUTION = "is a convolution"
+    OTHER = "is anything else that can be replayed"
+    PINNED = "is never replayed"
+    COLLECTIVE = "writes its arguments, perhaps later and from another thread"
+    BACKWARD = "runs autograd"
+
+    def __init__(self, _: str) -> None:
+        self.replayable = self.name in ("POINTWISE", "PRODUCT", "ATTENTION", "CONVOLUTION", "OTHER")
+
+
+class Backward(Enum):
+    """The memory that a call's backward takes, besides the gradients that it gives."""
+
+    PASSES_ON = "none, and it gives the very gradient that it got"
+    SIMPLE = "none"
+    DIVIDES = "none, unless the divisor wants a gradient too"
+    SCRATCH = "two temporaries"
+
+
+class Rows(Enum):
+    """What a call does to the rows of a matrix, which decides whether lazy logits can note it."""
+
+    MIXES = "anything"
+    LINEAR = "works on each element, and autograd saves nothing"
+    ELEMENTWISE = "works on each element"
+    ALONG_DIM = "works along its `dim`"
+    REDUCES = "makes little of its `dim`"
+    KEEPS = "gives the same values in the same shape"
+    RESHAPES = "gives the same values in another shape"
+    SLICES = "gives some of the values"
+
+
+class Argument(NamedTuple):
+    place: int
+    name: str = ""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Op:
+    name: str
+    kind: Kind = Kind.OTHER
+    reason: str = ""  # why its results are pinned
+    gpu_reason: str = ""  # why they are on a GPU only
+    writes: tuple[Argument, ...] = ()  # that it may write
+    writes_if: ArgumentTest = always
+    pure: bool = False  # writes nothing but `writes`, even if it takes a mutable pointer
+    raw: bool = False  # takes mutable pointers to all that it reads
+    draws: bool = True  # may move a generator
+    draws_by_shard: bool = False  # on a wrapper subclass, which may keep a generator of its own
+    saves_first: bool = False  # all that it saves is ready before its kernel runs
+    races: ArgumentTest | None = None  # whether a GPU's threads may write one place at once
+    discrete: bool = False  # a rounding difference could flip its result
+    scriptable: bool = False  # pure, works in no place, and its constants decide whether it draws
+    takes_masks: bool = False  # what a boolean argument holds never decides its result's shape
+    spread: Callable[..., Spread] | None = None  # makes all its tensors positional
+    is_view: ArgumentTest | None = None  # whether it only gives a view
+    leaves_gaps: bool = False  # may leave memory uninitialised
+    # From the geometries of its inputs: that `requires_grad` does not choose its kernel.
+    ignores_grad: Callable[[Sequence[Any]], bool] | None = None
+    flops: Callable[[Sizes, torch.Size], float] | None = None
+    backward: Backward = Backward.SCRATCH
+    rows: Rows = Rows.MIXES
+
+    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+        """The tensors that a call says it writes. Arming finds the rest, but only afterwards."""
+        writes = self.writes if self.writes_if(args, kwargs) else ()
+        found = [args[place] if place < len(args) else kwargs.get(name) for place, name in writes]
+        found += [kwargs.get("out"), args[0] if kwargs.get("inplace") else None]
+        for item in found:
+            for each in item if isinstance(item, list | tuple) else (item,):
+                if isinstance(each, Tensor):
+                    yield each

@@ -1,0 +1,227 @@
+"""The table of torch's ops: each name stands in one row, which holds all its facts.
+
+An in-place call shares the row of its stem. An op with no row is replayed as `Kind.OTHER`.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from relight.compat import private
+from relight.ir import flops, rules
+from relight.ir.arguments import (
+    always,
+    assigns_by_index,
+    casts_to_own_dtype,
+    drops_nothing,
+    indexes_plainly,
+    is_contiguous,
+    is_float32,
+    needs_no_folding,
+    scatters_values,
+    spread_keywords,
+    spread_list,
+)
+from relight.ir.op import Argument, Backward, Kind, Op, Rows
+from relight.ir.rules import Rule
+
+COLLECTIVE = "a collective is never replayed"
+
+_FIRST = (Argument(0, "input"),)
+_STATISTICS = Argument(1, "running_mean"), Argument(2, "running_var")
+_rows: dict[str, Op] = {}
+
+
+def _row(names: str, kind: Kind = Kind.OTHER, **facts: Any) -> None:
+    for name in names.split():
+        assert name not in _rows, name
+        _rows[name] = Op(name, kind, **facts)
+
+
+_passes = partial(_row, kind=Kind.PASS)
+_pure = partial(_row, pure=True, draws=False, scriptable=True)
+_pointwise = partial(_pure, kind=Kind.POINTWISE, ignores_grad=always)
+_simple = partial(_pointwise, backward=Backward.SIMPLE)
+_copies = partial(_pointwise, backward=Backward.PASSES_ON)
+_product = partial(_pure, kind=Kind.PRODUCT, saves_first=True, flops=flops.product)
+_in_place = partial(_row, writes=_FIRST)
+_pinned = partial(_row, kind=Kind.PINNED)
+
+_passes(
+    "__get__ __len__ __bool__ __int__ __float__ __index__ __hash__ __format__ __repr__ item tolist "
+    "size dim ndimension numel nelement stride storage_offset element_size get_device "
+    "is_contiguous is_floating_point is_complex untyped_storage const_data_ptr requires_grad_ "
+    "register_hook retain_grad view_as transpose t permute expand expand_as unflatten select "
+    "movedim swapaxes _set_grad_enabled"
+)
+_passes("view squeeze unsqueeze", rows=Rows.RESHAPES)
+_passes("narrow split chunk unbind", rows=Rows.SLICES)
+_row("detach", Kind.ALIAS, rows=Rows.KEEPS)
+
+_copies("add __add__ __radd__", rows=Rows.LINEAR)
+_copies("clone", rows=Rows.KEEPS)
+_copies("contiguous", is_view=is_contiguous, rows=Rows.KEEPS)
+_copies("reshape", is_view=is_contiguous, rows=Rows.RESHAPES)
+_pointwise("flatten", is_view=is_contiguous, rows=Rows.RESHAPES)
+_simple("mul __mul__", takes_masks=True, rows=Rows.LINEAR)
+_simple("__rmul__", rows=Rows.LINEAR)
+_simple("to", is_view=casts_to_own_dtype, rows=Rows.LINEAR)
+_simple("float", is_view=is_float32, rows=Rows.LINEAR)
+_simple("neg exp tanh sigmoid", rows=Rows.ELEMENTWISE)
+_simple("softmax log_softmax", rows=Rows.ALONG_DIM)
+_simple("sum", rows=Rows.REDUCES)
+_simple("silu relu")
+_simple("cat", spread=spread_list)
+_simple("layer_norm", spread=spread_keywords)
+_simple("__getitem__", is_view=indexes_plainly, rows=Rows.SLICES)
+_pointwise("div __truediv__", backward=Backward.DIVIDES, rows=Rows.LINEAR)
+_pointwise(
+    "sub __sub__ __rsub__ __rtruediv__ __rdiv__ __neg__ clamp half bfloat16", rows=Rows.ELEMENTWISE
+)
+_pointwise(
+    "rsub true_divide pow __pow__ __rpow__ rsqrt sqrt log sin cos softplus square abs reciprocal "
+    "type_as repeat"
+)
+_pointwise("mean", rows=Rows.REDUCES)
+_pointwise("where masked_fill", takes_masks=True)
+_pointwise("stack", spread=spread_list)
+_row("double type", rows=Rows.ELEMENTWISE)
+_row("logsumexp amax", rows=Rows.REDUCES)
+_row("gather", backward=Backward.SIMPLE, rows=Rows.REDUCES)
+
+# A backend switch or `requires_grad` may choose the kernel of these.
+_pure("gelu", backward=Backward.SIMPLE)
+_pure("rms_norm", spread=spread_keywords)
+_pure("dropout", draws=True, draws_by_shard=True, is_view=drops_nothing, backward=Backward.SIMPLE)
+
+_product("linear matmul __matmul__", ignores_grad=needs_no_folding)
+_product("__rmatmul__")
+_product("mm bmm", ignores_grad=always)
+_product("addmm baddbmm", ignores_grad=always, flops=flops.product_with_bias_first)
+_product("_grouped_mm grouped_mm", raw=True, leaves_gaps=True, scriptable=False, saves_first=False)
+_row("einsum", Kind.PRODUCT, flops=flops.product)
+_product("conv1d conv2d conv3d", kind=Kind.CONVOLUTION, flops=flops.convolution)
+_attention = partial(
+    _pure, kind=Kind.ATTENTION, draws=True, takes_masks=True, flops=flops.attention
+)
+_attention("scaled_dot_product_attention", spread=spread_keywords)
+_attention(
+    "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu "
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention "
+    "_scaled_dot_product_attention_math"
+)
+
+_row(
+    "topk argmin sort argsort msort kthvalue multinomial nonzero argwhere unique "
+    "unique_consecutive searchsorted bucketize",
+    discrete=True,
+)
+_row("argmax", discrete=True, rows=Rows.REDUCES)
+_row("dropout1d dropout2d dropout3d bernoulli normal uniform", draws_by_shard=True)
+_row("rand_like randn_like randint_like", draws_by_shard=True)
+_row(
+    "empty empty_like empty_strided empty_permuted new new_empty new_empty_strided "
+    "resize resize_as",
+    leaves_gaps=True,
+)
+
+_row(
+    "index_add index_reduce scatter_add scatter_reduce index_put put bincount histc cumsum "
+    "max_unpool1d max_unpool2d max_unpool3d",
+    races=always,
+)
+_row("index_copy", races=always, backward=Backward.SIMPLE)
+_row("scatter", races=scatters_values)
+_in_place("__setitem__", races=assigns_by_index)
+_in_place("__iadd__", backward=Backward.PASSES_ON)
+_in_place(
+    "__isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__ __iand__ __ior__ "
+    "__ixor__ __ilshift__ __irshift__"
+)
+
+# These write state that neither their name nor their schema admits to.
+_row(
+    "batch_norm instance_norm",
+    writes=_STATISTICS,
+    writes_if=lambda _, kwargs: kwargs.get("training", True),
+)
+_row(
+    "embedding embedding_bag",
+    writes=(Argument(1, "weight"),),
+    writes_if=lambda _, kwargs: kwargs.get("max_norm") is not None,
+)
+_row("fused_moving_avg_obs_fake_quant", writes=tuple(map(Argument, range(3, 7))))
+
+_pinned("numpy __array__ data_ptr __dlpack__ __set__", reason="its memory was handed out")
+_pinned("set_", reason="it was given another storage", writes=_FIRST)
+_pinned("record_stream", reason="another stream uses it", writes=_FIRST)
+_row("lstm gru rnn_tanh rnn_relu", gpu_reason="cuDNN keeps the state of its dropout to itself")
+
+_CORE_MODULES = ("torch._C", "torch._tensor", "torch.functional", "torch.nn.", "torch._lobpcg")
+_DATA: Any = vars(private.TensorBase).get("data")
+
+known: dict[Any, Op] = {}  # by the function
+
+
+def describe(func: Callable[..., Any]) -> Op:
+    if (op := known.get(func)) is not None:
+        return op
+    name = getattr(func, "__name__", type(func).__name__)
+    module = getattr(func, "__module__", None) or ""
+    is_method = hasattr(func, "__objclass__") or getattr(Tensor, name, None) is func
+    if isinstance(func, private.OPERATOR_TYPES):
+        op = _of_operator(func)
+    elif name in ("backward", "grad") and module in ("torch.autograd", "torch._tensor"):
+        op = Op(name, Kind.BACKWARD, "it comes from a backward inside the block")
+    elif module.startswith("torch.distributed"):
+        op = Op(name, Kind.COLLECTIVE, COLLECTIVE)
+    elif func == _DATA.__set__:
+        op = Op("data", Kind.REPOINT, "it was set as a tensor's data")
+    elif func == _DATA.__get__:
+        op = Op(name, Kind.ALIAS)
+    elif module == "torch" or module.startswith(_CORE_MODULES) or is_method:
+        op = _of_name(name)
+    else:
+        # Not remembered: it may be a closure that is made anew for every call.
+        return Op(name, Kind.PINNED, "it is not one of torch's own functions")
+    known[func] = op
+    return op
+
+
+def of_rule(name: str, rule: Rule, writes: Iterable[Argument]) -> Op:
+    formulas = {Kind.PRODUCT: flops.product, Kind.ATTENTION: flops.attention_with_tokens_first}
+    facts: dict[str, Any] = {"flops": formulas.get(rule.kind), "leaves_gaps": rule.leaves_gaps}
+    return Op(name, rule.kind, writes=tuple(writes), pure=True, raw=True, **facts)
+
+
+def _of_operator(func: Any) -> Op:
+    qualified = private.operator_name(func)
+    namespace, name = qualified.split("::")
+    writes = tuple(Argument(*each) for each in private.written_by_schema(func))
+    if namespace == "c10d":
+        return Op(qualified, Kind.COLLECTIVE, COLLECTIVE)
+    if namespace in ("aten", "prims"):
+        return _of_name(name, writes)
+    if (rule := rules.for_operator(qualified)) is not None:
+        return of_rule(qualified, rule, writes)
+    reason = COLLECTIVE if "c10d" in namespace else "a custom operator with no rule"
+    return Op(qualified, Kind.PINNED, reason, writes=writes)
+
+
+def _of_name(name: str, writes: tuple[Argument, ...] = ()) -> Op:
+    is_in_place = name.endswith("_") and not name.endswith("__") and name not in _rows
+    row = _rows.get(name.rstrip("_") if is_in_place else name)
+    if row is None or (is_in_place and not row.kind.replayable):
+        row = Op(name)
+    if not (writes := writes or _FIRST * is_in_place) or not row.kind.replayable:
+        return row
+    unlike: dict[str, Any] = {
+        "scriptable": False,
+        "saves_first": False,
+        "is_view": None,
+        "spread": None,
+    }
+    return replace(row, name=name, writes=writes, writes_if=always, rows=Rows.MIXES, **unlike)

@@ -1,0 +1,71 @@
+"""A call, and the values that it reads and makes. Values are numbered as the tape met them."""
+
+from enum import Enum
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from relight.ir.op import Op
+
+
+class Geometry(NamedTuple):
+    """How a tensor views its storage. Equal to the bare tuple, which the recorder compares."""
+
+    size: torch.Size
+    stride: tuple[int, ...]
+    offset: Any
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.size) * self.dtype.itemsize
+
+
+class Read(NamedTuple):
+    place: int  # among the call's arguments
+    value: int
+    view: Geometry | None  # None for the tensor as it was made
+    requires_grad: bool
+    twin: int | None = None  # the place of an earlier argument that was the very same object
+
+
+class Origin(Enum):
+    RESULT = "the call returned it"
+    SAVED = "the call made it for autograd alone"
+    WRITTEN = "the call wrote it over an argument"
+
+
+RESULT, SAVED, WRITTEN = Origin
+
+
+class Make(NamedTuple):
+    origin: Origin
+    place: int  # among the results, the saved tensors or the arguments
+    value: int
+    geometry: Geometry
+    requires_grad: bool
+
+
+class Call(NamedTuple):
+    op: Op
+    reads: tuple[Read, ...]
+    makes: tuple[Make, ...]
+
+
+class Save(NamedTuple):
+    """One tensor that autograd saved."""
+
+    calls_so_far: int
+    value: int
+
+
+class Cause(NamedTuple):
+    """Why a value is pinned."""
+
+    module: str
+    call: str
+    reason: str
+
+
+OUTSIDE = Cause("", "input", "it comes from outside the block")

@@ -1,0 +1,1 @@
+"""From a block's torch calls to a layout and its stored values."""

@@ -1,0 +1,123 @@
+"""When a block ends: completes its tape, and lets go of all that no replay can need."""
+
+from weakref import ref
+
+from torch import Tensor, UntypedStorage
+
+from relight.compat.private import is_copy_on_write, storage_users
+from relight.execute.tape import Outliving, Tape
+from relight.ir.layout import Recording, layout_of
+from relight.ir.records import OUTSIDE, Save
+from relight.record.tracker import MADE, PINNED, UNKNOWN, WEIGHT, Tracked, Tracker
+from relight.store import arming
+from relight.store.arming import StorageRef, arm, disarm
+from relight.store.snapshots import export
+
+
+def close(tracker: Tracker, returned: list[Tensor]) -> Tape:
+    tape, store, request = tracker.tape, tracker.store, tracker.request
+    # A raw kernel may have written a value that no later call has read.
+    tracker.check_all(list(store.kept.values()))
+    tracker.look_before_freeing()
+    tracker.exposed.clear()
+    checked = [tracker.check(tensor) for tensor in returned if tensor.requires_grad]
+    outputs = [each for each in checked if each and each.state == MADE]
+    # The first output is the next block's input, which that block holds.
+    stream = {each.value for each in outputs[:1]}
+    store.drop(stream)
+    _share_copies(tracker)
+    for snapshot in store.snapshots.values():
+        if snapshot.is_small and (storage := snapshot.storage()) is not None:
+            disarm(storage)
+        if snapshot.source:
+            tape.depth = max(tape.depth, snapshot.source.depth + 1)
+    by_storage = {ref(tensor.untyped_storage()): tensor for tensor in returned}
+    chains = request.chains and not any(each.sharded for each in store.weights.values())
+    exports = _settle_storages(tracker, outputs if chains else [], by_storage)
+    recording = Recording(
+        calls=tuple(tracker.calls),
+        sizes=tuple(tracker.sizes),
+        geometries=tuple(tracker.geometries),
+        saves=tuple([Save(at, each.value) for at, each in tracker.saves if each.state != UNKNOWN]),
+        outputs=tuple(dict.fromkeys([each.value for each in outputs])),
+        unkeepable=frozenset(tracker.overwritten | stream),
+        weights=frozenset(store.weights),
+        device_type=request.priced_for or tape.device.type,
+    )
+    tape.layout, tape.modules = layout_of(recording, request.expects), tracker.modules
+    _prune(tape, exports)
+    return tape
+
+
+def _share_copies(tracker: Tracker) -> None:
+    """Where nothing can write a copied storage any more, hold it once and not twice."""
+    for snapshot in tracker.store.snapshots.values():
+        tracked = tracker.storages.get(snapshot.storage) if snapshot.is_copy else None
+        held = tracked.saved.tensor if tracked and tracked.saved else None
+        if held is None or storage_users(held.untyped_storage()) > 1 or held.storage_offset():
+            continue
+        if arming.may_share(held) and snapshot.covers(held) and arm(held):
+            snapshot.retake(held)
+
+
+def _settle_storages(
+    tracker: Tracker, outputs: list[Tracked], returned: dict[StorageRef, Tensor]
+) -> dict[int, UntypedStorage]:
+    """Tell the store what autograd has saved, and deal with storages that outlive the block."""
+    store, outliving, exports = tracker.store, tracker.tape.outliving, {}
+    for key, tracked in tracker.storages.items():
+        state, value, saved = tracked.state, tracked.value, tracked.saved
+        if state == WEIGHT:
+            if store.weights[value].sharded:  # the engine may keep it gathered for backward
+                outliving.append(Outliving(key, None))
+            continue
+        if saved is not None and state != UNKNOWN:
+            store.add_saved(value, saved)
+        if state == PINNED:
+            snapshot = store.snapshots[value]
+            if saved is not None and not (snapshot.shares or snapshot.is_small):
+                saved.empty(key)  # or it would be held twice
+            continue
+        if (storage := key()) is None:
+            continue
+        if state == UNKNOWN:
+            if tracked.cause is not OUTSIDE or saved is not None:
+                outliving.append(Outliving(key, tracked.cause if saved else None))
+            continue
+        kept = store.kept.get(value)
+        if kept is not None and storage_users(storage) == 1:
+            continue
+        if saved is not None:
+            was_untouched = tracked.is_untouched
+            tracked.touch(returned.get(key))
+            # With no version counter a later write would go unnoticed, so it is replayed then.
+            if saved.counter is not None or not was_untouched:
+                saved.empty(key)
+        if kept is not None and is_copy_on_write(kept):
+            store.keep_shared(value, storage)
+            continue
+        store.drop([value])
+        outliving.append(Outliving(key, None))
+        if tracked in outputs:
+            exports[value] = storage
+        else:
+            disarm(storage)
+    return exports
+
+
+def _prune(tape: Tape, exports: dict[int, UntypedStorage]) -> None:
+    graph, sizes, store = tape.layout.graph, tape.layout.sizes, tape.store
+    needed = graph.program(graph.saved).inputs.union(store.wanted())
+    if exports:
+        further = graph.program(frozenset(exports)).inputs
+        extra = sum(sizes[value] for value in further - needed if value in store.snapshots)
+        # Being able to rebuild an output must not pin much of what dropping it would save.
+        if 4 * extra <= sum(sizes[value] for value in exports):
+            needed |= further
+            for value, storage in exports.items():
+                export(storage, tape, value)
+        else:
+            for storage in exports.values():
+                disarm(storage)
+    for value in store.causes.keys() - needed:
+        store.unpin(value)

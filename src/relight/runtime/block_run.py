@@ -1,0 +1,159 @@
+"""One recorded run of a block: the rung that it aims at, and its way onto the ledger."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from weakref import ref
+
+from torch import nn
+
+from relight.budget import offload, policy
+from relight.budget.booking import Booking
+from relight.budget.log import BlockLog
+from relight.budget.step import Step
+from relight.compat import modules
+from relight.execute import audit
+from relight.execute.tape import Tape
+from relight.ir.layout import Layout
+from relight.ir.records import OUTSIDE, Cause
+from relight.plan.profile import profile_of
+from relight.record.request import Request
+from relight.runtime.model import Manager
+from relight.sizes import format_size
+from relight.store import engines
+
+_LONG_TAPE = 256  # calls
+_LEAST_PINS_TO_WARN = 2**12
+_MOST_EXTRA_AUDITS = 8
+
+
+class BlockHistory:
+    """What one block has learnt from its earlier runs."""
+
+    def __init__(self, name: str) -> None:
+        self.layout: Layout | None = None  # of its last run
+        self.input_bytes = 0
+        self.log = BlockLog(name)  # of its last run that was recorded, or planned as plain
+        self.audits = audit.Schedule()
+        self.extra_audits = 0
+        self.kind: object = None  # blocks of one kind have submodules of the same names
+        self.inner_units: list[nn.Module] = []
+        self.has_backward_hooks = False
+
+    def look_at(self, module: nn.Module) -> None:
+        self.kind = type(module), *(name for name, _ in module.named_modules())
+        self.inner_units = engines.inner_units(module)
+        self.has_backward_hooks = any(map(modules.has_backward_hooks, module.modules()))
+
+
+class BlockRun(Request):
+    def __init__(
+        self,
+        manager: Manager,
+        history: BlockHistory,
+        module: nn.Module,
+        step: Step,
+        log: BlockLog,
+        signature: Hashable,
+    ) -> None:
+        self.manager, self.history, self.step, self.log = manager, history, step, log
+        self.name = log.name or "the model"
+        self.module, self.module_class, self.signature = ref(module), type(module), signature
+        self.input_bytes = log.input_bytes
+        self.discrete_bytes = log.input_bytes or self.discrete_bytes
+        self.priced_for = manager.priced_for
+        self.rung: int | None = 0
+        device_type = step.ledger.device.type
+        self.offloads = manager.options.offload and device_type in offload.DEVICE_TYPES
+        self.trusts_weights = engines.is_sharded(module)
+        self.audits = self._audit_is_due() and device_type != "meta"
+        self.looks_closely = history.audits.looks_closely
+        self._names: dict[int, str] = {}
+        if self.audits:
+            history.look_at(module)
+        # Rebuilding an output needs the weights before the block's own backward brings them back.
+        may_be_away = self.trusts_weights or history.has_backward_hooks or manager.weights_move
+        self.chains = not (may_be_away or self.offloads) and step.blocks_to_come() > 0
+
+    def _audit_is_due(self) -> bool:
+        history = self.history
+        is_due = history.audits.is_due(self.step.number)
+        is_new = history.layout is not None and self._modules_of(history.layout) is None
+        if is_new and history.extra_audits < _MOST_EXTRA_AUDITS:
+            history.extra_audits += 1
+            return True
+        return is_due
+
+    def _modules_of(self, layout: Layout) -> Sequence[str] | None:
+        return self.manager.call_modules.get((self.history.kind, layout.graph))
+
+    def prepare(self, expected: Layout | None) -> None:
+        """Make room for the forward, and aim at the highest rung that fits."""
+        step, ledger, history = self.step, self.step.ledger, self.history
+        layout, self.expects = expected or history.layout, expected
+        if expected is not None and self.audits and len(expected.calls) > _LONG_TAPE:
+            self.like_audits = step.audited[expected.graph]
+        self.labels = self.audits and (expected is None or self._modules_of(expected) is None)
+        if layout is None:
+            ledger.evict(need := policy.first_run_need(self.input_bytes), step.limit)
+            self.allowance = int(step.limit - ledger.used - need)
+            self.keeps, self.rung = (None, None) if self.allowance > 0 else (frozenset(), 0)
+            return
+        scale = 1.0 if expected else self.input_bytes / max(history.input_bytes, 1)
+        profile = profile_of(layout)
+        if step.limit <= 0:
+            step.make_room(scale * profile.least_forward_peak)
+            return
+        peaks = profile.forward_peaks
+        options = policy.rungs_to_aim_at(peaks, scale, profile.forward_seconds, self.input_bytes)
+        rung = ledger.first_that_fits(options, step.limit).choice
+        self.keeps, self.allowance = profile.rungs[rung].keeps, int(step.limit - ledger.used)
+        self.rung = None if rung == len(peaks) - 1 else rung
+        step.make_room(scale * peaks[rung])
+
+    def locate(self) -> str:
+        if not self._names and (module := self.module()) is not None:
+            self._names = {id(each): name for name, each in module.named_modules()}
+        found = (self._names.get(id(module)) for module in modules.running_modules())
+        return next((name for name in found if name is not None), "")
+
+    def recorded(self, tape: Tape) -> None:
+        manager, history, step, layout = self.manager, self.history, self.step, tape.layout
+        if self.log.layout is not None:  # the block ran a backward, which cut its tape
+            self.log = BlockLog(self.log.name)
+            step.log.entries.append(self.log)
+        history.audits.looks_closely = self.looks_closely
+        if self.labels:
+            manager.call_modules.put((history.kind, layout.graph), tape.modules)
+        tape.modules = self.log.modules = self._modules_of(layout) or ()
+        history.layout, history.input_bytes, history.log = layout, self.input_bytes, self.log
+        for key in (layout.graph, self.module_class):
+            if manager.layouts.get((key, self.signature)) is not layout:
+                manager.layouts.put((key, self.signature), layout)
+        booking = tape.owner = Booking(tape, step, self.log, self.rung)
+        if self.offloads:
+            booking.offload(tape)
+        step.ledger.offer(booking)
+        if self.audits:
+            step.audited[layout.graph] += 1
+            if not self.trusts_weights:
+                step.audited_tapes.add(tape)
+            self._warn_of_pins()
+
+    def _warn_of_pins(self) -> None:
+        causes: Counter[Cause] = Counter()
+        for cause, nbytes in self.log.pins:
+            causes[cause] += nbytes * (cause is not OUTSIDE)
+        if causes.total() > max(2 * self.input_bytes, _LEAST_PINS_TO_WARN):
+            (_, call, reason), _ = causes.most_common(1)[0]
+            self.manager.warn_once(
+                "pins",
+                f"{self.name} pins {format_size(causes.total())}, more than twice its input, "
+                f"mostly for {call}: {reason}. The numbers are right, but less memory is saved. "
+                "relight.replayable() declares a Function or operator safe to run again.",
+            )
+
+    def make_room(self, nbytes: int) -> None:
+        self.step.ledger.evict(nbytes, self.step.limit)
+
+    def out_of_memory(self, error: BaseException, freed: bool) -> bool:
+        return self.step.out_of_memory(error, freed)

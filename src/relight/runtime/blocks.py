@@ -1,0 +1,147 @@
+"""What happens around one block's forward: it is taped, runs plainly, or falls back."""
+
+import itertools
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from relight.budget import policy
+from relight.budget.log import BlockLog
+from relight.budget.step import Step
+from relight.compat import private
+from relight.ir.arguments import CONSTANT_TYPES
+from relight.ir.layout import Layout
+from relight.plan.profile import profile_of
+from relight.record import recorder
+from relight.runtime import fallbacks
+from relight.runtime.block_run import BlockHistory, BlockRun
+from relight.runtime.fallbacks import compiled_checkpoint, obstacle, stock_checkpoint
+from relight.runtime.forward import Wrapper, bytes_of, first_tensor
+from relight.runtime.model import Manager, PlainRun
+from relight.store import engines
+
+_PLAIN = "everything fits, so it runs plainly"
+
+
+class BlockWrapper(Wrapper):
+    kind = "block"
+
+    def __init__(self, manager: Manager, name: str) -> None:
+        super().__init__(manager, name)
+        self.history = BlockHistory(name)
+
+    def compiled(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return compiled_checkpoint(forward, partial(self.run, module, forward), args, kwargs)
+
+    def untaped(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        entries = self.manager.log.entries
+        if any(entry.name == self.name for entry in entries):
+            entries.clear()
+        entries.append(BlockLog(self.name, untaped=self.manager.failure, is_fallback=True))
+        return stock_checkpoint(forward, args, kwargs)
+
+    def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if recorder.current.recorder is not None:
+            return forward(*args, **kwargs)  # already on an outer tape
+        manager, history = self.manager, self.history
+        hidden = args[0] if args and type(args[0]) is Tensor else first_tensor((args, kwargs))
+        if (plain := manager.plain_run) is not None:
+            if plain.covers(history.layout, hidden):
+                plain.blocks_left -= 1
+                plain.step.blocks_run += 1
+                plain.step.log.entries.append(self._plain_log(plain.layout, plain.input_bytes))
+                return forward(*args, **kwargs)
+            plain.end()
+            manager.plain_run = None
+        sample = next(module.parameters(), None) if hidden is None else hidden
+        device = torch.get_default_device() if sample is None else sample.device
+        step = manager.step(device, self)
+        manager.block_begins(step)
+        step.log.entries.append(log := BlockLog(self.name))
+        saved_last_time = history.layout is not None and history.layout.graph.saves
+        trains = (hidden is not None and hidden.requires_grad) or saved_last_time
+        if not trains and _is_frozen(module, args, kwargs):
+            log.untaped = "nothing in it needs a gradient"
+            return forward(*args, **kwargs)
+        if why := obstacle():
+            self._fall_back(log, f"{why}, so it runs plainly and saves no memory")
+            return forward(*args, **kwargs)
+        if device.type not in fallbacks.DEVICE_TYPES:
+            self._fall_back(log, f"it is on {device.type}, so torch's checkpoint runs it twice")
+            return stock_checkpoint(forward, args, kwargs)
+
+        engines.prepare()
+        nbytes = log.input_bytes = 0 if hidden is None or hidden.is_nested else bytes_of(hidden)
+        signature = _signature(module, args, kwargs)
+        if nbytes and hidden is not None:
+            step.log.batch = step.log.batch or tuple(hidden.shape)
+        exact = history.layout and manager.layouts.get((history.layout.graph, signature))
+        if exact and hidden is not None and self._may_run_plainly(module, step, exact, nbytes):
+            step.log.entries[-1] = self._plain_log(exact, nbytes)
+            return self._start_plain_run(step, exact, hidden, forward(*args, **kwargs))
+        run = BlockRun(manager, history, module, step, log, signature)
+        run.prepare(exact or manager.layouts.get((type(module), signature)))
+        with recorder.off_the_tape(history.inner_units) if history.inner_units else nullcontext():
+            return recorder.record(run, device, partial(forward, *args, **kwargs))
+
+    def _fall_back(self, log: BlockLog, why: str) -> None:
+        log.untaped, log.is_fallback = why, True
+        self.manager.warn_once(why, f"{self.name or 'the model'} cannot be taped: {why}.")
+
+    def _may_run_plainly(self, module: Any, step: Step, layout: Layout, nbytes: int) -> bool:
+        manager, profile = self.manager, profile_of(layout)
+        all_blocks = (1 + step.blocks_to_come()) * profile.plain_bytes
+        on_top = manager.head_ratio * nbytes + profile.backward_peak()
+        return (
+            policy.runs_plainly(step.memory, all_blocks, on_top)
+            and not engines.gathers_by_hand(module)
+            # Plain autograd would read a weight's old place, where replay looks for its values.
+            and not manager.weights_move
+            # An outer checkpoint must find the same tensors saved each time that it runs us.
+            and private.top_saved_hooks() is None
+        )
+
+    def _start_plain_run(self, step: Step, layout: Layout, hidden: Tensor, result: Any) -> Any:
+        """Books the like blocks that follow too, so that they have nothing to work out."""
+        profile, output, to_come = profile_of(layout), first_tensor(result), step.blocks_to_come()
+        nbytes = (1 + to_come) * profile.plain_bytes
+        step.make_room(nbytes + profile.backward_peak())
+        if output is not None and output.grad_fn is not None:
+            line = step.ledger.count_until_backward(output, nbytes)
+            plain = PlainRun(step, layout, hidden.shape, bytes_of(hidden), line, to_come)
+            self.manager.plain_run = plain
+        return result
+
+    def _plain_log(self, layout: Layout, nbytes: int) -> BlockLog:
+        last = self.history.log
+        if last.untaped != _PLAIN or last.layout is not layout:
+            pinned = last.pinned_bytes * nbytes // (last.input_bytes or 1)
+            modules = last.modules if last.layout and last.layout.graph is layout.graph else ()
+            self.history.log = BlockLog(
+                self.name, layout, modules, nbytes, pinned, last.chained, untaped=_PLAIN
+            )
+        return self.history.log
+
+
+def _is_frozen(module: nn.Module, args: Any, kwargs: Any) -> bool:
+    """An argument of unknown type, such as a cache, may hold a tensor that needs a gradient."""
+    leaves = private.tree_leaves((args, kwargs))
+    return all(
+        not each.requires_grad if isinstance(each, Tensor) else type(each) in CONSTANT_TYPES
+        for each in itertools.chain(leaves, module.parameters())
+    )
+
+
+def _signature(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Enough of a call to expect the same layout again. A wrong guess costs no numbers."""
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and not x.is_nested]
+    shapes = tuple([(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors])
+    return (
+        shapes,
+        module.training,
+        torch.is_autocast_enabled("cuda"),
+        torch.is_autocast_enabled("cpu"),
+    )

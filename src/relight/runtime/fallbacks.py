@@ -1,0 +1,44 @@
+"""When a block cannot be taped, and torch's own checkpoint for those cases where that is safe."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from relight.compat import private
+
+DEVICE_TYPES = ("cpu", "cuda", "meta")
+
+
+def obstacle() -> str:
+    """Why nothing can be taped here and now, if so. A second run would not be safe either."""
+    if private.transforms_active() or not private.saved_hooks_allowed():
+        return "a torch.func transform is active"
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return "torch.jit is tracing"
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return "a CUDA graph is being captured"
+    if private.forward_mode_active():
+        return "forward-mode differentiation is active"
+    if private.dispatch_modes():
+        return "a TorchDispatchMode is active, and may change what calls do"
+    return ""
+
+
+def stock_checkpoint(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    inner = partial(function, **kwargs)
+    return torch.utils.checkpoint.checkpoint(inner, *args, use_reentrant=False)
+
+
+def compiled_checkpoint(forward: Any, taped: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Hands a block to torch's checkpoint, which the compiler understands.
+
+    If the compiler gives up on it, that checkpoint runs eagerly, and would run the block's Python
+    twice. So the block is taped inside it then, which leaves it nothing to recompute.
+    """
+
+    def inside(*args: Any) -> Any:
+        return forward(*args, **kwargs) if torch.compiler.is_compiling() else taped(args, kwargs)
+
+    return torch.utils.checkpoint.checkpoint(inside, *args, use_reentrant=False)

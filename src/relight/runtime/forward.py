@@ -1,0 +1,158 @@
+"""Wraps a module's forward in place: no name changes, and copying and pickling still work."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, ClassVar
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+
+from relight.compat import modules
+from relight.runtime.model import Manager
+from relight.saved import FORMAT, restore
+
+_ATTRIBUTE = "_relight"
+
+
+class Wrapper:
+    """What relight does around one module's forward. Only its manager and name are copied."""
+
+    kind: ClassVar[str]  # by which a saved model names it
+
+    def __init__(self, manager: Manager, name: str) -> None:
+        self.manager = manager
+        self.name = name
+
+    def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def compiled(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Stands in for `run` while torch.compile traces."""
+        return forward(*args, **kwargs)
+
+    def untaped(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Stands in for `run` on a torch that has failed the probes."""
+        return forward(*args, **kwargs)
+
+
+class Forward:
+    def __init__(self, module: nn.Module, wrapper: Wrapper | None, inner: Any) -> None:
+        self.module = ref(module)  # weakly, so that deleting a model needs no garbage collection
+        self.inner = inner  # a forward that was already set on the instance, if any
+        self.wrapper: Wrapper | None = None
+        self.assign(wrapper)
+
+    def assign(self, wrapper: Wrapper | None) -> None:
+        self.wrapper = wrapper
+        if wrapper is not None and (module := self.module()) is not None:
+            wrapper.manager.modules.add(module)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The forward underneath. Trainer reads its signature to choose the dataset's columns."""
+        module = self.module()
+        if module is None:
+            raise ReferenceError("relight: this forward's module is gone; keep a reference to it")
+        return self.inner or partial(type(module).forward, module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        wrapper, forward = self.wrapper, self.__wrapped__
+        if wrapper is None or wrapper.manager.paused or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        if wrapper.manager.failure:
+            return wrapper.untaped(self.module(), forward, args, kwargs)
+        if torch.compiler.is_compiling():
+            return wrapper.compiled(self.module(), forward, args, kwargs)
+        return wrapper.run(self.module(), forward, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        own = self.wrapper
+        state = own and {"kind": own.kind, "name": own.name, "settings": own.manager.saved_state()}
+        return restore, (FORMAT, "forward", self.module(), self.inner, state)
+
+
+class Replicator:
+    """Makes DataParallel's copy of a module, with a forward of its own."""
+
+    def __init__(self, forward: Forward) -> None:
+        self.forward = forward
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (FORMAT, "replicator", self.forward)
+
+    def __call__(self) -> nn.Module:
+        module = self.forward.module()
+        replica: nn.Module = getattr(type(module), modules.REPLICATE)(module)
+        own = Forward(replica, None, self.forward.inner)
+        own.wrapper = self.forward.wrapper
+        _attach(replica, own)
+        return replica
+
+
+def _attach(module: nn.Module, forward: Forward) -> None:
+    vars(module).update({"forward": forward, _ATTRIBUTE: forward})
+    vars(module)[modules.REPLICATE] = Replicator(forward)
+
+
+def wrap(module: nn.Module, wrapper: Wrapper) -> None:
+    if (forward := vars(module).get(_ATTRIBUTE)) is not None:
+        forward.assign(wrapper)
+    else:
+        _attach(module, Forward(module, wrapper, vars(module).get("forward")))
+
+
+def unwrap(module: nn.Module) -> None:
+    state = vars(module)
+    if _ATTRIBUTE not in state:
+        return
+    forward: Forward = state[_ATTRIBUTE]
+    forward.wrapper = None
+    # If another library has wrapped ours since, ours stays in its chain and does nothing.
+    if state.setdefault("forward", forward) is forward:
+        del state["forward"], state[_ATTRIBUTE], state[modules.REPLICATE]
+        if forward.inner is not None:
+            state["forward"] = forward.inner
+
+
+@contextmanager
+def swapped_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    before = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if before is not None:
+            vars(module)["forward"] = before
+
+
+def wrapper_of(module: nn.Module) -> Wrapper | None:
+    forward = vars(module).get(_ATTRIBUTE)
+    return forward.wrapper if forward else None
+
+
+def wrappers_in(model: nn.Module) -> Iterator[tuple[nn.Module, Wrapper]]:
+    for module in model.modules():
+        if (wrapper := wrapper_of(module)) is not None:
+            yield module, wrapper
+
+
+def manager_of(model: nn.Module) -> Manager | None:
+    return next((wrapper.manager for _, wrapper in wrappers_in(model)), None)
+
+
+def first_tensor(item: Any) -> Tensor | None:
+    """The hidden state, among a block's arguments or results."""
+    if isinstance(item, Tensor):
+        return item
+    if isinstance(item, list | tuple | dict):
+        for each in item.values() if isinstance(item, dict) else item:
+            if (found := first_tensor(each)) is not None:
+                return found
+    return None
+
+
+def bytes_of(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()

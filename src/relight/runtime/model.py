@@ -1,0 +1,113 @@
+"""One manager for each enabled model, and the course of its steps."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+from weakref import ReferenceType
+
+import torch
+from torch import Tensor
+
+from relight.budget.account import Account, Options
+from relight.budget.auto import AutoBudget
+from relight.budget.ledger import Ledger, ledger_of
+from relight.budget.log import StepLog
+from relight.budget.step import Step
+from relight.cache import Cache
+from relight.compat import private
+from relight.ir.layout import Layout
+from relight.plan.profile import profile_of
+from relight.record import selftest
+
+
+@dataclass(slots=True)
+class PlainRun:
+    """The rest of one forward, which has been booked to run plainly."""
+
+    step: Step
+    layout: Layout
+    shape: torch.Size
+    input_bytes: int
+    line: ReferenceType[Any]  # on the ledger
+    blocks_left: int
+
+    def covers(self, last_layout: Layout | None, hidden: Tensor | None) -> bool:
+        ledger = self.step.ledger
+        return (
+            self.blocks_left > 0
+            and last_layout is not None
+            and last_layout.graph is self.layout.graph
+            and hidden is not None
+            and hidden.shape == self.shape
+            and self.step.number == ledger.step
+            and not ledger.backward_seen
+            and private.top_saved_hooks() is None
+        )
+
+    def end(self) -> None:
+        """A block of another kind has come, and books for itself."""
+        self.step.ledger.refund(self.line, self.blocks_left * profile_of(self.layout).plain_bytes)
+
+
+class Manager(Account):
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.paused = False  # by transformers' own switch
+        self.failure = selftest.failure()
+        self.priced_for = ""  # the type of device that `relight plan` answers for
+        self.layouts: Cache[Layout] = Cache(256)
+        self.call_modules: Cache[Sequence[str]] = Cache(256)  # by kind of block and graph
+        self.plain_run: PlainRun | None = None
+        self.on_step: Callable[[], None] | None = None
+        self._first: object = None
+        self._steps: dict[torch.device, Step] = {}
+        self._auto: AutoBudget | None = None
+        self._saved: dict[str, Any] = {}
+
+    def saved_state(self) -> dict[str, Any]:
+        """Plain settings, in one object, so that all wrappers of a copy share one manager."""
+        self._saved.clear()
+        self._saved.update(asdict(self.options), paused=self.paused, block_count=self.block_count)
+        return self._saved
+
+    def configure(self, options: Options) -> None:
+        if options != self.options:
+            self.options = options
+            self.plain_run = None
+            self._steps.clear()
+            self.warned.discard("floor")
+        self.paused = False
+        if options.offload and not torch.cuda.is_available():
+            self.warn_once(
+                "offload", "offload=True does nothing on a CPU, where memory is the host's."
+            )
+
+    def step(self, device: torch.device, caller: object) -> Step:
+        """The step that `caller`, a wrapper, is about to run in."""
+        ledger = ledger_of(device)
+        self._first = self._first or caller
+        ledger.enter_forward(first=caller is self._first)
+        step = self._steps.get(device)
+        if step is None or step.number != ledger.step:
+            if step is None or step.log is self.log:
+                self.log = StepLog()
+            if ledger.step & (ledger.step - 1) == 0:
+                self._resident = None  # the model may have moved
+            step = self._steps[device] = Step(self, ledger, self._budget(ledger))
+            self.log.budget = step.budget
+            if self.on_step:
+                self.on_step()
+        return step
+
+    def _budget(self, ledger: Ledger) -> int:
+        budget = self.options.budget
+        self._auto = self._auto or AutoBudget(self.parameters)
+        if budget == "auto":
+            return self._auto.budget(ledger.device, ledger.used)
+        return 0 if budget == "min" else budget
+
+    def block_begins(self, step: Step) -> None:
+        if step.blocks_run == self.block_count and self.options.budget == "auto" and self._auto:
+            # With several forwards, autograd holds a second copy of the gradients.
+            step.budget = max(0, step.budget - self._auto.gradient_bytes(step.ledger.device))
+        step.blocks_run += 1

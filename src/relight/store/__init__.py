@@ -1,0 +1,1 @@
+"""Where each value of a tape is, and the only code that changes that."""

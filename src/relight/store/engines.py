@@ -1,0 +1,56 @@
+"""What a tape must know of the engines that shard weights. Their integrations register them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+# Takes the weights which the engine fetched while a tape was recorded, and those which the tape
+# read. Gives the latter whole, by id. Ranks read different ones, and must gather the same.
+Gather = Callable[[list[Any], list[Any]], dict[int, Tensor]]
+
+
+@dataclass(frozen=True)
+class Engine:
+    package: str  # where the hooks come from that it puts on a module's outputs
+    is_unit: Callable[[nn.Module], bool]  # it gathers this module's weights when that is called
+    manages: Callable[[nn.Module], bool]  # this module's weights may be away
+    transparent_nodes: tuple[str, ...] = ()  # its autograd nodes that pass a gradient on unchanged
+    # For an engine that frees weights by swapping `.data`, which replay then gathers itself.
+    marker: str = ""  # the attribute that it sets on them
+    gather: Gather | None = None
+    prepare: Callable[[], bool] | None = None  # before each recording; whether it is in use
+
+
+registered: list[Engine] = []
+gathering: list[Engine] = []  # those with a marker, once in use: looking for one costs time
+
+
+def prepare() -> None:
+    for engine in registered:
+        if engine.prepare and engine not in gathering and engine.prepare():
+            gathering.append(engine)
+
+
+def gatherer(parameter: Tensor) -> Gather | None:
+    return next((each.gather for each in gathering if hasattr(parameter, each.marker)), None)
+
+
+def is_unit(module: nn.Module) -> bool:
+    return any(engine.is_unit(module) for engine in registered)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether its weights may be away while another block's backward runs."""
+    return any(engine.is_unit(module) or engine.manages(module) for engine in registered)
+
+
+def gathers_by_hand(module: nn.Module) -> bool:
+    """Whether replay must gather this module's weights itself, on every rank alike."""
+    return any(engine.gather and engine.is_unit(module) for engine in registered)
+
+
+def inner_units(block: nn.Module) -> list[nn.Module]:
+    """Units inside a block whose weights are not back when the block is replayed."""
+    return [m for m in block.modules() if m is not block and is_unit(m) and not gathers_by_hand(m)]

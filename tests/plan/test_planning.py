@@ -1,0 +1,149 @@
+import itertools
+import random
+
+import pytest
+import torch
+from support import assert_same_as_plain, loss_of, one_step, stack
+
+import relight
+from relight.budget import offload
+from relight.cache import Cache
+from relight.ir.graph import Graph, Node
+from relight.plan import chain, ladder, profile
+from relight.plan.costs import Cost
+from relight.plan.cut import cheapest_to_keep
+from relight.plan.profile import Rung
+from relight.plan.transfers import BufferBook, Shipment, choose_shipment
+from relight.store.host import HostLink
+
+
+def random_graph(seed, calls=8):
+    draw = random.Random(seed)
+    reads = [tuple(draw.sample(range(call + 1), min(call + 1, 2))) for call in range(calls)]
+    nodes = tuple(Node("call", each, (call + 1,), ()) for call, each in enumerate(reads))
+    saves = tuple((value, value) for value in draw.sample(range(1, calls + 1), 4))
+    sizes = [draw.randint(1, 50) for _ in range(calls + 1)]
+    costs = [Cost(0, 0, draw.randint(1, 50) * 1e-6, 0) for _ in range(calls)]
+    return Graph(nodes, saves, (), frozenset()), sizes, costs
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_cut_is_as_cheap_as_the_best_of_all_sets(seed):
+    (graph, sizes, costs), price = random_graph(seed), 1e-6
+
+    def total(kept):
+        replay = ladder.seconds_of(graph.slice(graph.saved, set(kept)), costs)
+        return replay + price * sum(sizes[value] for value in kept)
+
+    every = (s for n in range(9) for s in itertools.combinations(graph.producer, n))
+    found = cheapest_to_keep(graph, sizes, costs, graph.saved, set(), price)
+    assert total(found) == pytest.approx(min(map(total, every)))
+
+
+@pytest.mark.parametrize("calls", [8, 1000])
+def test_a_ladder_is_nested_from_nothing_to_no_replay(calls):
+    graph, sizes, costs = random_graph(1, calls)
+    rungs = ladder.build_ladder(graph, sizes, costs)
+    assert rungs[0] == frozenset()
+    assert all(low < high for low, high in itertools.pairwise(rungs))
+    assert graph.slice(graph.saved, rungs[-1]).instructions == ()
+
+
+def test_a_slice_frees_each_value_at_its_last_use():
+    nodes = Node("a", (0,), (1,), ()), Node("b", (1,), (2,), ()), Node("c", (1, 2), (3,), ())
+    program = Graph(nodes, (), (), frozenset()).slice({3}, set())
+    assert [(each.call, each.frees) for each in program.instructions] == [
+        (0, (0,)),
+        (1, ()),
+        (2, (1, 2)),
+    ]
+
+
+@pytest.mark.parametrize("blocks", [1, 2, 3, 7, 32, 80, 126])
+def test_a_chain_never_holds_more_than_the_root_of_twice_its_length(blocks):
+    dropped, most, run, kept = chain.droppable(blocks), 0, 0, 0
+    for place in range(blocks):
+        kept, run = (kept, run + 1) if place in dropped else (kept + 1, 0)
+        most = max(most, kept + run)
+    assert most == chain.fewest_inputs(blocks) <= (2 * blocks) ** 0.5 + 1
+    assert len(dropped) == blocks - most
+
+
+def test_layers_and_lengths_share_ladders(monkeypatch):
+    built, build = [], profile.build_ladder
+    monkeypatch.setattr(profile, "build_ladder", lambda *x: built.append(1) or build(*x))
+    model = relight.enable(stack(lambda h: h.erf().erf(), depth=20), 600_000)
+    for rows in range(40, 70):
+        loss_of(model, rows).backward()
+    assert 1 <= len(built) <= 2
+
+
+def test_a_cache_forgets_its_oldest_entries():
+    cache = Cache(10)
+    for key in range(100):
+        cache.put(key, key, weight=3)
+    assert (len(cache), cache.get(96), cache.get(97)) == (3, None, 97)
+
+
+RUNGS = [
+    Rung(frozenset(), 0, 10.0, 0),
+    Rung(frozenset(), 100, 4.0, 0),
+    Rung(frozenset(), 900, 3, 0),
+]
+
+
+@pytest.mark.parametrize(
+    ("link", "room", "expected"),
+    [
+        (1000.0, 10_000, Shipment(True, 2)),  # all of it travels for free
+        (100.0, 10_000, Shipment(True, 1)),  # the top rung would stall for longer than it saves
+        (1.0, 10_000, Shipment(True, 0)),
+        (1000.0, 500, Shipment(True, 1)),
+        (1000.0, 50, Shipment(False, 0)),
+    ],
+)
+def test_transfer_is_weighed_against_replay(link, room, expected):
+    assert choose_shipment(100, RUNGS, 1.0, room, link) == expected
+
+
+def test_host_buffers_are_reused_and_capped():
+    book = BufferBook(cap=256)
+    (first, _), (second, _) = book.take(100), book.take(128)
+    assert book.take(1) is None
+    book.give_back(first)
+    assert book.take(70) == (first, [])
+    book.give_back(first), book.give_back(second)
+    assert sorted(book.take(200)[1]) == [first, second]
+    assert sum(book.sizes.values()) == 256
+
+
+@pytest.mark.filterwarnings("ignore:.*offload=True does nothing")
+def test_offloading_moves_parcels_in_the_scheduled_order(monkeypatch):
+    """On the CPU, whose streams do nothing, as a check of all but the waiting."""
+    monkeypatch.setattr(offload, "DEVICE_TYPES", {"cpu"})
+    monkeypatch.setattr(offload, "_LEAST_BYTES", 1)
+
+    def twice(model):
+        loss = loss_of(model)
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    assert_same_as_plain(lambda: stack(torch.nn.Dropout(0.2)), offload=True)
+    assert_same_as_plain(stack, twice, offload=True)
+
+    ways, copy = [], HostLink.copy
+    link = offload.link_of(torch.device("cpu"))
+
+    def noting(self, target, source):
+        ways.append("out" if any(target._base is b for b in link.buffers.values()) else "back")
+        return copy(self, target, source)
+
+    monkeypatch.setattr(HostLink, "copy", noting)
+    model = relight.enable(stack(), "min", offload=True)
+    for place, block in enumerate(model):
+        block.register_full_backward_hook(lambda *_, place=place: ways.append(place))
+    buffers = len(link.buffers)
+    one_step(model)
+    # The first input is the caller's, and the last is needed at once.
+    assert ways == ["out"] * 5 + ["back", 5, "back", 4, "back", 3, "back", 2, "back", 1, 0]
+    assert len(link.buffers) == buffers

@@ -1,0 +1,108 @@
+"""Random blocks of views, writes, dropout and shared inputs equal plain training on every rung."""
+
+import torch
+import torch.nn.functional as F
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from relight.execute.tape import Owner
+from relight.plan.profile import profile_of
+from relight.record import recorder
+from relight.record.request import Request
+
+SIDE = 6
+
+
+def write_part(a, b):
+    a[1:, ::2] = b[:-1, 1::2].clone()
+    return a
+
+
+def write_unseen(a, _):
+    with torch._C.DisableTorchFunction():
+        a.detach().numpy()[0] = 0.5
+    return a
+
+
+def write_without_grad(a, b):
+    with torch.no_grad():
+        return a.add_(b.clone())
+
+
+STEPS = [
+    lambda a, b: a + b,
+    lambda a, b: a * b,
+    lambda a, b: a @ b / SIDE,
+    lambda a, b: torch.cat([a, b], 0)[::2],
+    lambda a, b: torch.where(a > 0, a, b),
+    lambda a, _: a.sin(),
+    lambda a, _: a.tanh(),
+    lambda a, _: a.softmax(-1),
+    lambda a, _: F.layer_norm(a, [SIDE]),
+    lambda a, _: F.dropout(a, 0.3),
+    lambda a, _: a.t(),
+    lambda a, _: a.reshape(-1).view(SIDE, SIDE),
+    lambda a, _: a.detach(),
+    lambda a, _: a[:1].expand(SIDE, SIDE) + 0,
+    lambda a, _: a.relu_(),
+    lambda a, _: F.dropout(a, 0.3, inplace=True),
+    lambda a, b: a.add_(b.clone()),
+    lambda a, b: a.mul_(b.clone()),
+    lambda a, _: (a.data.mul_(0.5), a)[1],
+    write_part,
+    write_unseen,
+    write_without_grad,
+]
+INDICES = st.integers(0, 40)
+PROGRAMS = st.lists(
+    st.tuples(st.integers(0, len(STEPS) - 1), INDICES, INDICES), min_size=3, max_size=14
+)
+
+
+class Fixed(Request, Owner):
+    """Keeps what it is told, and remembers the layout."""
+
+    def __init__(self, keeps=frozenset(), expects=None, staged=False):
+        self.keeps, self.expects, self.staged = keeps, expects, staged
+        self.allowance, self.audits = 2**30, expects is None
+
+    def recorded(self, tape):
+        self.layout, tape.owner = tape.layout, self
+
+    def backward_begins(self, tape):
+        return profile_of(tape.layout).stages if self.staged else ()
+
+
+def train(program, request):
+    torch.manual_seed(0)
+    x, weight = (
+        torch.randn(SIDE, SIDE, requires_grad=True),
+        torch.nn.Parameter(torch.randn(SIDE, SIDE)),
+    )
+    outside = x * 1
+
+    def block():
+        pool = [outside, outside.sin() @ weight, (x + 1).cos()]
+        for step, first, second in program:
+            pool.append(STEPS[step](pool[-1 - first % len(pool)], pool[second % len(pool)]))
+        return sum((each * 1).sin() for each in pool[1::2])
+
+    result = recorder.record(request, x.device, block) if request else block()
+    result.sum().backward()
+    return result.detach(), outside.detach(), x.grad, weight.grad, torch.get_rng_state()
+
+
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@given(PROGRAMS)
+def test_every_rung_equals_plain_training(program):
+    try:
+        want = train(program, None)
+    except RuntimeError:
+        assume(False)  # it overwrote something that autograd had saved
+    torch.testing.assert_close(train(program, first := Fixed()), want, rtol=0, atol=0)
+    for rung in profile_of(first.layout).rungs:
+        for staged in (False, True):
+            request = Fixed(rung.keeps, first.layout, staged)
+            request.looks_closely = first.looks_closely
+            torch.testing.assert_close(train(program, request), want, rtol=0, atol=0)
+            assert request.layout is first.layout  # the script wired it as the writer had
