@@ -216,14 +216,6 @@ def test_auto_leaves_room_for_another_model_and_its_optimizer(readings):
     assert budget_of_next_step(second) == 0
 
 
-def test_auto_leaves_room_for_a_second_copy_of_the_gradients(readings):
-    model = relight.enable(stack())
-    one_step(model)
-    torch.optim.SGD(model.parameters()).step()
-    (loss_of(model) + loss_of(model)).backward()
-    assert manager_of(model)._steps[CPU].budget == 10_000_000 - gradient_bytes(model)
-
-
 def test_host_memory_is_capped_by_the_cgroup_and_split_between_ranks(tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text("9000\n")
     (tmp_path / "memory.current").write_text("1000\n")

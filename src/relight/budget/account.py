@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from relight.budget.corrections import Corrections, Point
 from relight.budget.log import StepLog
 from relight.errors import warn
 from relight.sizes import Budget
@@ -19,6 +21,20 @@ class Options:
     offload: bool = False
 
 
+class Measured(NamedTuple):
+    step: int  # counted from 1
+    peak: int
+    budget: int
+
+
+class LateWork(NamedTuple):
+    """The stretch outside the blocks that took the most, such as the loss."""
+
+    point: Point
+    size: int
+    sizes: dict[str, int]  # of each block's input at that time
+
+
 class Account:
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -26,7 +42,14 @@ class Account:
         self.modules: WeakSet[nn.Module] = WeakSet()  # every one that is wrapped
         self.log = StepLog()  # of the last step
         self.weights_move = False  # between forward and backward, as when blocks are swapped
-        self.head_ratio = 0.0  # memory that the head needs, per byte of its input
+        self.corrections: dict[torch.device, Corrections] = {}
+        self.latest: dict[torch.device, Any] = {}  # each device's present step
+        self.late_work: LateWork | None = None
+        self.steps_to_follow = 1
+        self.input_bytes = 0  # of the last step's first block
+        self.steps = 0
+        self.measured = self.worst = Measured(0, 0, 0)
+        self.steps_over = 0
         self.warned: set[str] = set()
         self._resident: WeakSet[UntypedStorage] | None = None
 

@@ -23,6 +23,7 @@ class AutoBudget:
         _watch_optimizers()
         self._parameters = parameters
         self._stepped = False
+        self._trust: dict[torch.device, tuple[float, int]] = {}  # with the retries seen so far
         self._first_version: int | None = None
         _all.add(self)
 
@@ -55,7 +56,11 @@ class AutoBudget:
         if not self.has_stepped():
             return 0
         claims = sum(each.still_to_come(device) for each in list(_all))
-        return policy.auto_budget(memory.usable(device), held, claims)
+        retries = found.retries if (found := memory.counters(device)) else 0
+        trust, before = self._trust.get(device, (1.0, retries))
+        trust = policy.trust_after_step(trust, retries > before)
+        self._trust[device] = trust, retries
+        return policy.auto_budget(memory.usable(device), held, claims, trust)
 
 
 def _local_bytes(parameter: Any) -> int:

@@ -1,12 +1,11 @@
 """One tape on the ledger: its rung, its droppable input, and the room for its backward."""
 
-from functools import partial
 from weakref import ReferenceType, ref
 
 from relight.budget import offload, policy
 from relight.budget.log import BlockLog
 from relight.budget.policy import Offer
-from relight.budget.step import Step
+from relight.budget.step import BACKWARD, Step
 from relight.execute.tape import Owner, Tape
 from relight.ir.graph import Program
 from relight.ir.records import OUTSIDE, Cause
@@ -43,15 +42,12 @@ class Booking(Owner):
         for tensor in store.kept.values():
             ledger.count_storage(tensor)
         for value, snapshot in store.snapshots.items():
-            if (storage := snapshot.storage()) is not None:
-                if is_resident(storage):
-                    continue
-                if not snapshot.is_copy:
-                    ledger.forget(storage)
-            before = ledger.counted
-            ledger.count(snapshot, snapshot.nbytes)
+            if (storage := snapshot.storage()) is not None and is_resident(storage):
+                continue
+            is_new = not ledger.counts(snapshot)
+            ledger.count_snapshot(snapshot)
             if cause := store.causes.get(value):
-                self._note_pin(value, snapshot, cause, is_new=ledger.counted > before)
+                self._note_pin(value, snapshot, cause, is_new)
         for key, cause in tape.outliving:
             if (storage := key()) is None or is_resident(storage):
                 continue
@@ -65,7 +61,7 @@ class Booking(Owner):
         if snapshot.source:
             self.log.chained = True
             if policy.may_drop_input(snapshot.source.depth + 1, self.step.account.block_count):
-                self.ledger.offer_input(partial(_drop_input, ref(self), value))
+                self.ledger.offer_input(self, value)
         if cause is OUTSIDE and snapshot.nbytes == self.log.input_bytes and not self._met_input:
             self._met_input = True
         elif is_new:
@@ -131,15 +127,18 @@ class Booking(Owner):
 
     def backward_begins(self, tape: Tape) -> Stages:
         """Makes room for replay and backward, and gives the stages."""
-        step, ledger, profile, store = self.step, self.ledger, self.profile, tape.store
+        step, ledger, store = self.step.present(), self.ledger, tape.store
         self.in_backward = True
         step.backward_begins()
-        if step.last_offloaded is not None:
+        step.arrive(BACKWARD, self.log.name, self.log.input_bytes)
+        if self.step.last_offloaded is not None:
             for each in (*store.on_host(), *_on_host(self._offloaded_before)):
                 ledger.count_storage(each.start_back())
             store.bring_back()
-        if not tape.invocations:
-            return ()
+        return self._make_room(tape, step) if tape.invocations else ()
+
+    def _make_room(self, tape: Tape, step: Step) -> Stages:
+        ledger, profile, store = self.ledger, self.profile, tape.store
         kept, sizes = store.optional(), self.layout.sizes
         gathered = sum(sizes[value] for value, weight in store.weights.items() if weight.sharded)
         if tape.fetched:  # they arrive in one buffer, and are copied out of it
@@ -155,7 +154,7 @@ class Booking(Owner):
         if self.rung > self.lowest and not ledger.clear_out(need, limit):
             while self.rung > self.lowest:  # with nothing kept, stages have more to spare
                 self.step_down()
-            return self.backward_begins(tape)
+            return self._make_room(tape, step)
         step.make_room(need)
         return profile.stages if self.log.staged else ()
 
@@ -171,7 +170,7 @@ class Booking(Owner):
         self.log.programs.append(program)
 
     def rebuilt(self, snapshot: Snapshot) -> None:
-        self.ledger.count(snapshot, snapshot.nbytes)
+        self.ledger.count_snapshot(snapshot)
 
     def out_of_memory(self, error: BaseException) -> bool:
         return self.step.out_of_memory(error, freed=False)
@@ -192,8 +191,3 @@ def _bytes_to_rebuild(tape: Tape) -> int:
                 if snapshot.source not in pending:
                     pending.append(snapshot.source)
     return total
-
-
-def _drop_input(reference: ReferenceType[Booking], value: int) -> None:
-    if (booking := reference()) is not None:
-        booking.drop_input(value)

@@ -1,12 +1,13 @@
-"""One ledger per device: the bytes that steps hold, and what can be given up.
+"""One ledger per device and thread: the bytes that steps hold, and what can be given up.
 
-It is shared by all forwards that wait for their backward, and by all models. It holds nothing
-itself: every line is released by a weak reference.
+It is shared by all forwards that wait for their backward, and by all models that train in one
+thread. It holds nothing itself: every line is released by a weak reference.
 """
 
 import heapq
 import itertools
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
@@ -15,9 +16,11 @@ from weakref import ReferenceType, WeakSet, ref
 import torch
 from torch import Tensor
 
-from relight.budget import memory, policy
+from relight.budget import policy
+from relight.budget.gauge import Gauge
 from relight.budget.policy import Offer, Option
 from relight.compat import private
+from relight.store.snapshots import Snapshot
 
 
 class Evictable(Protocol):
@@ -34,65 +37,87 @@ class _Queued(NamedTuple):
     holder: ReferenceType[Evictable]
 
 
+class _Input(NamedTuple):
+    holder: ReferenceType[Any]
+    value: int
+
+
+_step_numbers = itertools.count(1)
+
+
 class Ledger:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.step = 0
         self.counted = 0
-        self.unseen = 0  # allocated during this forward, by what the ledger does not follow
+        self.unseen = (
+            0  # beyond that count, by the gauge: in use now, or due before its next reading
+        )
         self.peak = 0  # the most that this step was estimated to need
         self.ceiling = math.inf  # lowered when an allocation fails
         self.waiting: WeakSet[Any] = WeakSet()  # whatever has a backward to come
         self.backward_seen = True
+        self.after_block = False
+        self.gauge = Gauge(device, self)
+        self.end_stretch: Callable[[], int] | None = None  # by the step that last read the gauge
         self._lines: dict[ReferenceType[Any], int] = {}
         self._optional: list[_Queued] = []
-        self._inputs: deque[Callable[[], None]] = deque()
+        self._inputs: deque[_Input] = deque()
         self._order = itertools.count()
-        self._baseline: int | None = None
-        self._failed_at = 0
+        self._steps_since_failure = 0
 
     @property
     def used(self) -> int:
         return self.counted + self.unseen
 
-    def enter_forward(self, first: bool) -> None:
-        """Starts a new step after a backward, or at a model's `first` module if nothing waits."""
-        if self.backward_seen or (first and not self.waiting):
-            self.backward_seen = False
-            self.step += 1
-            self.unseen = self.peak = 0
-            allocated = memory.allocated(self.device)
-            self._baseline = None if allocated is None else allocated - self.counted
-            self._optional = [entry for entry in self._optional if entry.holder() is not None]
-            heapq.heapify(self._optional)
-            if not self.waiting:
-                self._inputs.clear()
-            if self.step > self._failed_at + policy.STEPS_TO_FORGET_A_FAILURE:
-                self.ceiling = math.inf
-        else:
-            self.ask_allocator()
+    def is_idle(self) -> bool:
+        """Whether a forward has run, and been let go with no backward."""
+        return self.after_block and not self.waiting
 
-    def ask_allocator(self) -> None:
-        if self._baseline is not None and (allocated := memory.allocated(self.device)) is not None:
-            self.unseen = max(0, allocated - self._baseline - self.counted)
+    def enter_forward(self, first: bool) -> bool:
+        """Starts a new step after a backward, or at a model's `first` module if nothing waits."""
+        if not (self.backward_seen or (first and not self.waiting)):
+            return False
+        self.backward_seen = self.after_block = False
+        self.step, self.end_stretch = next(_step_numbers), None
+        self.unseen = self.peak = 0
+        self._optional = [entry for entry in self._optional if entry.holder() is not None]
+        heapq.heapify(self._optional)
+        self._inputs = deque(entry for entry in self._inputs if entry.holder() is not None)
+        self._steps_since_failure += 1
+        if self._steps_since_failure > policy.STEPS_TO_FORGET_A_FAILURE:
+            self.ceiling = math.inf
+        return True
 
     def count(self, owner: Any, nbytes: int) -> None:
         """Count `nbytes`, once, for as long as `owner` lives."""
         if ref(owner) not in self._lines:
             self._lines[ref(owner, self._release)] = nbytes
             self.counted += nbytes
+            self.gauge.forget(owner)
+
+    def counts(self, owner: Any) -> bool:
+        return ref(owner) in self._lines
+
+    def count_snapshot(self, snapshot: Snapshot) -> None:
+        if snapshot.shares and (storage := snapshot.storage()) is not None:
+            self.forget(storage)
+        elif snapshot.tensor is not None:
+            self.forget(snapshot.tensor.untyped_storage())
+        self.count(snapshot, snapshot.nbytes)
 
     def count_storage(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
         self.count(storage, storage.nbytes())
 
-    def count_until_backward(self, tensor: Tensor, nbytes: int) -> ReferenceType[Any]:
-        """Count what autograd holds out of our sight, until backward reaches `tensor`."""
-        charge = _Charge(self)
-        if (node := tensor.grad_fn) is not None:
-            self.count(charge, nbytes)
-            self.waiting.add(charge)
-            node.register_prehook(charge)
+    def count_until_backward(
+        self, node: Any, nbytes: int, begins: Callable[[], None]
+    ) -> ReferenceType[Any]:
+        """Count what autograd holds out of our sight, until backward reaches `node`."""
+        charge = _Charge(self, begins)
+        self.count(charge, nbytes)
+        self.waiting.add(charge)
+        node.register_prehook(charge)
         return ref(charge)
 
     def refund(self, line: ReferenceType[Any], nbytes: int) -> None:
@@ -102,6 +127,7 @@ class Ledger:
 
     def forget(self, owner: Any) -> None:
         self._release(ref(owner))
+        self.gauge.forget(owner)
 
     def _release(self, line: ReferenceType[Any]) -> None:
         self.counted -= self._lines.pop(line, 0)
@@ -111,8 +137,9 @@ class Ledger:
             queued = _Queued(policy.eviction_key(offer), offer.age, offer.price, ref(holder))
             heapq.heappush(self._optional, queued)
 
-    def offer_input(self, drop: Callable[[], None]) -> None:
-        self._inputs.append(drop)
+    def offer_input(self, holder: Any, value: int) -> None:
+        """`holder.drop_input(value)` lets go of it."""
+        self._inputs.append(_Input(ref(holder), value))
 
     def evict(self, need: float, limit: float, dearest: float = math.inf) -> bool:
         """Drop optional tensors, cheapest first, until `need` more bytes fit. Whether they do."""
@@ -136,7 +163,9 @@ class Ledger:
         """Like `evict`, but drops block inputs too if it has to."""
         if not self.evict(need, limit):
             while self._inputs and self.used + need > limit:
-                self._inputs.popleft()()
+                entry = self._inputs.popleft()
+                if (holder := entry.holder()) is not None:
+                    holder.drop_input(entry.value)
         return self.used + need <= limit
 
     def make_room(self, need: float, limit: float) -> None:
@@ -146,25 +175,30 @@ class Ledger:
 
     def relieve(self) -> bool:
         """After a failed allocation: drop all that can go, and aim lower. Whether anything went."""
-        before, self._failed_at = self.counted, self.step
+        before, self._steps_since_failure = self.counted, 0
         self.ceiling = policy.ceiling_after_failure(self.ceiling, max(self.peak, self.used))
         self.clear_out(0, -1)
         return self.counted < before
 
 
 class _Charge:
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(self, ledger: Ledger, begins: Callable[[], None]) -> None:
+        self.ledger, self.begins = ledger, begins
 
     def __call__(self, _: Any) -> None:
-        self.ledger.backward_seen = True
+        self.begins()
         if not private.backward_keeps_graph():
             self.ledger.forget(self)
             self.ledger.waiting.discard(self)
 
 
-_ledgers: dict[torch.device, Ledger] = {}
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.ledgers: dict[torch.device, Ledger] = {}
+
+
+_thread = _Thread()
 
 
 def ledger_of(device: torch.device) -> Ledger:
-    return _ledgers.get(device) or _ledgers.setdefault(device, Ledger(device))
+    return _thread.ledgers.get(device) or _thread.ledgers.setdefault(device, Ledger(device))

@@ -31,11 +31,13 @@ class BlockLog:
 @dataclass(slots=True)
 class StepLog:
     budget: int = 0  # in force; 0 is the floor
-    peak: int = 0  # estimated
+    peak: int = 0  # estimated, with what the gauge has found on earlier steps
+    measured: int | None = None  # None unless the gauge has followed all of the step
     floor: int = 0  # known only if the step ran at it
-    head_bytes: int = 0
+    is_careful: bool = False  # it ran at the floor, because the gauge had not seen its like
+    logits_bytes: int = 0  # of a head that gave whole logits
+    head_bytes: int = 0  # for the most work in one stretch outside the blocks
     least_head_bytes: int = 0
-    last_bytes: int = 0  # for the embedding's backward, when all else is gone
     loss_chunks: int = 0
     batch: tuple[int, ...] = ()
     entries: list[BlockLog] = field(default_factory=list)

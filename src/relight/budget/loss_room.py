@@ -2,25 +2,28 @@
 
 from torch import Tensor
 
-from relight.budget import policy, whole_loss
-from relight.budget.step import Step
+from relight.budget import policy
+from relight.budget.gauge import can_follow
+from relight.budget.step import LOSS, OUTSIDE_BLOCKS, Step
 from relight.compat import private
 from relight.plan.costs import speeds_of
 from relight.plan.profile import profile_of
 from relight.sizes import format_size
 
+LOSS_BYTES_PER_LOGIT = 12  # backward holds the log-softmax and two gradients, all in float32
 _CALLS_PER_CHUNK = 40
 
 
 class LossRoom:
     """What one call of the head asks of the budget."""
 
-    def __init__(self, step: Step) -> None:
-        self.step = step
-        step.account.head_ratio = 0.0
+    def __init__(self, step: Step, input_bytes: int) -> None:
+        self.step, self.input_bytes = step, input_bytes
 
     def chunks(self, rows: int, row_bytes: int, fixed_bytes: int, weight_bytes: int) -> int:
         step, log = self.step, self.step.log
+        if not self._is_late():
+            step.arrive(LOSS, "chunks", self.input_bytes)
         speeds = speeds_of(step.ledger.device.type)
         seconds = 2 * weight_bytes / speeds.bandwidth + _CALLS_PER_CHUNK * speeds.per_call
         block_peak, rebuild = 0, 0.0
@@ -30,7 +33,10 @@ class LossRoom:
             rebuild = profile.forward_seconds / max(last.input_bytes, 1) if step.limit else 0.0
         least = policy.least_chunk_bytes(rows, row_bytes, block_peak)
         options = policy.loss_chunks(rows, row_bytes, fixed_bytes, least, seconds, rebuild)
-        log.loss_chunks, need, _ = step.ledger.first_that_fits(options, step.limit)
+        count, need, _ = step.ledger.first_that_fits(options, step.limit)
+        if self._is_late():
+            return count
+        log.loss_chunks = count
         step.make_room(need)
         log.head_bytes = max(log.head_bytes, int(need))
         log.least_head_bytes = min(fixed_bytes + least, int(need))
@@ -46,14 +52,18 @@ class LossRoom:
     def goes_whole(self, logits: int, itemsize: int, cause: str) -> None:
         """The logits are about to be computed in full, because `cause` needs them."""
         step = self.step
-        if step.ledger.backward_seen or private.backward_id() >= 0:
-            return  # the step is over
-        need = whole_loss.head_bytes(logits, itemsize)
+        if self._is_late():
+            return
+        need = logits * (itemsize + LOSS_BYTES_PER_LOGIT)
         if not self.fits_whole(logits):
             step.account.warn_once(
                 "head",
                 f"chunk_loss=True cannot chunk this loss: {cause} needs the whole logits, which "
                 f"take {format_size(need)} with their gradients. The budget makes room for them.",
             )
-        step.log.head_bytes = max(step.log.head_bytes, need)
-        step.make_room(need)
+        step.arrive(OUTSIDE_BLOCKS, "the head", self.input_bytes)
+        step.make_room(0 if can_follow() else need)
+
+    def _is_late(self) -> bool:
+        """Whether the step is over, as when a loop reads the logits for its metrics."""
+        return self.step.ledger.backward_seen and private.backward_id() < 0

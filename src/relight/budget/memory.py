@@ -2,11 +2,13 @@
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
-CUDA_SHARE = 0.9  # the rest is for fragmentation, workspaces and collectives
+from relight.budget import policy
+
 CPU_SHARE = 0.5  # running out of host memory kills the process, with no error to catch
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -16,23 +18,42 @@ _CGROUP_FILES = (
 )
 
 
+class Counters(NamedTuple):
+    """Of CUDA's caching allocator."""
+
+    allocated: int
+    peak: int
+    holes: int  # free parts of segments that are in use, which cannot be given back
+    retries: int  # allocations that had to empty the cache first
+
+
+def counters(device: torch.device) -> Counters | None:
+    if device.type != "cuda":
+        return None
+    # Read at every block, and `memory_allocated` would flatten and sort all the statistics first.
+    if not (stats := torch.cuda.memory_stats_as_nested_dict(device)):
+        return Counters(0, 0, 0, 0)
+    allocated, holes = stats["allocated_bytes"]["all"], stats["inactive_split_bytes"]["all"]
+    return Counters(
+        allocated["current"], allocated["peak"], holes["current"], stats["num_alloc_retries"]
+    )
+
+
+def leaves_holes() -> bool:
+    """False for expandable segments and for CUDA's own pools, which join their free memory."""
+    names = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
+    conf = ",".join(os.environ.get(name, "") for name in names).replace(" ", "")
+    return "expandable_segments:True" not in conf and "backend:cudaMallocAsync" not in conf
+
+
 def usable(device: torch.device) -> int:
     """The bytes that this process may safely add to what it has allocated on `device`."""
-    if device.type != "cuda":
+    if (found := counters(device)) is None:
         return int(CPU_SHARE * free_on_host())
     free, total = torch.cuda.mem_get_info(device)
     allowed = torch.cuda.get_per_process_memory_fraction(device) * total
     ours = min(free + torch.cuda.memory_reserved(device), allowed)
-    return int(CUDA_SHARE * (ours - torch.cuda.memory_allocated(device)))
-
-
-def allocated(device: torch.device) -> int | None:
-    """None where the allocator keeps no count."""
-    if device.type != "cuda":
-        return None
-    # Read at every block, and `memory_allocated` would flatten and sort all the statistics first.
-    stats = torch.cuda.memory_stats_as_nested_dict(device)
-    return int(stats["allocated_bytes"]["all"]["current"]) if stats else 0
+    return policy.usable_on_gpu(int(ours) - found.allocated, found.holes, leaves_holes())
 
 
 def free_on_host() -> int:

@@ -11,8 +11,11 @@ from typing import NamedTuple
 from relight.plan import chain
 
 MARGIN = 0.99  # of the budget is planned with; the rest is for scalars, indices and rounding
+CUDA_SHARE = 0.9  # of the free memory; the rest is for workspaces and collectives
 STEPS_TO_FORGET_A_FAILURE = 100
 
+_HOLES = 1.2  # what a step needs of CUDA's default allocator, per byte of its peak
+_LEAST_FOLLOWED = 2**14  # bytes of a block's input; below, following would show in a step's time
 _UNKNOWN_BLOCK = 64  # working memory per byte of input, for a block that has never run
 _PLAIN_SHARE = 0.5  # a plain block cannot be evicted, so the rest stays for further forwards
 _FEWEST_CHUNKS, _MOST_CHUNKS = 4, 256
@@ -56,8 +59,23 @@ def ceiling_after_failure(ceiling: float, reached: int) -> float:
     return 0.8 * min(ceiling, reached)
 
 
-def auto_budget(free: int, held: int, still_to_come: int) -> int:
-    return max(0, free + held - still_to_come)
+def usable_on_gpu(free: int, holes: int, leaves_holes: bool) -> int:
+    """Holes between weights or optimizer state are too small for a step's large tensors."""
+    return int(CUDA_SHARE * ((free - holes) / _HOLES if leaves_holes else free))
+
+
+def trust_after_step(trust: float, had_to_retry: bool) -> float:
+    """A retry is the allocator's last step before failing. Trust comes back in about 100 steps."""
+    return max(0.5, 0.9 * trust) if had_to_retry else min(1.0, trust + 0.001)
+
+
+def auto_budget(free: int, held: int, still_to_come: int, trust: float) -> int:
+    return max(0, int(trust * (free + held - still_to_come)))
+
+
+def follows_every_forward(device_type: str, input_bytes: int) -> bool:
+    """A GPU has counters for that."""
+    return device_type == "cpu" and input_bytes >= _LEAST_FOLLOWED
 
 
 def runs_plainly(memory: Memory, all_blocks: int, on_top: float) -> bool:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from types import SimpleNamespace
 from typing import Any
@@ -126,3 +126,15 @@ def watch_stock_checkpoints(bypass: bool) -> Iterator[list[None]]:
         yield calls
     finally:
         stock.CheckpointFunction, stock._checkpoint_without_reentrant_generator = reentrant, other
+
+
+def intercept_backward(around: Callable[[], AbstractContextManager[None]]) -> None:
+    """A backward keeps the thread-local state of its start, so no hook inside can change that."""
+    run = _torch.autograd._engine_run_backward
+
+    @wraps(run)
+    def _engine_run_backward(*args: Any, **kwargs: Any) -> Any:
+        with around():
+            return run(*args, **kwargs)
+
+    _torch.autograd._engine_run_backward = _engine_run_backward

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from relight.budget.memory import CUDA_SHARE
+from relight.budget.policy import CUDA_SHARE
 from relight.forecast.answer import Answer, Question
 from relight.forecast.estimates import Estimator
 from relight.forecast.model import Skeleton, load_config

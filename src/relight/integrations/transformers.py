@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,14 +15,13 @@ from torch import Tensor, nn
 
 from relight.budget import policy
 from relight.budget.loss_room import LossRoom
-from relight.budget.whole_loss import own_loss
 from relight.compat import private
 from relight.ir.op import Kind
 from relight.ir.rules import Rule, register_operator
 from relight.loss.head import HeadCall
 from relight.loss.lazy import deferring
 from relight.record import recorder
-from relight.runtime import format1, outer
+from relight.runtime import format1
 from relight.runtime.fallbacks import obstacle
 from relight.runtime.forward import Wrapper, first_tensor, manager_of, swapped_forward
 from relight.runtime.model import Manager
@@ -67,14 +67,11 @@ class PretrainedWrapper(Wrapper):
         given = dict(zip(names, args, strict=False)) | kwargs
         if "use_cache" in names[len(args) :]:
             kwargs = _without_unasked_cache(module, given, kwargs)
-        head = None if given.get("labels") is None else head_of(module)
+        head = head_of(module) if self.manager.options.chunk_loss else None
+        if head is not None and given.get("labels") is None and not _trainer_smooths_labels():
+            head = None  # the caller wants the logits themselves
         if head is None or recorder.current.recorder is not None or obstacle():
             return forward(*args, **kwargs)
-        if not self.manager.options.chunk_loss:
-            with own_loss() as room:
-                result = forward(*args, **kwargs)
-            room.watch(getattr(result, "loss", None), getattr(result, "logits", None))
-            return result
         # Looked up at every call: PEFT may have put an adapter on the head since `enable`.
         with swapped_forward(head, partial(self._defer, head, head.forward)):
             return forward(*args, **kwargs)
@@ -83,7 +80,8 @@ class PretrainedWrapper(Wrapper):
         hidden = first_tensor((args, kwargs))
         if type(hidden) is not Tensor or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        room, modules = LossRoom(self.manager.step(hidden.device, self)), list(head.modules())
+        room = LossRoom(self.manager.step(hidden.device, self), hidden.nbytes)
+        modules = list(head.modules())
         width = max(getattr(each, "out_features", 0) for each in modules)
         logits = width * hidden.shape[:-1].numel()
         # Ranks must agree on how a sharded head's backward goes.
@@ -92,13 +90,20 @@ class PretrainedWrapper(Wrapper):
         ):
             return forward(*args, **kwargs)
         call = HeadCall(room, any(map(engines.is_unit, modules)))
-        with deferring(call, width), outer.unwatched(), _native_linear():
+        with deferring(call, width), _native_linear():
             result = forward(*args, **kwargs)
         if call.rows is None and isinstance(result, Tensor) and result.requires_grad:
             cause = f"the head, a {type(head).__name__} that makes no plain call of F.linear,"
             room.hold(result)
             room.goes_whole(result.numel(), 0, cause)
         return result
+
+
+def _trainer_smooths_labels() -> bool:
+    """Trainer keeps the labels to itself then, and takes the loss from the logits."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    callers = (f.f_locals.get("self") for f in frames if f.f_code.co_name == "compute_loss")
+    return any(getattr(each, "label_smoother", None) is not None for each in callers)
 
 
 @contextmanager

@@ -70,6 +70,7 @@ class Op:
     raw: bool = False  # takes mutable pointers to all that it reads
     draws: bool = True  # may move a generator
     draws_by_shard: bool = False  # on a wrapper subclass, which may keep a generator of its own
+    autocasts: bool = False  # autocast casts all its arguments down
     saves_first: bool = False  # all that it saves is ready before its kernel runs
     races: ArgumentTest | None = None  # whether a GPU's threads may write one place at once
     discrete: bool = False  # a rounding difference could flip its result

@@ -46,7 +46,7 @@ _pure = partial(_row, pure=True, draws=False, scriptable=True)
 _pointwise = partial(_pure, kind=Kind.POINTWISE, ignores_grad=always)
 _simple = partial(_pointwise, backward=Backward.SIMPLE)
 _copies = partial(_pointwise, backward=Backward.PASSES_ON)
-_product = partial(_pure, kind=Kind.PRODUCT, saves_first=True, flops=flops.product)
+_product = partial(_pure, kind=Kind.PRODUCT, saves_first=True, autocasts=True, flops=flops.product)
 _in_place = partial(_row, writes=_FIRST)
 _pinned = partial(_row, kind=Kind.PINNED)
 
@@ -101,7 +101,14 @@ _product("linear matmul __matmul__", ignores_grad=needs_no_folding)
 _product("__rmatmul__")
 _product("mm bmm", ignores_grad=always)
 _product("addmm baddbmm", ignores_grad=always, flops=flops.product_with_bias_first)
-_product("_grouped_mm grouped_mm", raw=True, leaves_gaps=True, scriptable=False, saves_first=False)
+_product(
+    "_grouped_mm grouped_mm",
+    raw=True,
+    leaves_gaps=True,
+    scriptable=False,
+    saves_first=False,
+    autocasts=False,
+)
 _row("einsum", Kind.PRODUCT, flops=flops.product)
 _product("conv1d conv2d conv3d", kind=Kind.CONVOLUTION, flops=flops.convolution)
 _attention = partial(
@@ -221,6 +228,7 @@ def _of_name(name: str, writes: tuple[Argument, ...] = ()) -> Op:
     unlike: dict[str, Any] = {
         "scriptable": False,
         "saves_first": False,
+        "autocasts": False,
         "is_view": None,
         "spread": None,
     }

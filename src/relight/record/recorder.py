@@ -14,13 +14,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
 from relight.compat import patches, private
+from relight.compat.private import any_autocast
 from relight.errors import is_out_of_memory
 from relight.execute.saved import Saved, SavedWeight, unpack
 from relight.execute.tape import Tape, note_optimizer_step
 from relight.execute.trial import Trial, run_trial
 from relight.ir import ops
 from relight.ir.op import Kind, Op
-from relight.record import functions, script
+from relight.record import casts, functions, script
 from relight.record.closing import close
 from relight.record.request import Request
 from relight.record.tracker import UNSEEN
@@ -153,6 +154,13 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         if writer.tracker.exposed:
             writer.tracker.look_before_freeing()
+        if op.autocasts and any_autocast() and "out" not in kwargs:
+            shared = self.request.shared_weights
+            if shared is not None and (places := casts.wanted(args, shared)):
+                with casts.of_weights(args, places, self._record) as args:
+                    for place in places:  # it may be a tensor that the tape knows with other memory
+                        self.writer.tracker.results.pop(id(args[place]), None)
+                    return self.__torch_function__(func, (), args, kwargs)
         if op.scriptable:
             if op.spread:
                 func, args, kwargs = op.spread(func, args, kwargs)
@@ -176,6 +184,9 @@ class Recorder(TorchFunctionMode):
         if kind is Kind.BACKWARD:
             self.cut()
         return self.writer.pinned_call(op, func, args, kwargs, op.reason)
+
+    def _record(self, func: Any, *args: Any) -> Any:
+        return self.__torch_function__(func, (), args)
 
     def pack(self, tensor: Tensor) -> Saved | SavedWeight:
         writer = self.writer

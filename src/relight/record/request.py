@@ -1,6 +1,7 @@
 """What the recorder is asked to do with one run of a block. The defaults keep nothing."""
 
 import math
+from collections.abc import Set
 
 from relight.execute.tape import Tape
 from relight.ir.layout import Layout
@@ -18,6 +19,7 @@ class Request:
     keeps: frozenset[int] | None = frozenset()  # the values to keep; None: whatever is saved
     allowance = 0  # at most this many bytes of them
     discrete_bytes: float = math.inf  # a larger discrete choice is replayed, not pinned
+    shared_weights: Set[int] | None = None  # by id; autocast keeps its casts of these. None: all
     priced_for = ""  # the type of device, if not the one that it runs on
 
     def locate(self) -> str:

@@ -44,7 +44,10 @@ class Report(Printable):
         self._setting = manager.options.budget
         self._budget = log.budget
         self._peak = log.peak
-        self._head = log.least_head_bytes
+        self._head = log.least_head_bytes or log.head_bytes
+        self._measured, self._worst = manager.measured, manager.worst
+        self._steps, self._steps_over = manager.steps, manager.steps_over
+        self._is_careful = log.is_careful and log.budget > 0
         self._chunks = log.loss_chunks
         self._entries = list(log.entries)  # the profiles need their layouts
         self._links = [
@@ -53,7 +56,7 @@ class Report(Printable):
             if e.layout
         ]
         estimate = frontier.floor(self._links, self._head).peak_bytes if self._links else 0
-        self._floor = log.floor or min(max(estimate, log.last_bytes), log.peak)
+        self._floor = log.floor or min(estimate, log.peak)
         self._rows = rows_of(log.entries)
         replayed = sum(row.replayed_flops * len(row.blocks) for row in self._rows)
         self._extra = replayed / frontier.plain_flops(self._links)
@@ -66,6 +69,12 @@ class Report(Printable):
             "budget_bytes": self._budget or self._floor,
             "floor_bytes": self._floor,
             "estimated_peak_bytes": self._peak,
+            "measured_peak_bytes": self._measured.peak or None,
+            "measured_step": self._measured.step or None,
+            "worst_peak_bytes": self._worst.peak or None,
+            "worst_step": self._worst.step or None,
+            "steps": self._steps,
+            "steps_over_budget": self._steps_over,
             "extra_compute": self._extra,
             "loss_chunks": self._chunks,
             "fallbacks": dict(self._fallbacks),
@@ -87,6 +96,17 @@ class Report(Printable):
         points = frontier.frontier(self._links, self._head)
         draw_frontier(points, frontier.Point(self._peak, self._extra), names[:80], path)
 
+    def _measurements(self) -> str:
+        measured, worst = self._measured, self._worst
+        if not measured.step:
+            return ""
+        careful = "This step ran at the floor, to measure a batch unlike those before.\n"
+        return (
+            f"Measured peak: {format_size(measured.peak)} in step {measured.step}. Worst: "
+            f"{format_size(worst.peak)} in step {worst.step}. Over budget: {self._steps_over} of "
+            f"{self._steps} steps.\n{careful * self._is_careful}"
+        )
+
     def __rich__(self) -> RenderableType:
         if isinstance(self._setting, int):
             budget = format_size(self._setting)
@@ -97,6 +117,7 @@ class Report(Printable):
         summary = (
             f"relight: budget {budget}, floor {format_size(self._floor)}, estimated peak "
             f"{format_size(self._peak)}, all beyond weights, gradients and optimizer state.\n"
+            f"{self._measurements()}"
             f"Extra compute: {self._extra:.1%} of the blocks' FLOPs."
             + (f" Loss chunks: {self._chunks}." if self._chunks else "")
         )

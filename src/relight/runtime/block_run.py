@@ -60,7 +60,7 @@ class BlockRun(Request):
         self.module, self.module_class, self.signature = ref(module), type(module), signature
         self.input_bytes = log.input_bytes
         self.discrete_bytes = log.input_bytes or self.discrete_bytes
-        self.priced_for = manager.priced_for
+        self.priced_for, self.shared_weights = manager.priced_for, manager.shared_weights
         self.rung: int | None = 0
         device_type = step.ledger.device.type
         self.offloads = manager.options.offload and device_type in offload.DEVICE_TYPES
@@ -97,6 +97,7 @@ class BlockRun(Request):
             ledger.evict(need := policy.first_run_need(self.input_bytes), step.limit)
             self.allowance = int(step.limit - ledger.used - need)
             self.keeps, self.rung = (None, None) if self.allowance > 0 else (frozenset(), 0)
+            step.stretch_has_no_estimate()
             return
         scale = 1.0 if expected else self.input_bytes / max(history.input_bytes, 1)
         profile = profile_of(layout)
@@ -133,6 +134,7 @@ class BlockRun(Request):
         if self.offloads:
             booking.offload(tape)
         step.ledger.offer(booking)
+        step.block_ends(self.log.name, self.input_bytes)
         if self.audits:
             step.audited[layout.graph] += 1
             if not self.trusts_weights:

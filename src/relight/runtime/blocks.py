@@ -15,7 +15,7 @@ from relight.compat import private
 from relight.ir.arguments import CONSTANT_TYPES
 from relight.ir.layout import Layout
 from relight.plan.profile import profile_of
-from relight.record import recorder
+from relight.record import casts, recorder
 from relight.runtime import fallbacks
 from relight.runtime.block_run import BlockHistory, BlockRun
 from relight.runtime.fallbacks import compiled_checkpoint, obstacle, stock_checkpoint
@@ -53,13 +53,12 @@ class BlockWrapper(Wrapper):
                 plain.blocks_left -= 1
                 plain.step.blocks_run += 1
                 plain.step.log.entries.append(self._plain_log(plain.layout, plain.input_bytes))
-                return forward(*args, **kwargs)
+                return self._run_plainly(plain, partial(forward, *args, **kwargs))
             plain.end()
             manager.plain_run = None
-        sample = next(module.parameters(), None) if hidden is None else hidden
-        device = torch.get_default_device() if sample is None else sample.device
+        device = _device_of(module, hidden)
         step = manager.step(device, self)
-        manager.block_begins(step)
+        step.blocks_run += 1
         step.log.entries.append(log := BlockLog(self.name))
         saved_last_time = history.layout is not None and history.layout.graph.saves
         trains = (hidden is not None and hidden.requires_grad) or saved_last_time
@@ -78,10 +77,11 @@ class BlockWrapper(Wrapper):
         signature = _signature(module, args, kwargs)
         if nbytes and hidden is not None:
             step.log.batch = step.log.batch or tuple(hidden.shape)
+        step.block_begins(self.name, nbytes)
         exact = history.layout and manager.layouts.get((history.layout.graph, signature))
         if exact and hidden is not None and self._may_run_plainly(module, step, exact, nbytes):
             step.log.entries[-1] = self._plain_log(exact, nbytes)
-            return self._start_plain_run(step, exact, hidden, forward(*args, **kwargs))
+            return self._start_plain_run(step, exact, hidden, partial(forward, *args, **kwargs))
         run = BlockRun(manager, history, module, step, log, signature)
         run.prepare(exact or manager.layouts.get((type(module), signature)))
         with recorder.off_the_tape(history.inner_units) if history.inner_units else nullcontext():
@@ -94,25 +94,37 @@ class BlockWrapper(Wrapper):
     def _may_run_plainly(self, module: Any, step: Step, layout: Layout, nbytes: int) -> bool:
         manager, profile = self.manager, profile_of(layout)
         all_blocks = (1 + step.blocks_to_come()) * profile.plain_bytes
-        on_top = manager.head_ratio * nbytes + profile.backward_peak()
+        on_top = step.late_bytes(self.name, nbytes) + profile.backward_peak()
         return (
             policy.runs_plainly(step.memory, all_blocks, on_top)
+            and not step.gauge.follows_all
             and not engines.gathers_by_hand(module)
+            and casts.may_run_plainly()
             # Plain autograd would read a weight's old place, where replay looks for its values.
             and not manager.weights_move
             # An outer checkpoint must find the same tensors saved each time that it runs us.
             and private.top_saved_hooks() is None
         )
 
-    def _start_plain_run(self, step: Step, layout: Layout, hidden: Tensor, result: Any) -> Any:
+    def _start_plain_run(self, step: Step, layout: Layout, hidden: Tensor, forward: Any) -> Any:
         """Books the like blocks that follow too, so that they have nothing to work out."""
-        profile, output, to_come = profile_of(layout), first_tensor(result), step.blocks_to_come()
+        profile, to_come = profile_of(layout), step.blocks_to_come()
         nbytes = (1 + to_come) * profile.plain_bytes
         step.make_room(nbytes + profile.backward_peak())
+        casts.leave_to_torch()
+        output = first_tensor(result := forward())
         if output is not None and output.grad_fn is not None:
-            line = step.ledger.count_until_backward(output, nbytes)
+            line = step.ledger.count_until_backward(output.grad_fn, nbytes, step.backward_begins)
             plain = PlainRun(step, layout, hidden.shape, bytes_of(hidden), line, to_come)
             self.manager.plain_run = plain
+        if not to_come:
+            step.block_ends(self.name, bytes_of(hidden))
+        return result
+
+    def _run_plainly(self, plain: PlainRun, forward: Any) -> Any:
+        result = forward()
+        if not plain.blocks_left:
+            plain.step.block_ends(self.name, plain.input_bytes)
         return result
 
     def _plain_log(self, layout: Layout, nbytes: int) -> BlockLog:
@@ -124,6 +136,20 @@ class BlockWrapper(Wrapper):
                 self.name, layout, modules, nbytes, pinned, last.chained, untaped=_PLAIN
             )
         return self.history.log
+
+
+def _device_of(module: nn.Module, hidden: Tensor | None) -> torch.device:
+    """Where the block runs. Under `device_map`, its input is moved there only inside it."""
+    if hidden is not None and hidden.is_cpu and not torch.cuda.is_initialized():
+        return hidden.device
+    weight = next(module.parameters(), None)
+    if weight is not None and (weight.is_cuda or hidden is None):
+        return weight.device
+    # Weights that accelerate has offloaded come to the device that its hook names.
+    named = getattr(vars(module).get("_hf_hook"), "execution_device", None)
+    if named is not None:
+        return torch.empty(0, device=named).device
+    return torch.get_default_device() if hidden is None else hidden.device
 
 
 def _is_frozen(module: nn.Module, args: Any, kwargs: Any) -> bool:

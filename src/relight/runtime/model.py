@@ -15,6 +15,7 @@ from relight.budget.log import StepLog
 from relight.budget.step import Step
 from relight.cache import Cache
 from relight.compat import private
+from relight.execute import audit
 from relight.ir.layout import Layout
 from relight.plan.profile import profile_of
 from relight.record import selftest
@@ -57,10 +58,10 @@ class Manager(Account):
         self.priced_for = ""  # the type of device that `relight plan` answers for
         self.layouts: Cache[Layout] = Cache(256)
         self.call_modules: Cache[Sequence[str]] = Cache(256)  # by kind of block and graph
+        self.shared_weights: set[int] = set()  # ids of those that may be used outside blocks too
         self.plain_run: PlainRun | None = None
         self.on_step: Callable[[], None] | None = None
         self._first: object = None
-        self._steps: dict[torch.device, Step] = {}
         self._auto: AutoBudget | None = None
         self._saved: dict[str, Any] = {}
 
@@ -72,9 +73,13 @@ class Manager(Account):
 
     def configure(self, options: Options) -> None:
         if options != self.options:
-            self.options = options
+            before, self.options = self.options, options
             self.plain_run = None
-            self._steps.clear()
+            self.latest.clear()
+            if options.chunk_loss != before.chunk_loss or options.offload != before.offload:
+                self.corrections.clear()
+            self.steps_to_follow = 2
+            self.warned.discard("over")
             self.warned.discard("floor")
         self.paused = False
         if options.offload and not torch.cuda.is_available():
@@ -84,16 +89,24 @@ class Manager(Account):
 
     def step(self, device: torch.device, caller: object) -> Step:
         """The step that `caller`, a wrapper, is about to run in."""
-        ledger = ledger_of(device)
+        step: Step | None = self.latest.get(device)
+        # A forward that waits keeps its ledger, since DataParallel runs each in a new thread.
+        waits = step is not None and not step.ledger.backward_seen and step.ledger.waiting
+        ledger = step.ledger if step and waits else ledger_of(device)
         self._first = self._first or caller
-        ledger.enter_forward(first=caller is self._first)
-        step = self._steps.get(device)
+        if ledger.enter_forward(first=caller is self._first):
+            ledger.gauge.begin_step(
+                ledger.counted, self.parameters() if device.type == "cuda" else ()
+            )
         if step is None or step.number != ledger.step:
             if step is None or step.log is self.log:
                 self.log = StepLog()
-            if ledger.step & (ledger.step - 1) == 0:
+                self.steps += 1
+                self.steps_to_follow -= self.steps > 1 and self.steps_to_follow > 0
+            if audit.is_due(self.steps):
                 self._resident = None  # the model may have moved
-            step = self._steps[device] = Step(self, ledger, self._budget(ledger))
+                self._find_shared_weights()
+            step = self.latest[device] = Step(self, ledger, self._budget(ledger))
             self.log.budget = step.budget
             if self.on_step:
                 self.on_step()
@@ -106,8 +119,6 @@ class Manager(Account):
             return self._auto.budget(ledger.device, ledger.used)
         return 0 if budget == "min" else budget
 
-    def block_begins(self, step: Step) -> None:
-        if step.blocks_run == self.block_count and self.options.budget == "auto" and self._auto:
-            # With several forwards, autograd holds a second copy of the gradients.
-            step.budget = max(0, step.budget - self._auto.gradient_bytes(step.ledger.device))
-        step.blocks_run += 1
+    def _find_shared_weights(self) -> None:
+        leaves = [each for each in list(self.modules) if next(each.children(), None) is None]
+        self.shared_weights = {id(p) for each in leaves for p in each.parameters()}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 
@@ -69,6 +69,10 @@ def tensors_in(item: Any) -> Iterator[Tensor]:
     elif isinstance(item, list | tuple | dict):
         for each in item.values() if isinstance(item, dict) else item:
             yield from tensors_in(each)
+
+
+def storages_in(item: Any) -> Iterator[UntypedStorage]:
+    return (tensor.untyped_storage() for tensor in tensors_in(item))
 
 
 class Splitter:

@@ -1,0 +1,54 @@
+"""What the gauge has found beyond the estimates, at each point of a step. Plain data."""
+
+import bisect
+from typing import NamedTuple
+
+_NEAR = 1.15  # a batch this much larger stands for a smaller one
+_FURTHEST = 2  # beyond this many times the largest batch so far, nothing is known
+
+
+class Point(NamedTuple):
+    """Where the ledger acts. It stands for the stretch from there to the next one."""
+
+    phase: str
+    name: str
+    turn: int  # how often it has come in this step before
+    forwards: int = 0  # in backward: how often its block ran, which sets what autograd holds
+
+
+class Correction(NamedTuple):
+    unseen: int = 0  # in use at the point, beyond the ledger's count
+    rise: int = 0  # how much further than estimated the memory then rose
+    is_first: bool = False  # from a step at the floor, which also pays for lazy set-up
+
+
+class Corrections:
+    def __init__(self) -> None:
+        self._sizes: dict[Point, list[int]] = {}  # of the block inputs that were measured, in order
+        self._found: dict[tuple[Point, int], Correction] = {}
+
+    def look_up(self, point: Point, size: int) -> tuple[Correction | None, bool]:
+        """A safe correction if there is one, and whether it is close enough not to measure."""
+        sizes = self._sizes.get(point, ())
+        if (place := bisect.bisect_left(sizes, size)) < len(sizes):
+            found = self._found[point, sizes[place]]
+            return found, sizes[place] <= _NEAR * size and not found.is_first
+        if not sizes or size > _FURTHEST * sizes[-1]:
+            return None, False
+        unseen, rise, _ = self._found[point, sizes[-1]]
+        growth = (size / sizes[-1]) ** 2  # a mask or a pairwise loss grows so
+        return Correction(int(growth * unseen), int(growth * rise) if rise > 0 else rise), False
+
+    def learn(self, point: Point, size: int, new: Correction) -> None:
+        """The worst case stands, since a loss may be large only now and then."""
+        sizes = self._sizes.setdefault(point, [])
+        place = bisect.bisect_left(sizes, size)
+        if place < len(sizes) and sizes[place] <= _NEAR * size:
+            size = sizes[place]
+        else:
+            sizes.insert(place, size)
+        old = self._found.get((point, size))
+        if old is not None and not old.is_first:
+            unseen = max(old.unseen, new.unseen)
+            new = Correction(unseen, max(old.unseen + old.rise, new.unseen + new.rise) - unseen)
+        self._found[point, size] = new._replace(is_first=new.is_first and old is None)

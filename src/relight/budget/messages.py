@@ -1,0 +1,50 @@
+"""What a step says when memory does not suffice."""
+
+from relight.budget.account import Options
+from relight.budget.log import StepLog
+from relight.sizes import format_size
+
+
+def below_floor(budget: int, log: StepLog, advice: str) -> str:
+    return (
+        f"a budget of {format_size(budget)} is below this batch's floor of "
+        f"{format_size(log.floor)}{_batch(log)}, so this step runs at the floor. {advice} The "
+        "budget counts what a step takes beyond weights, gradients and optimizer state."
+    )
+
+
+def went_over(budget: int, peak: int, place: str) -> str:
+    return (
+        f"a step took {format_size(peak)} as measured, over its budget of {format_size(budget)}. "
+        f"The cause is {place}, which took more than on any step before. Later steps make room "
+        "for it."
+    )
+
+
+def allocation_failed(ceiling: float) -> str:
+    return (
+        "an allocation failed, so optional tensors were dropped and the budget lowered "
+        f"to {format_size(ceiling)} for a while. The numbers are the same."
+    )
+
+
+def no_fit(log: StepLog, weights: int, held: int, advice: str) -> str:
+    return (
+        f"relight: even the floor does not fit{_batch(log)}. Weights take {format_size(weights)}, "
+        f"with gradients and optimizer state on top, and the step holds {format_size(held)} that "
+        f"cannot be replayed. {advice}"
+    )
+
+
+def advice(log: StepLog, options: Options, is_gpu: bool) -> str:
+    outside = format_size(log.head_bytes)
+    if 2 * log.head_bytes > log.peak and log.logits_bytes and not options.chunk_loss:
+        return f"The logits take {outside} of it: try chunk_loss=True."
+    first = f"Work outside the blocks takes {outside} of it. " * (2 * log.head_bytes > log.peak)
+    offload = ", or offload=True" * (is_gpu and not options.offload)
+    return f"{first}Try a smaller or shorter batch{offload}."
+
+
+def _batch(log: StepLog) -> str:
+    shape = " x ".join(map(str, log.batch))
+    return f" (block inputs of {shape})" if shape else ""
