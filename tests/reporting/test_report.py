@@ -23,7 +23,9 @@ def test_the_figures_are_those_of_the_step():
     facts = json.loads(json.dumps(relight.report(model).to_dict()))
     assert facts["budget_bytes"] == 2 * 2**20
     assert facts["estimated_peak_bytes"] == pytest.approx(used, rel=0.1)
-    assert facts["worst_peak_bytes"] >= facts["measured_peak_bytes"] == pytest.approx(used, rel=0.05)
+    assert (
+        facts["worst_peak_bytes"] >= facts["measured_peak_bytes"] == pytest.approx(used, rel=0.05)
+    )
     assert facts["extra_compute"] == pytest.approx(extra, abs=0.02)
     assert sum(len(row["blocks"]) for row in facts["rows"]) == 8 > len(facts["rows"])
     assert "mlp.up_proj" in [item["module"] for item in facts["rows"][0]["replayed"]]

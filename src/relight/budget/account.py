@@ -47,6 +47,7 @@ class Account:
         self.late_work: LateWork | None = None
         self.steps_to_follow = 1
         self.input_bytes = 0  # of the last step's first block
+        self.most_forwards = 1  # before one backward
         self.steps = 0
         self.measured = self.worst = Measured(0, 0, 0)
         self.steps_over = 0

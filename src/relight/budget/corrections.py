@@ -26,6 +26,12 @@ class Corrections:
     def __init__(self) -> None:
         self._sizes: dict[Point, list[int]] = {}  # of the block inputs that were measured, in order
         self._found: dict[tuple[Point, int], Correction] = {}
+        self._most_unseen = 0, 1  # and at which size
+
+    def most_unseen(self, size: int) -> int:
+        """At any point, as when a loop holds gradients from one backward to the next."""
+        nbytes, then = self._most_unseen
+        return nbytes * max(size, then) // then
 
     def look_up(self, point: Point, size: int) -> tuple[Correction | None, bool]:
         """A safe correction if there is one, and whether it is close enough not to measure."""
@@ -41,6 +47,7 @@ class Corrections:
 
     def learn(self, point: Point, size: int, new: Correction) -> None:
         """The worst case stands, since a loss may be large only now and then."""
+        self._most_unseen = max(self._most_unseen, (new.unseen, max(size, 1)))
         sizes = self._sizes.setdefault(point, [])
         place = bisect.bisect_left(sizes, size)
         if place < len(sizes) and sizes[place] <= _NEAR * size:

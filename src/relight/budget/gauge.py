@@ -17,7 +17,7 @@ from torch import Tensor, UntypedStorage
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from relight.budget import memory
-from relight.compat import patches
+from relight.compat import allocations, patches
 from relight.compat.allocations import Observer
 from relight.compat.private import backward_id, dispatch_modes
 from relight.store.arming import StorageRef
@@ -60,7 +60,7 @@ class Gauge:
         if self.device.type != "meta" and (observer := _observer()) is not None:
             self._thread, self._ops = threading.get_ident(), 0
             _listening.add(self)
-            observer.switch(True)
+            observer.listen(True)
 
     def pause(self) -> None:
         if self in _listening:
@@ -138,7 +138,7 @@ def _on_this_thread(gauges: Iterable[Gauge]) -> list[Gauge]:
 
 def _switch_off_unless_needed() -> None:
     if not _on_this_thread(_listening) and (observer := _observer()) is not None:
-        observer.switch(False)
+        observer.listen(False)
 
 
 def _listen(result: Any, aliases: bool) -> None:
@@ -187,11 +187,12 @@ def _before_optimizer_step(*_: Any) -> None:
 
 @cache
 def _observer() -> Observer | None:
-    """None on a torch that has taken its dispatch key."""
-    try:
-        observer = Observer(_listen)
-        patches.intercept_backward(_around_backward)
-    except (AttributeError, RuntimeError):
+    if (observer := allocations.observer()) is None:
         return None
+    try:
+        patches.intercept_backward(_around_backward)
+    except AttributeError:
+        return None
+    observer.listener = _listen
     register_optimizer_step_pre_hook(_before_optimizer_step)
     return observer

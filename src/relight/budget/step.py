@@ -39,6 +39,7 @@ class _Stretch:
     expected: int  # beyond the ledger's count and the estimate
     booked: int  # that count and estimate
     is_followed: bool
+    excess: int = 0  # the most that was found beyond `booked`
 
 
 class Step:
@@ -83,11 +84,19 @@ class Step:
         """In this forward."""
         return -self.blocks_run % max(self.account.block_count, 1)
 
+    def forwards(self) -> int:
+        """How many have begun."""
+        return -(-self.blocks_run // max(self.account.block_count, 1))
+
+    def most_unseen(self, size: int) -> int:
+        return self._corrections.most_unseen(size)
+
     def make_room(self, need: float) -> None:
         self.ledger.make_room(need, self.limit)
         self.log.peak = max(self.log.peak, self.ledger.peak)
         if (stretch := self._stretch) is not None:
             stretch.booked = int(self.ledger.counted + need)
+            stretch.excess = max(0, int(stretch.unseen - need))
 
     # The control loop.
 
@@ -97,6 +106,8 @@ class Step:
         unseen = ledger.end_stretch() if ledger.end_stretch else self._end_stretch()
         turn = self._turns.get((phase, name), 0)
         self._turns[phase, name] = turn + 1
+        if phase == FORWARD:
+            self.account.most_forwards = max(self.account.most_forwards, self.forwards())
         forwards = self._turns.get((FORWARD, name), 0) if phase == BACKWARD else 0
         point = Point(phase, name, min(turn, _MOST_TURNS), min(forwards, _MOST_TURNS))
         found, is_close = self._corrections.look_up(point, size)
@@ -166,13 +177,14 @@ class Step:
             return unseen
         if high - fresh > self._highest:
             self._highest, self._highest_at = high - fresh, stretch.point
-        excess = max(0, high - stretch.booked)
+        excess = stretch.excess = max(stretch.excess, high - stretch.booked)
         is_surprise = excess > stretch.expected + _SURPRISE * (self.budget or math.inf)
         if is_surprise and not self.gauge.follows_all:
             self.account.steps_to_follow = 2
         if stretch.is_followed or is_surprise:
             is_first = self.log.is_careful or not self._is_whole
             rise = 0 if stretch.booked == sys.maxsize else excess - stretch.unseen
+            rise = max(rise, 0) if is_first else rise  # at the floor, estimates have more to spare
             found = Correction(stretch.unseen, rise, is_first)
             self._corrections.learn(stretch.point, stretch.size, found)
             if stretch.point.phase == OUTSIDE_BLOCKS and found.rise > self._most_outside:

@@ -1,13 +1,14 @@
-"""Seeing the storages that torch's kernels make, on any device.
+"""Seeing the calls that reach torch's kernels, and the storages that those make, on any device.
 
 A CPU has no allocator counters, and only one profiler can run. A `TorchDispatchMode` would do, but
 under one torch picks other formulas, which round differently. So this is a fallback for a dispatch
 key below autograd that torch leaves free. It is switched by one bit of thread-local state, which
-backward inherits, and costs nothing while that is off.
+backward inherits, and costs nothing while that is off. A second key shows a kernel's own scratch.
 """
 
+import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,44 +17,108 @@ from relight.compat import private
 from relight.compat.private import without_torch_function
 
 _C: Any = torch._C
-_KEY_NAME = "Fake"
+_OUTER, _INNER = "Fake", "DeferredInit"
 # These make no storage, though not all their schemas say so, and are common enough to skip.
 _VIEWS = (
     "_lazy_clone _unsafe_view _reshape_alias alias as_strided detach expand permute select.int "
     "set_.source_Storage_storage_offset slice.Tensor split.Tensor squeeze.dim t transpose.int "
     "unbind.int unsafe_split.Tensor unsafe_split_with_sizes unsqueeze view view.dtype"
 )
+_ALLOCATIONS = "empty.memory_format", "empty_strided.default", "resize_.default"
 
 Listener = Callable[[Any, bool], None]  # takes an op's results, and whether they alias its inputs
+Interceptor = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # makes the call itself
+
+
+class _Thread(threading.local):
+    is_listening = False
+    interceptor: Interceptor | None = None
 
 
 class Observer:
-    def __init__(self, listener: Listener) -> None:
-        self._key = _C._dispatch_key_parse(_KEY_NAME)
-        if _C._dispatch_has_backend_fallback(self._key):
-            raise RuntimeError(f"the dispatch key {_KEY_NAME} is taken")
-        keys, exclude = _C.DispatchKeySet(self._key), _C._ExcludeDispatchKeyGuard
+    def __init__(self) -> None:
+        self.listener: Listener = lambda *_: None
+        self._thread = thread = _Thread()
+        self._key, inner = (_C._dispatch_key_parse(name) for name in (_OUTER, _INNER))
+        if any(map(_C._dispatch_has_backend_fallback, (self._key, inner))):
+            raise RuntimeError(f"the dispatch key {_OUTER} or {_INNER} is taken")
+        outers, inners = _C.DispatchKeySet(self._key), _C.DispatchKeySet(inner)
+        exclude, include = _C._ExcludeDispatchKeyGuard, _C._IncludeDispatchKeyGuard
 
         def kernel(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-            with exclude(keys), without_torch_function():
-                result = op(*args, **kwargs)
-                listener(result, _aliases(op))
+            interceptor = thread.interceptor if private.function_modes_enabled() else None
+            with exclude(outers), without_torch_function():
+                if interceptor is not None:
+                    result = interceptor(op, args, kwargs)
+                elif _has_scratch(op):
+                    with include(inner):
+                        result = op(*args, **kwargs)
+                else:
+                    result = op(*args, **kwargs)
+                self.listener(result, _aliases(op))
             return result
 
-        private.hide_from_dynamo(kernel)
+        def allocate(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with exclude(inners), without_torch_function():
+                self.listener(result := op(*args, **kwargs), _aliases(op))
+            return result
+
+        private.hide_from_dynamo(kernel, allocate)
         self._libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-        self._libraries[0].fallback(kernel, _KEY_NAME)
+        every, aten = self._libraries
+        every.fallback(kernel, _OUTER)
+        every.fallback(torch.library.fallthrough_kernel, _INNER)
         for name in _VIEWS.split():
-            self._libraries[1].impl(name, torch.library.fallthrough_kernel, _KEY_NAME)
+            aten.impl(name, torch.library.fallthrough_kernel, _OUTER)
+        for name in _ALLOCATIONS:
+            packet, overload = name.split(".")
+            op = getattr(getattr(torch.ops.aten, packet), overload)
+            aten.impl(op, partial(allocate, op), _INNER)
 
-    def is_on(self) -> bool:
-        return bool(_C._dispatch_tls_is_dispatch_key_included(self._key))
+    def listen(self, on: bool) -> None:
+        """On this thread."""
+        self._thread.is_listening = on
+        self._switch()
 
-    def switch(self, on: bool) -> None:
-        """For this thread."""
+    def intercept(self, interceptor: Interceptor | None) -> None:
+        """On this thread, hand over the calls that are made while a torch function mode is on.
+
+        A mode is off while it handles a call, so these are the ones that it cannot see.
+        """
+        self._thread.interceptor = interceptor
+        self._switch()
+
+    def _switch(self) -> None:
+        on = self._thread.is_listening or self._thread.interceptor is not None
         _C._dispatch_tls_set_dispatch_key_included(self._key, on)
+
+
+@cache
+def observer() -> Observer | None:
+    """None on a torch that has taken its dispatch keys."""
+    try:
+        return Observer()
+    except (AttributeError, RuntimeError):
+        return None
 
 
 @cache
 def _aliases(op: Any) -> bool:
     return any(each.alias_info for each in op._schema.returns)
+
+
+@cache
+def _has_scratch(op: Any) -> bool:
+    """Whether to look inside it. Most calls are pointwise, and looking doubles their cost."""
+    return op.namespace == "aten" and torch.Tag.pointwise not in op.tags and not _aliases(op)
+
+
+@cache
+def below_autograd(op: Any) -> Callable[..., Any]:
+    """`op` as an interceptor gets it, when autograd has already done its part."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _C._AutoDispatchBelowAutograd():
+            return op(*args, **kwargs)
+
+    return call

@@ -27,7 +27,10 @@ def generators_for(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Generato
             found.append(leaf)
         elif isinstance(leaf, Tensor) and leaf.is_cuda:
             gpus.add(leaf.device.index)
-    if (named := kwargs.get("device")) is not None and torch.device(named).type == "cuda":
+    named = kwargs.get("device")
+    if named is None and not gpus and torch.cuda.is_initialized():
+        named = torch.get_default_device()  # which `set_default_tensor_type` moves too
+    if named is not None and torch.device(named).type == "cuda":
         torch.cuda.init()
         gpus.add(torch.device(named).index)
     indices = {torch.cuda.current_device() if each is None else each for each in gpus}

@@ -11,7 +11,7 @@ import torch.utils.checkpoint
 import wrapt
 from torch import Tensor
 
-from relight.compat.private import without_torch_function
+from relight.compat.private import is_copy_on_write, without_torch_function
 
 _torch: Any = torch
 _C: Any = torch._C
@@ -42,27 +42,32 @@ def saved_tensors_of(ctx: Any) -> tuple[Tensor | None, ...]:
 
 def intercept_storage_upkeep(
     before_resize: Callable[[torch.UntypedStorage], None],
-    before_record: Callable[[torch.UntypedStorage], None],
+    before_write: Callable[[torch.UntypedStorage], None],
 ) -> None:
     """Resizing corrupts a copy-on-write storage, and `record_stream` silently skips one."""
-    resize, record = torch.UntypedStorage.resize_, Tensor.record_stream
+    resize = torch.UntypedStorage.resize_
 
     @wraps(resize)
     def resize_(storage: torch.UntypedStorage, size: int) -> Any:
         before_resize(storage)
         return resize(storage, size)
 
-    @wraps(record)
-    def record_stream(tensor: Tensor, stream: Any) -> None:
-        with without_torch_function():
-            if (
-                type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-                and not tensor.is_sparse
-            ):
-                before_record(tensor.untyped_storage())
-        record(tensor, stream)
+    _torch.UntypedStorage.resize_ = resize_
+    for name in ("record_stream", "resize_", "resize_as_"):
+        setattr(Tensor, name, _announcing(getattr(Tensor, name), before_write))
 
-    _torch.UntypedStorage.resize_, _torch.Tensor.record_stream = resize_, record_stream
+
+def _announcing(method: Any, before: Callable[[torch.UntypedStorage], None]) -> Any:
+    @wraps(method)
+    def announced(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            with without_torch_function():
+                is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+                if is_plain and _C._has_storage(tensor) and is_copy_on_write(tensor):
+                    before(tensor.untyped_storage())
+        return method(tensor, *args, **kwargs)
+
+    return announced
 
 
 class _Overlay(wrapt.ObjectProxy):  # type: ignore[type-arg]

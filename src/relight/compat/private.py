@@ -34,6 +34,7 @@ data_address: Callable[[Tensor], int] = find("_C._data_address")  # data_ptr() w
 without_torch_function = find("_C.DisableTorchFunction")
 without_subclasses = find("_C.DisableTorchFunctionSubclass")
 subclasses_enabled: Callable[[], bool] = find("_C._is_torch_function_enabled")
+function_modes_enabled: Callable[[], bool] = find("_C._is_torch_function_mode_enabled")
 without_dispatch_modes = find("utils._python_dispatch._disable_current_modes")
 
 # Calls made under these cannot be repeated.
@@ -132,6 +133,25 @@ def make_wrapper(cls: type, like: Tensor, shape: tuple[int, ...]) -> Any:
     return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
 
 
+def coo_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """The public `indices` and `values` refuse a tensor that is not coalesced."""
+    return sparse._indices(), sparse._values()
+
+
+def flip_signs(tensor: Tensor, conj: bool, neg: bool) -> Tensor:
+    """A view with these lazy bits turned over. Only `conj` has a public name."""
+    tensor = tensor.conj() if conj else tensor
+    return _torch._neg_view(tensor) if neg else tensor
+
+
+def name_ragged_axis(parts: dict[str, Any], size: torch.Size) -> None:
+    """Jagged tensors have one shape only if their offsets are one object, or are known to be."""
+    for length in size:
+        if isinstance(length, torch.SymInt) and length.node.is_nested_int():
+            source = parts.get("_lengths", parts["_offsets"])
+            _torch.nested._internal.nested_tensor._tensor_symint_registry[source] = length
+
+
 def insert_innermost_mode(mode: TorchFunctionMode) -> None:
     """Put `mode` under all others, so that it sees the calls that they really make."""
     others = _pop_modes()
@@ -143,6 +163,10 @@ def remove_mode(mode: TorchFunctionMode) -> None:
     for each in _pop_modes():
         if each is not mode:
             _C._push_on_torch_function_stack(each)
+
+
+def is_on_stack(innermost: TorchFunctionMode) -> bool:
+    return bool(_C._len_torch_function_stack()) and _C._get_function_stack_at(0) is innermost
 
 
 def foreign_function_modes(own: type) -> bool:

@@ -15,8 +15,8 @@ from relight.api import STOCK_FLAGS
 from relight.compat import patches, private
 from relight.doctor.snapshot import restored
 from relight.record import recorder
-from relight.runtime.forward import bytes_of, wrappers_in
-from relight.store.kinds import is_dense
+from relight.runtime.forward import wrappers_in
+from relight.store.kinds import bytes_of, is_dense
 
 LossFunction = Callable[[Any], Tensor]
 

@@ -31,6 +31,7 @@ class Schedule:
 
     def __init__(self) -> None:
         self.looks_closely = False  # an audit has found raw writes that only it would notice
+        self.listens_below = False  # an audit has found calls that only the dispatcher sees
         self._steps, self._last = 0, -1
 
     def is_due(self, step: int) -> bool:

@@ -150,7 +150,7 @@ def _collect(
     origin, place = make.origin, make.place
     tensor: Tensor
     if origin is RESULT:
-        tensor = result if type(result) is Tensor else list(tensors_in(result))[place]
+        tensor = list(tensors_in(result))[place]
     elif origin is SAVED:
         dense = [inner for each in saved for inner in inner_tensors(each)]
         if len(saved) != saves or place >= len(dense):

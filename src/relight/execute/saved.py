@@ -1,7 +1,8 @@
 """What autograd holds in place of a saved tensor, and how it gets the tensor back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import ReferenceType
 
 from torch import Tensor
 
@@ -9,7 +10,9 @@ from relight.compat import private
 from relight.compat.private import data_address
 from relight.execute.tape import Tape
 from relight.ir.records import Geometry
+from relight.store.arming import StorageRef
 from relight.store.kinds import fill
+from relight.store.snapshots import Snapshot
 from relight.store.store import SavedStorage
 from relight.store.views import geometry_of, view
 from relight.store.weights import Weight
@@ -18,15 +21,14 @@ from relight.store.weights import Weight
 class Saved:
     """What autograd holds in place of a saved tensor."""
 
-    __slots__ = ("counter", "geometry", "parts", "storage", "tape", "template", "version")
+    __slots__ = ("__weakref__", "counter", "detour", "geometry", "storage", "tape", "version")
 
     tape: Tape
     storage: SavedStorage | None
     geometry: Geometry | None
     counter: Tensor | None  # shares the tensor's version counter, and none of its memory
     version: int
-    template: Any  # for a wrapper subclass: how to put `parts` together
-    parts: "list[Saved] | None"
+    detour: Callable[[], Tensor | None] | None  # gives the tensor, unless `storage` is to
 
 
 def modified_in_place(tensor_version: int, expected: int, place: str) -> RuntimeError:
@@ -43,13 +45,36 @@ def modified_in_place(tensor_version: int, expected: int, place: str) -> Runtime
 SavedWeight = tuple[Tensor, int, Tensor, Mapping[int, Weight]]
 
 
-def _moved(tensor: Tensor, parameter: Tensor, weights: Mapping[int, Weight]) -> Tensor:
-    """The parameter has moved, and its old place may be another weight's by now."""
+def if_moved(tensor: Tensor, parameter: Tensor, weights: Mapping[int, Weight]) -> Tensor | None:
+    """For an alias of a weight. If that has moved, its old place may be another weight's by now."""
     with private.without_torch_function():
         for weight in weights.values():
             if weight.parameter is parameter and weight.storage() is tensor.untyped_storage():
-                return view(weight.now("a block"), geometry_of(tensor))
-    return tensor
+                is_moved = weight.is_repointed()
+                return view(weight.now("a block"), geometry_of(tensor)) if is_moved else None
+    return None
+
+
+def if_repointed(
+    root: ReferenceType[Tensor],
+    storage: StorageRef,
+    geometry: Geometry | None,
+    snapshot: ReferenceType[Snapshot],
+) -> Tensor | None:
+    """The same for a view of a buffer. For the buffer itself, autograd reads the new data."""
+    with private.without_torch_function():
+        if (buffer := root()) is None or buffer.untyped_storage() is storage():
+            return None
+        if geometry is None:
+            return buffer.detach()
+        if (held := snapshot()) is None or held.tensor is None or held.is_copy:
+            return None
+        return view(held.tensor, geometry)
+
+
+def put_together(template: Any, parts: list[Saved]) -> Tensor:
+    whole: Tensor = fill(template, [unpack(part) for part in parts])
+    return whole.detach()
 
 
 def unpack(saved: Saved | SavedWeight) -> Tensor:
@@ -57,16 +82,16 @@ def unpack(saved: Saved | SavedWeight) -> Tensor:
         weight, version, parameter, weights = saved
         if weight._version != version:
             raise modified_in_place(weight._version, version, "a block")
-        is_in_place = data_address(parameter) == data_address(weight)
-        return weight if is_in_place else _moved(weight, parameter, weights)
+        if data_address(parameter) == data_address(weight):
+            return weight
+        return weight if (found := if_moved(weight, parameter, weights)) is None else found
     tape, storage, counter = saved.tape, saved.storage, saved.counter
     if counter is None and storage is not None:
         counter = storage.counter
     if counter is not None and counter._version != saved.version:
         raise modified_in_place(counter._version, saved.version, tape.name)
-    if saved.parts is not None:
-        whole: Tensor = fill(saved.template, [unpack(part) for part in saved.parts])
-        return whole.detach()
+    if saved.detour is not None and (found := saved.detour()) is not None:
+        return found
     if storage is None:
         assert counter is not None
         return counter  # its call is still running, so this is the tensor itself

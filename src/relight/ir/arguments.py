@@ -91,6 +91,18 @@ def assigns_by_index(args: tuple[Any, ...], _: dict[str, Any]) -> bool:
     return isinstance(args[2], Tensor) and len(masks) + len(basic) < len(index)
 
 
+def moves_to_host_unawaited(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    given = [*args[1:], *kwargs.values()]
+    places = [each.device if isinstance(each, Tensor) else each for each in given]
+    flags = [each for each in args[1:] if type(each) is bool]
+    is_unawaited = kwargs.get("non_blocking", flags[:1] == [True])
+    return bool(is_unawaited) and any(str(place).startswith("cpu") for place in places)
+
+
+def copies_to_host_unawaited(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return bool(args[0].is_cpu and (args[2] if args[2:] else kwargs.get("non_blocking")))
+
+
 def is_float32(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return not kwargs and args[0].dtype is torch.float32
 

@@ -85,17 +85,18 @@ def layout_of(recording: Recording, expected: Layout | None = None) -> Layout:
     if (layout := _layouts.get(recording)) is not None:
         return layout
     weight = len(recording.calls) + 1
-    nodes = tuple(map(_node, recording.calls))
+    nodes = tuple([_node(call, recording.weights) for call in recording.calls])
     key = nodes, recording.saves, recording.outputs, recording.unkeepable
     graph = _graphs.get(key) or _graphs.put(key, Graph(*key), weight)
     return _layouts.put(recording, Layout(recording, graph), weight)
 
 
-def _node(call: Call) -> Node:
+def _node(call: Call, weights: frozenset[int]) -> Node:
+    """A value that has become a weight is there for replay, whichever call made it."""
     saved = tuple(make.value for make in call.makes if make.origin is SAVED)
     return Node(
         call.op.name,
         tuple(read.value for read in call.reads),
-        tuple(make.value for make in call.makes),
+        tuple(make.value for make in call.makes if make.value not in weights),
         early=saved if call.op.saves_first else (),
     )

@@ -73,6 +73,7 @@ class Op:
     autocasts: bool = False  # autocast casts all its arguments down
     saves_first: bool = False  # all that it saves is ready before its kernel runs
     races: ArgumentTest | None = None  # whether a GPU's threads may write one place at once
+    lags: ArgumentTest | None = None  # whether it returns before a GPU has filled its result
     discrete: bool = False  # a rounding difference could flip its result
     scriptable: bool = False  # pure, works in no place, and its constants decide whether it draws
     takes_masks: bool = False  # what a boolean argument holds never decides its result's shape

@@ -16,10 +16,12 @@ from relight.ir.arguments import (
     always,
     assigns_by_index,
     casts_to_own_dtype,
+    copies_to_host_unawaited,
     drops_nothing,
     indexes_plainly,
     is_contiguous,
     is_float32,
+    moves_to_host_unawaited,
     needs_no_folding,
     scatters_values,
     spread_keywords,
@@ -30,7 +32,7 @@ from relight.ir.rules import Rule
 
 COLLECTIVE = "a collective is never replayed"
 
-_FIRST = (Argument(0, "input"),)
+_FIRST = Argument(0, "input"), Argument(0, "tensor")  # the latter in torch.nn.init
 _STATISTICS = Argument(1, "running_mean"), Argument(2, "running_var")
 _rows: dict[str, Op] = {}
 
@@ -68,7 +70,8 @@ _copies("reshape", is_view=is_contiguous, rows=Rows.RESHAPES)
 _pointwise("flatten", is_view=is_contiguous, rows=Rows.RESHAPES)
 _simple("mul __mul__", takes_masks=True, rows=Rows.LINEAR)
 _simple("__rmul__", rows=Rows.LINEAR)
-_simple("to", is_view=casts_to_own_dtype, rows=Rows.LINEAR)
+_simple("to", is_view=casts_to_own_dtype, rows=Rows.LINEAR, lags=moves_to_host_unawaited)
+_row("copy", lags=copies_to_host_unawaited)
 _simple("float", is_view=is_float32, rows=Rows.LINEAR)
 _simple("neg exp tanh sigmoid", rows=Rows.ELEMENTWISE)
 _simple("softmax log_softmax", rows=Rows.ALONG_DIM)

@@ -45,7 +45,7 @@ def forward_peak(layout: Layout, kept: Set[int]) -> int:
     kept = kept | _cached_casts(layout)
     for call, node in enumerate(graph.nodes):
         live += facts.made[call]
-        largest = max(largest, *[sizes[value] for value in node.makes])
+        largest = max([largest, *[sizes[value] for value in node.makes]])
         peak = max(peak, live + facts.scratch[call])
         for value in {*node.makes, *node.reads}:
             done = last_use[value] == call and value in graph.producer
@@ -158,6 +158,10 @@ def _scratch(layout: Layout, call: Call) -> int:
     kind = call.op.kind
     if kind is Kind.ATTENTION:
         return _attention_scratch(layout, call)
+    if kind is Kind.CONVOLUTION and layout.device_type == "cpu":
+        # oneDNN reorders them in memory of its own, which no gauge sees.
+        inputs = sum(layout.geometry_of(read).nbytes for read in call.reads)
+        return inputs + call.makes[0].geometry.nbytes
     # autocast converts a product's inputs, and a CPU those of a pointwise call on mixed dtypes.
     promotes = kind is Kind.POINTWISE and len(call.reads) > 1 and layout.device_type == "cpu"
     if not (promotes or kind is Kind.PRODUCT):

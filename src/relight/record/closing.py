@@ -5,13 +5,16 @@ from weakref import ref
 from torch import Tensor, UntypedStorage
 
 from relight.compat.private import is_copy_on_write, storage_users
-from relight.execute.tape import Outliving, Tape
+from relight.execute.tape import Outliving, Tape, live_weights
 from relight.ir.layout import Recording, layout_of
 from relight.ir.records import OUTSIDE, Save
 from relight.record.tracker import MADE, PINNED, UNKNOWN, WEIGHT, Tracked, Tracker
 from relight.store import arming
 from relight.store.arming import StorageRef, arm, disarm
+from relight.store.kinds import is_dense
 from relight.store.snapshots import export
+from relight.store.views import view_storage
+from relight.store.weights import Weight, span_of
 
 
 def close(tracker: Tracker, returned: list[Tensor]) -> Tape:
@@ -20,6 +23,8 @@ def close(tracker: Tracker, returned: list[Tensor]) -> Tape:
     tracker.check_all(list(store.kept.values()))
     tracker.look_before_freeing()
     tracker.exposed.clear()
+    if tracker.repointed_weights or tracker.preserved:
+        _settle_weights(tracker)
     checked = [tracker.check(tensor) for tensor in returned if tensor.requires_grad]
     outputs = [each for each in checked if each and each.state == MADE]
     # The first output is the next block's input, which that block holds.
@@ -45,8 +50,27 @@ def close(tracker: Tracker, returned: list[Tensor]) -> Tape:
         device_type=request.priced_for or tape.device.type,
     )
     tape.layout, tape.modules = layout_of(recording, request.expects), tracker.modules
-    _prune(tape, exports)
+    _prune(tracker, exports)
     return tape
+
+
+def _settle_weights(tracker: Tracker) -> None:
+    """The block has written weights, or given them other data, as by clipping or casting."""
+    store, moved = tracker.store, tracker.repointed_weights
+    for parameter in filter(is_dense, moved.values()):
+        tracked = tracker.check(parameter)
+        if tracked is None or tracked.state != MADE:
+            continue
+        # What stays in a parameter is a weight from here on, and needs no replay.
+        key = ref(parameter.untyped_storage())
+        made = view_storage(parameter.untyped_storage(), tracked.geometry)
+        store.drop([tracked.value])
+        store.add_weight(tracked.value, Weight(parameter, made, key, span_of(made, parameter)))
+        tracked.state = WEIGHT
+        if tracked.saved is not None:
+            store.add_saved(tracked.value, tracked.saved)
+    for weight in [*tracker.preserved, *[w for w in live_weights() if id(w.parameter) in moved]]:
+        weight.rejoin()
 
 
 def _share_copies(tracker: Tracker) -> None:
@@ -105,7 +129,8 @@ def _settle_storages(
     return exports
 
 
-def _prune(tape: Tape, exports: dict[int, UntypedStorage]) -> None:
+def _prune(tracker: Tracker, exports: dict[int, UntypedStorage]) -> None:
+    tape = tracker.tape
     graph, sizes, store = tape.layout.graph, tape.layout.sizes, tape.store
     needed = graph.program(graph.saved).inputs.union(store.wanted())
     if exports:
@@ -121,3 +146,8 @@ def _prune(tape: Tape, exports: dict[int, UntypedStorage]) -> None:
                 disarm(storage)
     for value in store.causes.keys() - needed:
         store.unpin(value)
+    if tracker.has_written_weights or tracker.repointed_weights:
+        for value in store.weights.keys() - needed - tracker.saved_weights:
+            weight = store.weights[value]
+            if weight.is_copy or not weight.has_stayed():
+                store.remove_weight(value)

@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.nn import Parameter
 
-from relight.compat import patches
+from relight.compat import patches, private
 from relight.errors import warn
 from relight.execute import audit
+from relight.execute.saved import unpack
 from relight.ir import ops, rules
 from relight.ir.op import Argument
 
@@ -103,6 +104,8 @@ def keep_identities(context_class: Any) -> None:
 
 def _save_for_backward(ctx: Any, *tensors: Any) -> None:
     FunctionCtx.save_for_backward(ctx, *tensors)
+    if (hooks := private.top_saved_hooks()) is None or hooks[1] is not unpack:
+        return
     ctx._relight_originals = [
         each if isinstance(each, Parameter) else getattr(each, "__dict__", None) for each in tensors
     ]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from torch.nn import Parameter
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
-from relight.compat import patches, private
+from relight.compat import allocations, patches, private
 from relight.compat.private import any_autocast
 from relight.errors import is_out_of_memory
 from relight.execute.saved import Saved, SavedWeight, unpack
@@ -24,7 +25,7 @@ from relight.ir.op import Kind, Op
 from relight.record import casts, functions, script
 from relight.record.closing import close
 from relight.record.request import Request
-from relight.record.tracker import UNSEEN
+from relight.record.tracker import UNSEEN, WEIGHT
 from relight.record.writer import NO_KEYWORDS, Arguments, Keywords, Writer, takes_pointers
 from relight.store import engines
 from relight.store.kinds import Positional, Splitter, is_dense, tensors_in
@@ -48,11 +49,16 @@ def record(request: Request, device: torch.device, function: Callable[[], Any]) 
     recorder = current.recorder = Recorder(request, device)
     private.insert_innermost_mode(recorder)
     private.push_saved_hooks(recorder.pack, unpack)
+    observer = allocations.observer() if request.listens_below or request.audits else None
     result = None
     try:
+        if observer:
+            observer.intercept(recorder.call_from_below)
         result = function()
         return result
     finally:
+        if observer:
+            observer.intercept(None)
         current.recorder = None
         private.pop_saved_hooks()
         private.remove_mode(recorder)
@@ -185,6 +191,23 @@ class Recorder(TorchFunctionMode):
             self.cut()
         return self.writer.pinned_call(op, func, args, kwargs, op.reason)
 
+    def call_from_below(self, operator: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """A call that C++ makes, such as TorchScript's or an extension's, on its way to a kernel."""
+        op = ops.known.get(operator) or ops.describe(operator)
+        if not (self.listening() and private.is_on_stack(self)) or is_compiling():
+            return operator(*args, **kwargs)
+        if op.kind in (_PASS, Kind.ALIAS) or not all(
+            is_dense(x) for x in args if isinstance(x, Tensor)
+        ):
+            return operator(*args, **kwargs)
+        if not op.kind.replayable:
+            return self.writer.pinned_call(op, operator, args, kwargs, op.reason)
+        before = len(self.writer.tracker.calls)
+        make = self.writer.nested_call if op.raw else self.writer.call
+        result = make(op, allocations.below_autograd(operator), args, kwargs)
+        self.request.listens_below |= len(self.writer.tracker.calls) > before
+        return result
+
     def _record(self, func: Any, *args: Any) -> Any:
         return self.__torch_function__(func, (), args)
 
@@ -194,10 +217,12 @@ class Recorder(TorchFunctionMode):
             base = tensor._base
             if type(base) is Parameter and not (engines.gathering and engines.gatherer(base)):
                 # A view of a weight, such as every linear layer saves, stays as it is.
-                writer.pending.append((None, tensor))
-                return tensor, tensor._version, base, writer.tracker.store.weights
+                tracked = writer.tracker.storages.get(ref(tensor.untyped_storage()))
+                if tracked is None or tracked.state == WEIGHT:  # or the block has made it
+                    writer.pending.append((None, tensor))
+                    return tensor, tensor._version, base, writer.tracker.store.weights
         saved = Saved()
-        saved.tape, saved.storage, saved.parts = writer.tracker.tape, None, None
+        saved.tape, saved.storage, saved.detour = writer.tracker.tape, None, None
         saved.counter = tensor
         if writer.pending is not None:
             saved.version = tensor._version
@@ -343,5 +368,10 @@ def intercept() -> None:
 
 
 private.hide_from_dynamo(
-    record, apply, _function_begins, Recorder.__torch_function__, Recorder.pack
+    record,
+    apply,
+    _function_begins,
+    Recorder.__torch_function__,
+    Recorder.pack,
+    Recorder.call_from_below,
 )

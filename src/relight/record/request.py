@@ -14,6 +14,7 @@ class Request:
     like_audits = 0  # of a long tape: how many like it have been audited in this step
     labels = False  # note which module makes each call; only in an audit
     looks_closely = False  # check saved values before they are freed; set once that was needed
+    listens_below = False  # record calls from C++ too, as TorchScript's; set once there were any
     trusts_weights = False  # an engine takes the weights away, and brings the same ones back
     chains = False  # stay able to rebuild the outputs
     keeps: frozenset[int] | None = frozenset()  # the values to keep; None: whatever is saved

@@ -1,15 +1,17 @@
 """While a block runs: which value each storage holds, and what autograd has saved of it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import ref
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from relight.compat.private import is_copy_on_write, lazy_clone, storage_users, version_counter
 from relight.execute.audit import Fingerprints
-from relight.execute.saved import Saved
+from relight.execute.saved import Saved, if_moved, if_repointed, put_together
 from relight.execute.tape import Tape, live_weights
 from relight.ir.op import Op
 from relight.ir.records import OUTSIDE, Call, Cause, Geometry
@@ -86,6 +88,10 @@ class Tracker:
         self.saves: list[tuple[int, Tracked]] = []
         self.saved_inputs: list[tuple[Callable[[], Tensor | None], Saved]] = []
         self.overwritten: set[int] = set()
+        self.saved_weights: set[int] = set()  # those that autograd holds an alias of
+        self.has_written_weights = False
+        self.preserved: list[Weight] = []  # copied, of any tape, because this block wrote them
+        self.repointed_weights: dict[int, Tensor] = {}  # by id
         self.blamed = "a raw kernel"  # if a raw pointer is taken
         self.exposed: list[Tensor] = []  # see `expose`
         self.looks_closely = request.looks_closely or request.audits
@@ -104,8 +110,9 @@ class Tracker:
         try:
             lazy_clone(tensor)  # arms it
         except RuntimeError:
-            self.lose(tensor, "a call", "torch does not own its result's memory")
-            return False
+            if not arm(tensor):  # which is slower, and knows more kinds
+                self.lose(tensor, "a call", "torch does not own its result's memory")
+                return False
         sizes, keeps = self.sizes, self.keeps
         made = self.storages[key] = self.results[id(tensor)] = Tracked(MADE, len(sizes), geometry)
         made.result, made.version = ref(tensor), tensor._version
@@ -172,9 +179,14 @@ class Tracker:
     def check(self, tensor: Tensor, call: str = "", reason: str = UNSEEN) -> Tracked | None:
         """`tensor`'s storage, after looking whether it is still armed."""
         tracked = self.storages.get(ref(tensor.untyped_storage()))
-        if tracked is not None and tracked.state <= PINNED and not is_copy_on_write(tensor):
+        is_disarmed = tracked and tracked.state <= PINNED and not is_copy_on_write(tensor)
+        if tracked and is_disarmed and not self.was_only_read(tensor, tracked):
             self.lose(tensor, call or self.blamed, reason)
         return tracked
+
+    def was_only_read(self, tensor: Tensor, tracked: Tracked) -> bool:
+        """Or each block that hands a shared input to such a kernel would hold a copy of it."""
+        return tracked.state == PINNED and self.store.snapshots[tracked.value].rejoin(tensor)
 
     def check_all(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
@@ -269,9 +281,11 @@ class Tracker:
         storage = tensor.untyped_storage()
         tracked = self.storages.get(ref(storage))
         if tracked is None or tracked.state != MADE:
+            self.has_written_weights |= tracked is not None and tracked.state == WEIGHT
             for weight in live_weights():
-                if weight.storage() is storage:
+                if weight.storage() is storage and self._is_needed(weight, tracked):
                     weight.preserve()
+                    self.preserved.append(weight)
         before_write(storage)
         if tracked is None:
             return None
@@ -281,9 +295,22 @@ class Tracker:
             tracked if tracked.state <= PINNED and tracked.geometry.dtype is tensor.dtype else None
         )
 
+    def _is_needed(self, weight: Weight, tracked: Tracked | None) -> bool:
+        """False for one that this block has only taken an alias of, as by `.data`."""
+        if tracked is None or self.store.weights.get(tracked.value) is not weight:
+            return True
+        if tracked.value in self.saved_weights or any(
+            read.value == tracked.value for call in self.calls for read in call.reads
+        ):
+            return True
+        weight.distrust()
+        return False
+
     def repointed(self, tensor: Tensor) -> None:
         """After `tensor.data = ...`. Autograd holds a saved input itself, and sees the new data."""
         self.results.pop(id(tensor), None)
+        if isinstance(tensor, Parameter):
+            self.repointed_weights[id(tensor)] = tensor
         for reference, saved in self.saved_inputs:
             if reference() is tensor:
                 self._save_dense(saved, tensor)
@@ -322,15 +349,16 @@ class Tracker:
     def _save_in_parts(self, saved: Saved, tensor: Tensor) -> None:
         splitter = Splitter()
         try:
-            saved.template = splitter.split(tensor)
+            template = splitter.split(tensor)
         except Unrepeatable:
             saved.counter = tensor.detach()
             saved.storage, saved.geometry = SavedStorage(saved.counter), None
             return
         saved.counter, saved.geometry = hollow(tensor), None
-        saved.parts = [Saved() for _ in splitter.tensors]
-        for place, (part, inner) in enumerate(zip(saved.parts, splitter.tensors, strict=True)):
-            part.tape, part.parts, part.version = saved.tape, None, inner._version
+        parts = [Saved() for _ in splitter.tensors]
+        saved.detour = partial(put_together, template, parts)
+        for place, (part, inner) in enumerate(zip(parts, splitter.tensors, strict=True)):
+            part.tape, part.detour, part.version = saved.tape, None, inner._version
             self._save_dense(part, inner, splitter.owners.get(place))
 
     def _save_dense(self, saved: Saved, tensor: Tensor, owner: Tensor | None = None) -> None:
@@ -338,6 +366,7 @@ class Tracker:
         key = ref(tensor.untyped_storage())
         tracked = self.storages.get(key)
         saved.geometry = geometry = geometry_of(tensor)
+        saved.detour = None
         if tracked is None or tracked.state != MADE or not is_copy_on_write(tensor):
             self.check(tensor)
             if owner is not None or (tracked and tracked.state == WEIGHT) or is_weight(tensor):
@@ -345,6 +374,8 @@ class Tracker:
                 return
             if tracked is None:
                 tracked = self.storages[key] = Tracked(UNKNOWN, -1, None, OUTSIDE)
+            if tracked.cause is OUTSIDE and not tensor.requires_grad:
+                self._follow_buffer(saved, tensor, key)
         if tracked.saved is None:
             is_made = tracked.state == MADE
             tracked.saved = SavedStorage() if is_made else SavedStorage(tensor.detach(), geometry)
@@ -356,17 +387,29 @@ class Tracker:
         saved.storage, saved.counter = tracked.saved, None if is_shared else version_counter(tensor)
         self.saves.append((len(self.calls), tracked))
 
+    def _follow_buffer(self, saved: Saved, tensor: Tensor, key: StorageRef) -> None:
+        """A frozen weight may be kept as a buffer, and be swapped out like any other."""
+        root, tracked = tensor if tensor._base is None else tensor._base, self.storages[key]
+        if type(root) is Tensor and tracked.state == PINNED:
+            geometry = None if root is tensor else saved.geometry
+            held = ref(self.store.snapshots[tracked.value])
+            saved.detour = partial(if_repointed, ref(root), key, geometry, held)
+
     def _save_weight(self, saved: Saved, tensor: Tensor, owner: Tensor | None) -> None:
         parameter = parameter_of(tensor) if owner is None else owner
-        if parameter is None or engines.gatherer(parameter):
+        saved.counter = tensor if tensor is parameter else tensor.detach()
+        if tensor is not parameter or engines.gatherer(parameter):
             value = self.read(tensor, owner).value
-            weight = self.store.weights[value]
-            if weight.sharded and saved.geometry:
+            weight = self.store.weights.get(value)
+            if weight and weight.sharded and saved.geometry:
                 saved.geometry = relative(saved.geometry, weight.parameter)
                 saved.storage, saved.counter = SavedStorage(), version_counter(tensor)
                 saved.storage.value = value
                 return
-        saved.counter = tensor if tensor is parameter else tensor.detach()
+            if weight:
+                self.saved_weights.add(value)
+                weights = self.store.weights
+                saved.detour = partial(if_moved, saved.counter, weight.parameter, weights)
         saved.storage, saved.geometry = SavedStorage(saved.counter), None
 
 

@@ -42,7 +42,6 @@ Pending = list[tuple[Saved | None, Tensor]]  # with None for a view of a weight
 
 NO_KEYWORDS: Keywords = {}
 _DISCRETE = "a discrete choice must not flip"
-_NOT_DENSE = "it takes a tensor that is not dense"
 
 takes_pointers: set[Op] = set()  # pure calls that were seen to disarm what they read
 
@@ -67,6 +66,8 @@ class Writer:
         for place, argument in enumerate(args):
             kind = type(argument)
             if kind is Tensor or kind is Parameter:
+                if not is_dense(argument):
+                    return self.nested_call(op, func, args, kwargs)
                 template[place] = None
                 places.append(place)
             elif not is_constant(argument):
@@ -241,6 +242,8 @@ class Writer:
             raise Unrepeatable("without gradients, autocast's cache chooses its kernel")
         if self.stream is not None and not self.on_own_stream():
             raise Unrepeatable("it ran on another stream")
+        if op.lags and op.lags(args, kwargs) and is_on_gpu((args, kwargs)):
+            raise Unrepeatable("replay would not wait for its copy to the host")
         if (op.races or op.gpu_reason) and is_on_gpu((args, kwargs)):
             if op.gpu_reason:
                 raise Unrepeatable(op.gpu_reason)
@@ -255,13 +258,8 @@ class Writer:
         sources: list[Tracked] = []
         for place in places:
             tensor = args[place]
-            try:
-                tracked = tracker.storages.get(ref(tensor.untyped_storage()))
-                shape = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
-            except RuntimeError:
-                raise Unrepeatable(_NOT_DENSE) from None
-            if tensor.is_conj() or tensor.is_neg() or (tracked is None and tensor.is_quantized):
-                raise Unrepeatable(_NOT_DENSE)
+            tracked = tracker.storages.get(ref(tensor.untyped_storage()))
+            shape = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
             # Attention branches on `query is key`, so replay keeps both sameness and difference.
             # That only steers functions of a few arguments, and a long list must stay linear.
             for earlier, source in zip(reads[:16], sources, strict=False):
@@ -284,8 +282,10 @@ class Writer:
     def _prepare_writes(self, op: Op, args: Arguments, kwargs: Keywords) -> list[Tracked]:
         if not (op.writes or kwargs):
             return []
-        tensors = tensors_in(list(op.written(args, kwargs)))
-        targets = [self.tracker.about_to_write(tensor) for tensor in tensors]
+        wholes = list(op.written(args, kwargs))
+        if any(each.layout not in (torch.strided, torch.jagged) for each in wholes):
+            raise Unrepeatable("it may give a sparse tensor other parts")
+        targets = [self.tracker.about_to_write(tensor) for tensor in tensors_in(wholes)]
         if None in targets:
             raise Unrepeatable("it writes a weight, or memory that torch does not own")
         return [each for each in targets if each]
@@ -320,6 +320,8 @@ class Writer:
                     takes_pointers.add(op)
                     snapshot = self._sharing(source)
                     snapshot.retake(tensor) if snapshot else rearm(tensor)
+            elif source not in targets and tracker.was_only_read(tensor, source):
+                continue
             elif not is_weight and tracker.written(tensor, source):
                 geometry, requires_grad = source.geometry, tensor.requires_grad
                 makes.append(Make(WRITTEN, read.place, source.value, geometry, requires_grad))

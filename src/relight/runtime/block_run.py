@@ -67,6 +67,7 @@ class BlockRun(Request):
         self.trusts_weights = engines.is_sharded(module)
         self.audits = self._audit_is_due() and device_type != "meta"
         self.looks_closely = history.audits.looks_closely
+        self.listens_below = history.audits.listens_below
         self._names: dict[int, str] = {}
         if self.audits:
             history.look_at(module)
@@ -123,6 +124,7 @@ class BlockRun(Request):
             self.log = BlockLog(self.log.name)
             step.log.entries.append(self.log)
         history.audits.looks_closely = self.looks_closely
+        history.audits.listens_below = self.listens_below
         if self.labels:
             manager.call_modules.put((history.kind, layout.graph), tape.modules)
         tape.modules = self.log.modules = self._modules_of(layout) or ()

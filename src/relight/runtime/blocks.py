@@ -19,9 +19,10 @@ from relight.record import casts, recorder
 from relight.runtime import fallbacks
 from relight.runtime.block_run import BlockHistory, BlockRun
 from relight.runtime.fallbacks import compiled_checkpoint, obstacle, stock_checkpoint
-from relight.runtime.forward import Wrapper, bytes_of, first_tensor
+from relight.runtime.forward import Wrapper, first_tensor
 from relight.runtime.model import Manager, PlainRun
 from relight.store import engines
+from relight.store.kinds import bytes_of, tensors_in
 
 _PLAIN = "everything fits, so it runs plainly"
 
@@ -60,11 +61,12 @@ class BlockWrapper(Wrapper):
         step = manager.step(device, self)
         step.blocks_run += 1
         step.log.entries.append(log := BlockLog(self.name))
-        saved_last_time = history.layout is not None and history.layout.graph.saves
-        trains = (hidden is not None and hidden.requires_grad) or saved_last_time
-        if not trains and _is_frozen(module, args, kwargs):
+        if self._is_frozen(module, hidden, args, kwargs):
             log.untaped = "nothing in it needs a gradient"
-            return forward(*args, **kwargs)
+            result = forward(*args, **kwargs)
+            if any(each.requires_grad for each in tensors_in(result)):
+                history.layout = None
+            return result
         if why := obstacle():
             self._fall_back(log, f"{why}, so it runs plainly and saves no memory")
             return forward(*args, **kwargs)
@@ -73,12 +75,13 @@ class BlockWrapper(Wrapper):
             return stock_checkpoint(forward, args, kwargs)
 
         engines.prepare()
-        nbytes = log.input_bytes = 0 if hidden is None or hidden.is_nested else bytes_of(hidden)
+        nbytes = log.input_bytes = 0 if hidden is None else bytes_of(hidden)
         signature = _signature(module, args, kwargs)
-        if nbytes and hidden is not None:
+        if nbytes and hidden is not None and not hidden.is_nested:
             step.log.batch = step.log.batch or tuple(hidden.shape)
         step.block_begins(self.name, nbytes)
         exact = history.layout and manager.layouts.get((history.layout.graph, signature))
+        exact = None if hidden is not None and hidden.is_nested else exact  # it has no signature
         if exact and hidden is not None and self._may_run_plainly(module, step, exact, nbytes):
             step.log.entries[-1] = self._plain_log(exact, nbytes)
             return self._start_plain_run(step, exact, hidden, partial(forward, *args, **kwargs))
@@ -87,14 +90,28 @@ class BlockWrapper(Wrapper):
         with recorder.off_the_tape(history.inner_units) if history.inner_units else nullcontext():
             return recorder.record(run, device, partial(forward, *args, **kwargs))
 
+    def _is_frozen(self, module: nn.Module, hidden: Tensor | None, args: Any, kwargs: Any) -> bool:
+        """It may use trained weights from elsewhere, so it must have been seen to save nothing."""
+        layout = self.history.layout
+        if layout is None or layout.graph.saves or (hidden is not None and hidden.requires_grad):
+            return False
+        # An argument of unknown type, such as a cache, may hold a tensor that needs a gradient.
+        return not any(c.makes[0].requires_grad for c in layout.calls) and all(
+            not each.requires_grad if isinstance(each, Tensor) else type(each) in CONSTANT_TYPES
+            for each in itertools.chain(private.tree_leaves((args, kwargs)), module.parameters())
+        )
+
     def _fall_back(self, log: BlockLog, why: str) -> None:
         log.untaped, log.is_fallback = why, True
         self.manager.warn_once(why, f"{self.name or 'the model'} cannot be taped: {why}.")
 
     def _may_run_plainly(self, module: Any, step: Step, layout: Layout, nbytes: int) -> bool:
         manager, profile = self.manager, profile_of(layout)
-        all_blocks = (1 + step.blocks_to_come()) * profile.plain_bytes
-        on_top = step.late_bytes(self.name, nbytes) + profile.backward_peak()
+        later_forwards = max(0, manager.most_forwards - step.forwards())
+        count = 1 + step.blocks_to_come() + later_forwards * manager.block_count
+        all_blocks = count * profile.plain_bytes
+        outside = step.late_bytes(self.name, nbytes) + step.most_unseen(nbytes)
+        on_top = outside + profile.backward_peak()
         return (
             policy.runs_plainly(step.memory, all_blocks, on_top)
             and not step.gauge.follows_all
@@ -150,15 +167,6 @@ def _device_of(module: nn.Module, hidden: Tensor | None) -> torch.device:
     if named is not None:
         return torch.empty(0, device=named).device
     return torch.get_default_device() if hidden is None else hidden.device
-
-
-def _is_frozen(module: nn.Module, args: Any, kwargs: Any) -> bool:
-    """An argument of unknown type, such as a cache, may hold a tensor that needs a gradient."""
-    leaves = private.tree_leaves((args, kwargs))
-    return all(
-        not each.requires_grad if isinstance(each, Tensor) else type(each) in CONSTANT_TYPES
-        for each in itertools.chain(leaves, module.parameters())
-    )
 
 
 def _signature(module: nn.Module, args: Any, kwargs: Any) -> Any:

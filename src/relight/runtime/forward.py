@@ -152,7 +152,3 @@ def first_tensor(item: Any) -> Tensor | None:
             if (found := first_tensor(each)) is not None:
                 return found
     return None
-
-
-def bytes_of(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()

@@ -30,10 +30,12 @@ class _Region(Request, Owner):
     def __init__(self, function: Callable[..., Any], args: Any) -> None:
         self.schedule = self.schedules.setdefault(_owner(function, args), audit.Schedule())
         self.looks_closely = self.schedule.looks_closely
+        self.listens_below = self.schedule.listens_below
         self.audits = self.schedule.is_due(_Region.step)
 
     def recorded(self, tape: Tape) -> None:
         tape.owner, self.schedule.looks_closely = self, self.looks_closely
+        self.schedule.listens_below = self.listens_below
 
     def out_of_memory(self, error: BaseException, freed: bool = False) -> bool:
         return freed

@@ -58,7 +58,7 @@ def arm(tensor: Tensor) -> bool:
     """For a storage that may have been written. False if torch does not own it outright."""
     _end_watch(ref(tensor.untyped_storage()))
     try:
-        lazy_clone(tensor)
+        rearm(tensor)
     except RuntimeError:
         return False
     return True
@@ -66,7 +66,7 @@ def arm(tensor: Tensor) -> bool:
 
 def rearm(tensor: Tensor) -> None:
     """After a kernel that is known only to read it, so that its watch goes on."""
-    lazy_clone(tensor)
+    lazy_clone(tensor.detach() if tensor.is_complex() else tensor)  # it has no complex derivative
 
 
 def disarm(storage: UntypedStorage) -> None:

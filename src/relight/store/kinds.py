@@ -7,6 +7,7 @@ import enum
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -37,12 +38,9 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 class Composite(NamedTuple):
-    """All of a wrapper subclass, such as a DTensor, but the dense tensors inside it."""
+    """All of a tensor that is not dense, but the dense tensors inside it."""
 
-    cls: Any
-    context: Any
-    size: torch.Size
-    stride: tuple[int, ...]
+    join: Callable[[dict[str, Any]], Tensor]
     requires_grad: bool
     parts: dict[str, Any]
 
@@ -52,14 +50,69 @@ class _Hole(NamedTuple):
     attributes: dict[str, Any]  # what hung on the tensor, where a Function may read it
 
 
+_Parts = tuple[dict[str, Any], Callable[[dict[str, Any]], Tensor]]
+
+_COMPRESSED = {
+    torch.sparse_csr: ("crow_indices", "col_indices"),
+    torch.sparse_bsr: ("crow_indices", "col_indices"),
+    torch.sparse_csc: ("ccol_indices", "row_indices"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices"),
+}
+
+
+def _take_apart(tensor: Any) -> _Parts | None:
+    """The parts of a tensor that is not dense, and how to join them. None for an unknown kind."""
+    if private.is_wrapper_subclass(tensor):
+        names, context = tensor.__tensor_flatten__()
+        join = partial(_join_wrapper, type(tensor), context, tensor.shape, tensor.stride())
+        return {name: getattr(tensor, name) for name in names}, join
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or is_lazy(tensor):
+        return None
+    if tensor.layout is torch.sparse_coo:
+        indices, values = private.coo_parts(tensor.detach())
+        join = partial(_join_coo, tensor.shape, tensor.is_coalesced())
+        return {"indices": indices, "values": values}, join
+    if tensor.layout in _COMPRESSED:
+        names = (*_COMPRESSED[tensor.layout], "values")
+        parts = {name: getattr(tensor.detach(), name)() for name in names}
+        return parts, partial(_join_compressed, tensor.shape, tensor.layout)
+    if tensor.layout is torch.strided and (tensor.is_conj() or tensor.is_neg()):
+        flip = partial(private.flip_signs, conj=tensor.is_conj(), neg=tensor.is_neg())
+        return {"stored": flip(tensor.detach())}, lambda parts: flip(parts["stored"])
+    return None
+
+
+def _join_wrapper(cls: Any, context: Any, size: Any, stride: Any, parts: dict[str, Any]) -> Tensor:
+    private.name_ragged_axis(parts, size)
+    whole: Tensor = cls.__tensor_unflatten__(parts, context, size, stride)
+    return whole
+
+
+def _join_coo(size: torch.Size, is_coalesced: bool, parts: dict[str, Any]) -> Tensor:
+    options: Any = {"is_coalesced": is_coalesced, "check_invariants": False}
+    return torch.sparse_coo_tensor(*parts.values(), size, device=parts["values"].device, **options)
+
+
+def _join_compressed(size: torch.Size, layout: torch.layout, parts: dict[str, Any]) -> Tensor:
+    options: Any = {"layout": layout, "device": parts["values"].device, "check_invariants": False}
+    return torch.sparse_compressed_tensor(*parts.values(), size, **options)
+
+
 def inner_tensors(tensor: Any) -> Iterator[Tensor]:
     """The dense tensors that make up `tensor`."""
     if is_dense(tensor):
         yield tensor
-    elif private.is_wrapper_subclass(tensor):
-        for name in tensor.__tensor_flatten__()[0]:
-            if isinstance(part := getattr(tensor, name), Tensor):
+    elif (found := _take_apart(tensor)) is not None:
+        for part in found[0].values():
+            if isinstance(part, Tensor):
                 yield from inner_tensors(part)
+
+
+def bytes_of(tensor: Tensor) -> int:
+    if type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested:
+        return tensor.nbytes
+    with private.without_torch_function():
+        return sum(each.nbytes for each in inner_tensors(tensor))
 
 
 def tensors_in(item: Any) -> Iterator[Tensor]:
@@ -101,7 +154,7 @@ class Splitter:
             self.generators.append(item)
         elif isinstance(item, tuple):  # a named one, such as torch.max gives
             return tuple(map(self.split, item)) if list(tensors_in(item)) else item
-        elif not (self._any_object or isinstance(item, numbers.Number | enum.Enum)):
+        elif not (self._any_object or isinstance(item, numbers.Number | enum.Enum | torch.SymInt)):
             raise Unrepeatable(f"it takes a {kind.__name__}, which may change")
         return item
 
@@ -109,24 +162,23 @@ class Splitter:
         if is_dense(tensor):
             self.tensors.append(tensor)
             return _Hole(len(self.tensors) - 1, dict(vars(tensor)) if self._any_object else {})
-        if not private.is_wrapper_subclass(tensor) or tensor.is_nested:
+        if (found := _take_apart(tensor)) is None:
             raise Unrepeatable("it takes a tensor that is not dense")
         if getattr(tensor, "completed", True) is False:
             raise Unrepeatable("a collective is still writing its argument")
-        self.has_wrappers = True
-        names, context = tensor.__tensor_flatten__()
-        first, parts = len(self.tensors), {name: getattr(tensor, name) for name in names}
+        self.has_wrappers |= private.is_wrapper_subclass(tensor) and not tensor.is_nested
+        first, (parts, join) = len(self.tensors), found
         parts |= {name: self.split(x) for name, x in parts.items() if isinstance(x, Tensor)}
         if isinstance(root := tensor if tensor._base is None else tensor._base, Parameter):
             self.owners |= dict.fromkeys(range(first, len(self.tensors)), root)
-        return Composite(
-            type(tensor), context, tensor.shape, tensor.stride(), tensor.requires_grad, parts
-        )
+        return Composite(join, tensor.requires_grad, parts)
 
 
-def hollow(wrapper: Any) -> Tensor:
-    """A wrapper that shares the version counter of this one, and none of its memory."""
-    shell = wrapper.detach()
+def hollow(whole: Any) -> Tensor:
+    """A tensor that shares the version counter of one in parts, and none of its memory."""
+    if not private.is_wrapper_subclass(whole):
+        return private.version_counter(next(inner_tensors(whole)))
+    shell = whole.detach()
     for name in shell.__tensor_flatten__()[0]:
         if isinstance(part := getattr(shell, name), Tensor):
             setattr(shell, name, torch.empty(0, dtype=part.dtype, device="cpu"))
@@ -148,8 +200,8 @@ def fill(template: Any, tensors: Sequence[Tensor]) -> Any:
     if kind is slice:
         return slice(*fill((template.start, template.stop, template.step), tensors))
     if kind is Composite:
-        cls, context, size, stride, requires_grad, parts = template
-        whole = cls.__tensor_unflatten__(fill(parts, tensors), context, size, stride)
+        join, requires_grad, parts = template
+        whole = join(fill(parts, tensors))
         if requires_grad and torch.is_grad_enabled():
             return writable(whole)
         return whole.detach().requires_grad_(requires_grad)

@@ -5,13 +5,22 @@ from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 from weakref import ReferenceType, WeakKeyDictionary, WeakValueDictionary, ref
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from relight.compat.private import data_address, is_copy_on_write, lazy_clone
 from relight.store import arming
 from relight.store.arming import StorageRef, disarm
 from relight.store.host import HostCopy
-from relight.store.views import copy_of, copy_of_storage, geometry_of, host_bytes, same_bits, view
+from relight.store.views import (
+    as_bytes,
+    copy_of,
+    copy_of_storage,
+    geometry_of,
+    host_bytes,
+    same_bits,
+    view,
+)
 
 _SMALL_BYTES = 2**14
 
@@ -93,6 +102,15 @@ class Snapshot:
     def retake(self, tensor: Tensor) -> None:
         """Share `tensor`'s memory again, after a kernel that is known only to read it."""
         self.tensor = lazy_clone(view(tensor.detach(), self.geometry))
+
+    def rejoin(self, tensor: Tensor) -> bool:
+        """Somebody took a pointer, which forced a copy. If they only read, share memory again."""
+        if not self.shares or self.tensor is None:
+            return False
+        is_same = torch.equal(as_bytes(self.tensor), as_bytes(tensor))
+        if is_same := is_same and arming.can_watch(tensor, tensor.untyped_storage()):
+            self.retake(tensor)
+        return is_same
 
     def release(self) -> None:
         self.tensor, self.shares = None, False

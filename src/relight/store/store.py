@@ -92,6 +92,9 @@ class Store:
     def add_weight(self, value: int, weight: Weight) -> None:
         self._weights[value] = weight
 
+    def remove_weight(self, value: int) -> None:
+        del self._weights[value]
+
     def add_saved(self, value: int, saved: SavedStorage) -> None:
         saved.value, self._saved[value] = value, ref(saved)
 

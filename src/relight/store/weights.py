@@ -25,26 +25,27 @@ from relight.store.views import (
     extent_of,
     geometry_of,
     host_bytes,
+    same_bits,
     view,
 )
 
-_COLUMNS = 251  # a prime, so that rows which change places change the sums
+_NARROW, _WIDE = 251, 4093  # primes, so that a matrix's own rows never line up with these
 _MOST_HASHED = 2**14  # bytes
 
 
 def _checksum(tensor: Tensor, extent: range) -> Any:
-    """One pass, with no temporary of its size. On a GPU it stays there, and needs no sync."""
+    """Sums of rows and of columns, with no temporary of its size. On a GPU they need no sync."""
     if tensor.is_meta:
         return 0
     if tensor.is_cpu and len(extent) <= _MOST_HASHED:
         return hash(host_bytes(tensor, extent))
     raw = as_bytes(tensor, extent)
     raw = raw.clone() if extent.start % 8 else raw
-    rows = len(raw) // (8 * _COLUMNS)
-    rows -= rows and not rows % 2  # in an even number, flipped sign bits would cancel
-    body, rest = raw.tensor_split([8 * _COLUMNS * rows])
-    sums = body.view(torch.int64).view(rows, _COLUMNS).sum(0)
-    whole = torch.cat([sums.view(torch.uint8), rest])
+    columns = _NARROW if len(raw) < 8 * _NARROW * _WIDE else _WIDE
+    rows = len(raw) // (8 * columns)
+    body, rest = raw.tensor_split([8 * columns * rows])
+    table = body.view(torch.int64).view(rows, columns)
+    whole = torch.cat([table.sum(0).view(torch.uint8), table.sum(1).view(torch.uint8), rest])
     return hash(host_bytes(whole)) if whole.is_cpu else whole
 
 
@@ -119,7 +120,7 @@ class Weight:
 
     def has_stayed(self) -> bool:
         """Whether the parameter is where forward read it, with the same values."""
-        return self.is_copy or (not self._is_repointed() and self._is_intact())
+        return self.is_copy or (not self.is_repointed() and self._is_intact())
 
     def now(self, owner: str) -> Tensor:
         """The values that forward read. `owner` names the block, for the error."""
@@ -152,6 +153,17 @@ class Weight:
             self.tensor, self.is_copy = copy_of_storage(self.tensor), True
             self.version = self.checksum = self.watch = None
 
+    def rejoin(self) -> None:
+        """Let go of a copy, or of an old place, if the parameter has the same values again."""
+        parameter, held = self.parameter, self.tensor
+        is_apart = held is not None and is_dense(parameter) and self.is_repointed()
+        if held is None or not is_apart or parameter.device != held.device:
+            return
+        geometry = geometry_of(parameter)
+        if geometry == geometry_of(held) and same_bits(held, parameter):
+            key = ref(parameter.untyped_storage())
+            Weight.__init__(self, parameter, parameter, key, geometry)
+
     def _is_intact(self) -> bool:
         tensor = self.tensor
         if tensor is None or self.checksum is None:
@@ -174,7 +186,7 @@ class Weight:
             torch.equal(found, self.checksum) if type(found) is Tensor else found == self.checksum
         )
 
-    def _is_repointed(self) -> bool:
+    def is_repointed(self) -> bool:
         """False for a wrapper subclass, which has no storage of its own to compare."""
         is_wrapper = type(self.parameter).__torch_dispatch__ is not Tensor.__torch_dispatch__
         if self.tensor is None or is_wrapper:
@@ -182,7 +194,7 @@ class Weight:
         return data_address(self.parameter) != data_address(self.tensor)
 
     def _at_new_place(self) -> Tensor | None:
-        if self.checksum is None or not self._is_repointed() or self.parameter.is_meta:
+        if self.checksum is None or not self.is_repointed() or self.parameter.is_meta:
             return None
         assert self.tensor is not None
         found, extent = self.parameter.detach(), extent_of(geometry_of(self.parameter))
