@@ -1,7 +1,11 @@
 """Finding a model's repeated blocks."""
 
+import dis
+import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -11,6 +15,14 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # Lists by these names run in turn. Others inside a block, such as experts, run side by side.
 _STAGE_LISTS = {"blocks", "block", "layers", "layer", "resnets", "attentions", "transformer_blocks"}
 _STAGE_SHARE = 0.6
+_CONVOLUTIONS = (
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+)
 _FIX = "Name them with blocks=, as modules or module classes: blocks=[MyBlock]."
 
 
@@ -22,12 +34,24 @@ def find_blocks(model: nn.Module, blocks: Any = None) -> dict[str, nn.Module]:
     """The blocks by name, none inside another."""
     if blocks is not None:
         return _named_by_user(model, blocks)
-    found = list(_repeated(model)) or list(_repeated_layers(model))
+    found = list(_repeated(model))
+    if all(map(_is_one_convolution, found)):  # at most a stem
+        found += _one_to_a_stage(model)
+    found = found or list(_repeated_layers(model)) or list(_lone_members(model))
     if not found:
         raise NoBlocksError(f"relight found no repeated blocks in {type(model).__name__}. {_FIX}")
     # A stage may have just one block, of a class that repeats elsewhere.
-    classes = tuple({type(block) for block in found if _is_composite(block)} - set(_CONTAINERS))
-    return dict(_outermost(model, set(found), classes))
+    classes = {type(block) for block in found if _is_composite(block)} - set(_CONTAINERS)
+    # Such a stage passes for a block itself, until it is seen beside the longer ones of its class.
+    stages = {type(each) for each in model.modules() if type(each) in classes and _is_stage(each)}
+    stages -= {type(block) for block in found if _declares_itself(block)}
+    inner = tuple(classes - stages)
+    chosen = {
+        block
+        for block in found
+        if type(block) not in stages or not any(isinstance(m, inner) for m in block.modules())
+    }
+    return dict(_outermost(model, chosen, inner))
 
 
 def find_outer_leaves(model: nn.Module, blocks: Iterable[nn.Module]) -> dict[str, nn.Module]:
@@ -93,12 +117,63 @@ def _is_alone(model: nn.Module, classes: tuple[type, ...]) -> bool:
 
 
 def _repeated(module: nn.Module) -> Iterator[nn.Module]:
-    members = _members(module)
-    for child in module.children():
+    members, looped = _members(module), _read_in_a_loop(module)
+    for name, child in module.named_children():
         if _declares_itself(child) or (child in members and not _is_stage(child)):
             yield child
-        else:
-            yield from _repeated(child)
+        elif found := list(_repeated(child)):
+            yield from found
+        elif name in looped and _is_sizeable(shared := _without_shells(child)):
+            yield shared
+
+
+def _read_in_a_loop(module: nn.Module) -> frozenset[str]:
+    """The names in the loops of its forward. Nothing else shows that one layer runs many times."""
+    if _is_leaf(module) or not _is_callable(module):
+        return frozenset()
+    code = getattr(inspect.unwrap(_forward_of(module)), "__code__", None)
+    return _names_in_loops(code) if code else frozenset()
+
+
+@lru_cache(256)
+def _names_in_loops(code: CodeType) -> frozenset[str]:
+    steps = list(dis.get_instructions(code))
+    jumps = [each for each in steps if each.opcode in dis.hasjrel or each.opcode in dis.hasjabs]
+    loops = [range(each.argval, each.offset) for each in jumps]  # empty unless it jumps back
+    return frozenset(
+        each.argval
+        for each in steps
+        if each.opname in ("LOAD_ATTR", "LOAD_METHOD") and any(each.offset in x for x in loops)
+    )
+
+
+def _without_shells(module: nn.Module) -> nn.Module:
+    """The one member of a list, and of a module that is only such a list."""
+    while len(children := list(module.children())) == 1 and (
+        not _is_callable(module) or not _is_callable(children[0])
+    ):
+        module = children[0]
+    return module
+
+
+def _lone_members(model: nn.Module) -> Iterator[nn.Module]:
+    """A list of one is a run of blocks all the same, however its forward reaches it."""
+    for module in model.modules():
+        if isinstance(module, nn.ModuleList) and _is_sizeable(lone := _without_shells(module)):
+            yield lone
+
+
+def _one_to_a_stage(model: nn.Module) -> list[nn.Module]:
+    """Blocks whose class repeats only from one container to the next."""
+    lone = [
+        item
+        for module in model.modules()
+        if isinstance(module, _CONTAINERS)
+        for item in module.children()
+        if _is_sizeable(item) and type(item) not in _CONTAINERS
+    ]
+    counts = Counter(map(type, lone))
+    return [item for item in lone if counts[type(item)] > 1]
 
 
 def _members(module: nn.Module) -> list[nn.Module]:
@@ -106,19 +181,30 @@ def _members(module: nn.Module) -> list[nn.Module]:
     if not isinstance(module, _CONTAINERS):
         return []
     items = module.values() if isinstance(module, nn.ModuleDict) else module
-    members = [item for item in items if item is not None and _is_composite(item)]
+    return _if_repeating([item for item in items if item is not None and _is_composite(item)])
+
+
+def _if_repeating(members: list[nn.Module]) -> list[nn.Module]:
     return members if len(set(map(type, members))) < len(members) else []
+
+
+def _inner_blocks(module: nn.Module) -> list[nn.Module]:
+    """A run of single convolutions is the branch of a residual block, and no run of blocks."""
+    members = _members(module)
+    larger = [each for each in members if not _is_one_convolution(each)]
+    return members if _if_repeating(larger) else []
 
 
 def _is_stage(module: nn.Module) -> bool:
     """Whether it is mostly a run of smaller blocks."""
-    if not _is_callable(module) or _members(module):
+    only_chains = _forward_of(module) is nn.Sequential.forward
+    if not _is_callable(module) or (_members if only_chains else _inner_blocks)(module):
         return True
     inner = {
         block
         for name, child in module.named_children()
         if name in _STAGE_LISTS or isinstance(child, nn.Sequential)
-        for block in _members(child)
+        for block in _inner_blocks(child)
     }
     return bool(inner) and sum(map(_weights, inner)) >= _STAGE_SHARE * _weights(module)
 
@@ -136,6 +222,30 @@ def _declares_itself(module: nn.Module) -> bool:
     return any(cls.__name__ == "GradientCheckpointingLayer" for cls in type(module).__mro__)
 
 
+def _is_one_convolution(module: nn.Module) -> bool:
+    """With or without a norm and an activation."""
+    layers = list(_layers(module))
+    return len(layers) == 1 and isinstance(layers[0], _CONVOLUTIONS)
+
+
+def _is_sizeable(module: nn.Module) -> bool:
+    return _is_callable(module) and len(list(_layers(module))) > 1
+
+
+def _layers(module: nn.Module) -> Iterator[nn.Module]:
+    """Those that multiply by a weight. One with a PEFT adapter is still one."""
+    children = dict(module.named_children())
+    if "base_layer" in children:
+        yield children["base_layer"]
+    elif isinstance(module, (nn.Linear, *_CONVOLUTIONS)) or any(
+        not is_lazy(p) and p.dim() > 1 for p in module.parameters(recurse=False) if not children
+    ):
+        yield module
+    else:
+        for child in children.values():
+            yield from _layers(child)
+
+
 def _is_composite(module: nn.Module) -> bool:
     return not (_is_leaf(module) and type(module).__module__.startswith("torch."))
 
@@ -144,9 +254,12 @@ def _is_leaf(module: nn.Module) -> bool:
     return next(module.children(), None) is None
 
 
+def _forward_of(module: nn.Module) -> Any:
+    return vars(type(module)).get("forward") or getattr(type(module), "forward", None)
+
+
 def _is_callable(module: nn.Module) -> bool:
-    forward = vars(type(module)).get("forward") or getattr(type(module), "forward", None)
-    return callable(forward) and forward is not nn.Module.forward
+    return callable(forward := _forward_of(module)) and forward is not nn.Module.forward
 
 
 def _weights(module: nn.Module) -> int:
