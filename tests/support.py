@@ -148,14 +148,15 @@ def python(*arguments, processes=1, cwd=None, env=None, timeout=600):
     """Runs Python, or several ranks of it on loopback."""
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
     launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    paths = os.pathsep.join(str(ROOT / name) for name in ("tests", "benchmarks"))
-    own = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": paths}
+    own = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | (env or {})
+    paths = own.get("PYTHONPATH"), ROOT / "tests", ROOT / "benchmarks", os.environ.get("PYTHONPATH")
+    own["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
     return subprocess.run(
         [sys.executable, *launcher * (processes > 1), *map(str, arguments)],
         capture_output=True,
         text=True,
         cwd=cwd,
-        env=os.environ | own | (env or {}),
+        env=os.environ | own,
         timeout=timeout,
         check=False,
     )

@@ -1,5 +1,6 @@
 """The public functions that set relight up."""
 
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
@@ -14,11 +15,15 @@ from relight.errors import warn
 from relight.integrations import (  # noqa: F401  (importing registers their rules)
     bitsandbytes,
     deepspeed,
+    diffusers,
     flash_attention,
     fsdp,
     liger,
+    switches,
+    timm,
     transformers,
 )
+from relight.integrations.switches import STOCK_FLAGS as STOCK_FLAGS
 from relight.ir import ops, rules
 from relight.record import functions, recorder, selftest
 from relight.runtime import discovery, regions
@@ -28,10 +33,11 @@ from relight.runtime.forward import (
     Forward,
     Replicator,
     Wrapper,
-    manager_of,
+    blocks_in,
     unwrap,
     wrap,
     wrapper_of,
+    wrappers_in,
 )
 from relight.runtime.model import Manager
 from relight.runtime.outer import OuterWrapper
@@ -43,11 +49,9 @@ M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")
 Blocks = nn.Module | type[nn.Module] | Iterable[nn.Module | type[nn.Module]]
 
-# How transformers and diffusers, and how timm, switch on their own checkpointing.
-STOCK_FLAGS = ("gradient_checkpointing", "grad_checkpointing")
-_SWITCHED_OFF = "_relight_switched_off"
-
-latest_manager: Manager | None = None  # for `relight run --report`; it holds no module
+# For what `relight run` says at exit.
+latest_manager: Manager | None = None  # it holds no module
+on_use: Callable[[], object] = lambda: None  # noqa: E731
 
 
 def enable(
@@ -85,9 +89,11 @@ def enable(
         )
 
     global latest_manager
-    manager = latest_manager = manager_of(model) or Manager(options)
+    # Not that of an outer leaf, which two parts with settings of their own may share.
+    known = wrapper_of(model) or next((wrapper for _, wrapper in blocks_in(model)), None)
+    manager = latest_manager = known.manager if known else Manager(options)
     manager.configure(options)
-    manager.block_count = len(found)
+    earlier = {wrapper.manager for _, wrapper in wrappers_in(model)}
     wanted: dict[nn.Module, tuple[type[Wrapper], str]] = {}
     for name, module in model.named_modules():
         if transformers.is_pretrained_model(module):
@@ -103,13 +109,25 @@ def enable(
             present.name = name  # it keeps what it has learnt
         else:
             wrap(module, kind(manager, name))
-        for flag_name in STOCK_FLAGS:
-            if vars(module).get(flag_name) is True:
-                vars(module)[flag_name], vars(module)[_SWITCHED_OFF] = False, flag_name
+    switches.lower_stock_flags(model)
+    switches.switch(model, True)
+    for each in earlier - {manager}:
+        switches.recount(each)
+    _take_over_switches()
+    on_use()
     return model
 
 
+def _take_over_switches() -> None:
+    """transformers' are left to its wrapper. These libraries' models have none of their own."""
+    if "diffusers.models.modeling_utils" in sys.modules:
+        diffusers.take_over_switches()
+    if "timm.models" in sys.modules:
+        timm.take_over_switches()
+
+
 def _restore_forward(module: nn.Module, inner: Any, state: dict[str, Any] | None) -> Forward:
+    global latest_manager
     if state is None:
         return Forward(module, None, inner)
     saved = state["settings"]
@@ -117,9 +135,15 @@ def _restore_forward(module: nn.Module, inner: Any, state: dict[str, Any] | None
         options = Options(saved["budget"], saved["chunk_loss"], saved["offload"])
         manager = saved["manager"] = Manager(options)
         manager.paused, manager.block_count = saved["paused"], saved["block_count"]
+        latest_manager = latest_manager or manager
+        _take_over_switches()
+        on_use()
     kinds = BlockWrapper, OuterWrapper, transformers.PretrainedWrapper
     kind = next(each for each in kinds if each.kind == state["kind"])
-    return Forward(module, kind(saved["manager"], state["name"]), inner)
+    wrapper = kind(saved["manager"], state["name"])
+    # An older file says only whether the whole model is off.
+    wrapper.off = state.get("off", saved["paused"] and kind is not OuterWrapper)
+    return Forward(module, wrapper, inner)
 
 
 RESTORERS = {"forward": _restore_forward, "replicator": Replicator}
@@ -133,10 +157,12 @@ def disable(model: M) -> M:
     """Undo `enable`, and return the model. A forward that waits for its backward still works."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"relight.disable takes a torch.nn.Module, not {type(model).__name__}")
+    managers = {wrapper.manager for _, wrapper in wrappers_in(model)}
+    switches.raise_stock_flags(model)
     for module in model.modules():
         unwrap(module)
-        if flag_name := vars(module).pop(_SWITCHED_OFF, None):
-            vars(module)[flag_name] = True
+    for manager in managers:
+        switches.recount(manager)
     for weight in tensors_in(list(model.parameters())):
         arming.disarm_if_watched(weight)
     return model
@@ -182,6 +208,7 @@ def checkpoint(
     if torch.compiler.is_compiling():
         result = compiled_checkpoint(function, partial(regions.taped, function), args, kwargs)
     else:
+        on_use()
         result = regions.taped(function, args, kwargs)
     return result
 

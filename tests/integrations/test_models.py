@@ -84,9 +84,8 @@ def test_an_encoder_and_a_decoder():
 
 
 def test_timm_resnet_and_vit():
-    paths = [Path(sys.prefix) / "vision", ROOT / "tests", ROOT / "benchmarks"]
     result = python(
-        ROOT / "tests/programs/vision.py", env={"PYTHONPATH": ":".join(map(str, paths))}
+        ROOT / "tests/programs/vision.py", env={"PYTHONPATH": Path(sys.prefix) / "vision"}
     )
     assert result.returncode == 0, result.stderr
 

@@ -21,8 +21,12 @@ def patch(module: Any, takeover: Any) -> None:
 
 def _facts(trainer: Any) -> str:
     args = trainer.args
-    batch, steps = trainer.get_total_train_batch_size(args), args.gradient_accumulation_steps
+    steps = args.gradient_accumulation_steps
     micro = trainer.state.train_batch_size or args.train_batch_size
+    if hasattr(trainer, "get_total_train_batch_size"):  # it knows which ranks share a batch
+        batch = trainer.get_total_train_batch_size(args)
+    else:
+        batch = micro * steps * args.world_size
     return (
         f"effective batch {batch} ({micro} per rank x {steps} accumulation steps x "
         f"{batch // (micro * steps)} ranks), {trainer.state.max_steps} optimizer steps"

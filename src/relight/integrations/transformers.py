@@ -1,12 +1,11 @@
-"""transformers: its checkpointing switch, its cache and its head. Checked against 5.17 and 5.27."""
+"""transformers: its cache and its head. Checked against 4.51, 5.17 and 5.27."""
 
 import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import cache, partial, wraps
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from relight.budget import policy
 from relight.budget.loss_room import LossRoom
 from relight.compat import private
+from relight.integrations.transformers_switch import take_over_switches
 from relight.ir.op import Kind
 from relight.ir.rules import Rule, register_operator
 from relight.loss.head import HeadCall
@@ -23,14 +23,11 @@ from relight.loss.lazy import deferring
 from relight.record import recorder
 from relight.runtime import format1
 from relight.runtime.fallbacks import obstacle
-from relight.runtime.forward import Wrapper, first_tensor, manager_of, swapped_forward
+from relight.runtime.forward import Wrapper, first_tensor, swapped_forward
 from relight.runtime.model import Manager
 from relight.store import engines
 
 _CACHES = ("past_key_values", "cache", "cache_params", "past_key_value", "mems", "state")
-
-# Set by `relight.install`: called for a model that asks for checkpointing and has no relight yet.
-on_request: Callable[[nn.Module, bool], bool] | None = None
 
 register_operator("transformers::grouped_mm_fallback", Rule(kind=Kind.PRODUCT, leaves_gaps=True))
 
@@ -127,60 +124,3 @@ def _without_unasked_cache(module: Any, given: Any, kwargs: dict[str, Any]) -> d
     """A cache that only the config asks for would hold every key and value of a training step."""
     asked = any(given.get(name) is not None for name in ("use_cache", *_CACHES))
     return kwargs if asked or not module.training else {**kwargs, "use_cache": False}
-
-
-@cache
-def take_over_switches() -> None:
-    """Make transformers' checkpointing switch work relight, on the models that relight manages.
-
-    No layer's own flag is ever set, so nothing is checkpointed twice, and PEFT has no reason to
-    refuse prefix tuning or aLoRA.
-    """
-    from transformers.modeling_utils import PreTrainedModel
-
-    for family in ("gradient", "activation"):  # renamed in 5.23
-        if not hasattr(PreTrainedModel, f"{family}_checkpointing_enable"):
-            continue
-        for verb, patch in (("enable", _enabling), ("disable", _disabling)):
-            name = f"{family}_checkpointing_{verb}"
-            setattr(PreTrainedModel, name, patch(getattr(PreTrainedModel, name)))
-        name = f"is_{family}_checkpointing"
-        setattr(PreTrainedModel, name, _asking(getattr(PreTrainedModel, name)))
-
-
-def _enabling(original: Callable[..., None]) -> Callable[..., None]:
-    @wraps(original)
-    def enable(model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        offload = bool(kwargs.get("offload", args[2:] and args[2]))
-        if (manager := manager_of(model)) is not None:
-            options = manager.options
-            manager.configure(replace(options, offload=True) if offload else options)
-        elif on_request is None or not on_request(model, offload):
-            original(model, *args, **kwargs)
-
-    return enable
-
-
-def _disabling(original: Callable[..., None]) -> Callable[..., None]:
-    @wraps(original)
-    def disable(model: nn.Module) -> None:
-        if (manager := manager_of(model)) is not None:
-            manager.paused = True
-        else:
-            original(model)
-
-    return disable
-
-
-def _asking(original: Any) -> property:
-    def is_checkpointing(model: nn.Module) -> bool:
-        manager = manager_of(model)
-        return bool(original.fget(model)) if manager is None else not manager.paused
-
-    return property(is_checkpointing, doc=original.__doc__)
-
-
-def patch(_: Any, takeover: Any) -> None:
-    global on_request
-    on_request = takeover.take
-    take_over_switches()

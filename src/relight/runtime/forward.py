@@ -1,8 +1,11 @@
 """Wraps a module's forward in place: no name changes, and copying and pickling still work."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
+from types import MethodType
 from typing import Any, ClassVar
 from weakref import ref
 
@@ -17,13 +20,14 @@ _ATTRIBUTE = "_relight"
 
 
 class Wrapper:
-    """What relight does around one module's forward. Only its manager and name are copied."""
+    """What relight does around one module's forward. Its manager, name and `off` are copied."""
 
     kind: ClassVar[str]  # by which a saved model names it
 
     def __init__(self, manager: Manager, name: str) -> None:
         self.manager = manager
         self.name = name
+        self.off = False  # by the switch of its part of the model
 
     def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -57,9 +61,18 @@ class Forward:
             raise ReferenceError("relight: this forward's module is gone; keep a reference to it")
         return self.inner or partial(type(module).forward, module)
 
+    @property
+    def __self__(self) -> nn.Module | None:
+        return self.module()
+
+    @property
+    def __func__(self) -> "Unbound":
+        """Libraries take a forward for a method: they wrap its function, and bind that again."""
+        return Unbound(self)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         wrapper, forward = self.wrapper, self.__wrapped__
-        if wrapper is None or wrapper.manager.paused or not torch.is_grad_enabled():
+        if wrapper is None or wrapper.off or wrapper.manager.paused or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         if wrapper.manager.failure:
             return wrapper.untaped(self.module(), forward, args, kwargs)
@@ -68,9 +81,41 @@ class Forward:
         return wrapper.run(self.module(), forward, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        own = self.wrapper
-        state = own and {"kind": own.kind, "name": own.name, "settings": own.manager.saved_state()}
+        state = None
+        if (own := self.wrapper) is not None:
+            settings = own.manager.saved_state()
+            state = {"kind": own.kind, "name": own.name, "off": own.off, "settings": settings}
         return restore, (FORMAT, "forward", self.module(), self.inner, state)
+
+
+class Unbound:
+    """A `Forward` as a function of its module, so that a copy of the module runs itself.
+
+    It has no `__wrapped__`, which accelerate would follow past relight when it unwraps a model.
+    """
+
+    __slots__ = ("forward",)
+    __name__ = "forward"
+
+    def __init__(self, forward: Forward) -> None:
+        self.forward = forward
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        bound = inspect.signature(self.forward)
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        return bound.replace(parameters=[first, *bound.parameters.values()])
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        forward = vars(module).get(_ATTRIBUTE) or partial(type(module).forward, module)
+        return forward(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        """accelerate puts the forward itself back, if it finds something equal to it."""
+        return self.forward is (other.forward if isinstance(other, Unbound) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.forward)
 
 
 class Replicator:
@@ -96,6 +141,18 @@ def _attach(module: nn.Module, forward: Forward) -> None:
     vars(module)[modules.REPLICATE] = Replicator(forward)
 
 
+def mend(module: nn.Module) -> None:
+    """Puts our forward back where a library has bound it again, or the class's in its place."""
+    state = vars(module)
+    if _ATTRIBUTE in state and isinstance(present := state.get("forward"), MethodType):
+        if isinstance(present.__func__, Unbound):
+            state["forward"] = state[_ATTRIBUTE]
+        elif present.__func__ is inspect.unwrap(type(module).forward) or (
+            present.__func__ is type(module).forward
+        ):
+            state["forward"], state[_ATTRIBUTE].inner = state[_ATTRIBUTE], present
+
+
 def wrap(module: nn.Module, wrapper: Wrapper) -> None:
     if (forward := vars(module).get(_ATTRIBUTE)) is not None:
         forward.assign(wrapper)
@@ -107,6 +164,7 @@ def unwrap(module: nn.Module) -> None:
     state = vars(module)
     if _ATTRIBUTE not in state:
         return
+    mend(module)
     forward: Forward = state[_ATTRIBUTE]
     forward.wrapper = None
     # If another library has wrapped ours since, ours stays in its chain and does nothing.
@@ -139,8 +197,15 @@ def wrappers_in(model: nn.Module) -> Iterator[tuple[nn.Module, Wrapper]]:
             yield module, wrapper
 
 
+def blocks_in(model: nn.Module) -> Iterator[tuple[nn.Module, Wrapper]]:
+    return (each for each in wrappers_in(model) if each[1].kind == "block")
+
+
 def manager_of(model: nn.Module) -> Manager | None:
-    return next((wrapper.manager for _, wrapper in wrappers_in(model)), None)
+    """That of its blocks, since an embedding may be shared with another model."""
+    return next(
+        (wrapper.manager for _, wrapper in chain(blocks_in(model), wrappers_in(model))), None
+    )
 
 
 def first_tensor(item: Any) -> Tensor | None:

@@ -1,0 +1,168 @@
+"""What a library's checkpointing switch does to relight, for a whole model or for one part.
+
+No layer's own flag is left set, so nothing is checkpointed twice, and PEFT has no reason to refuse
+prefix tuning or aLoRA.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import replace
+from functools import partial, wraps
+from typing import Any
+
+from torch import nn
+
+from relight.runtime.discovery import NoBlocksError, find_blocks
+from relight.runtime.forward import blocks_in, mend, wrapper_of, wrappers_in
+from relight.runtime.model import Manager
+
+# How transformers and diffusers, and how timm, switch on their own checkpointing.
+STOCK_FLAGS = ("gradient_checkpointing", "grad_checkpointing")
+_LOWERED = "_relight_switched_off"
+
+# Set by `relight.install`: enables a model that asks for checkpointing, and says whether it could.
+on_request: Callable[[nn.Module, bool], bool] | None = None
+
+_in_stock: ContextVar[bool] = ContextVar("in_stock", default=False)
+
+
+def switch(part: nn.Module, on: bool) -> None:
+    """Outer leaves keep counting while any block is on, since the budget has to cover them."""
+    managers = set()
+    for module, wrapper in wrappers_in(part):
+        mend(module)
+        if wrapper.kind != "outer":
+            wrapper.off = not on
+            managers.add(wrapper.manager)
+    for manager in managers:
+        manager.paused = manager.paused and not on
+        recount(manager)
+
+
+def recount(manager: Manager) -> None:
+    """After some of its blocks were switched, wrapped or unwrapped."""
+    count = 0
+    for module in list(manager.modules):
+        wrapper = wrapper_of(module)
+        if wrapper is None or wrapper.manager is not manager:
+            continue
+        if wrapper.kind == "block":
+            count += not wrapper.off
+        elif inside := [block.off for _, block in blocks_in(module)]:
+            wrapper.off = all(inside)
+    manager.block_count, manager.plain_run = count, None
+    manager.paused = manager.paused or not count
+
+
+def is_on(part: nn.Module) -> bool:
+    return any(not (each.off or each.manager.paused) for _, each in blocks_in(part))
+
+
+def lower_stock_flags(part: nn.Module) -> None:
+    for module in part.modules():
+        for flag in STOCK_FLAGS:
+            if vars(module).get(flag) is True:
+                vars(module)[flag], vars(module)[_LOWERED] = False, flag
+
+
+def raise_stock_flags(part: nn.Module) -> None:
+    """Those that relight lowered, unless their part has been switched off since."""
+    for module in part.modules():
+        if flag := vars(module).pop(_LOWERED, None):
+            vars(module)[flag] = is_on(module) or not any(blocks_in(module))
+
+
+def bare_blocks(model: nn.Module) -> list[nn.Module]:
+    """The blocks outside every part that relight was enabled on."""
+    inside = {module for block, _ in blocks_in(model) for module in block.modules()}
+    with suppress(NoBlocksError):
+        found = find_blocks(model).values()
+        return [block for block in found if block not in inside and not any(wrappers_in(block))]
+    return []
+
+
+def _is_enabled(model: nn.Module) -> bool:
+    return wrapper_of(model) is not None or (any(blocks_in(model)) and not bare_blocks(model))
+
+
+def _run_stock(call: Callable[[], object]) -> None:
+    """A library's own switch, and with it the other switches that it calls."""
+    token = _in_stock.set(True)
+    try:
+        call()
+    finally:
+        _in_stock.reset(token)
+
+
+def turn_on(model: nn.Module, stock: Callable[[], object], offload: bool = False) -> None:
+    if _in_stock.get():
+        stock()
+        return
+    is_enabled = _is_enabled(model)
+    # What lies around an enabled part may have no block, and still hold the head.
+    may_have_head = wrapper_of(model) is None and hasattr(model, "get_output_embeddings")
+    if on_request is not None and (may_have_head or not is_enabled) and on_request(model, offload):
+        return
+    if not is_enabled:
+        _run_stock(stock)
+    _lower_where_enabled(model)
+    if offload:
+        for manager in {wrapper.manager for _, wrapper in blocks_in(model)}:
+            manager.configure(replace(manager.options, offload=True))
+    switch(model, True)
+
+
+def _lower_where_enabled(model: nn.Module) -> None:
+    if _is_enabled(model):
+        lower_stock_flags(model)
+    elif any(blocks_in(model)):
+        for child in model.children():
+            _lower_where_enabled(child)
+
+
+def turn_off(model: nn.Module, stock: Callable[[], object]) -> None:
+    flagged = any(vars(each).get(flag) for each in model.modules() for flag in STOCK_FLAGS)
+    # Not otherwise: it would try to remove hooks that were never added.
+    if flagged or not any(wrappers_in(model)):
+        _run_stock(stock)
+    switch(model, False)
+
+
+def enabling(original: Callable[..., Any]) -> Callable[..., None]:
+    @wraps(original)
+    def enable(model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        offload = bool(kwargs.get("offload", args[2:] and args[2]))
+        turn_on(model, partial(original, model, *args, **kwargs), offload)
+
+    return enable
+
+
+def disabling(original: Callable[..., Any]) -> Callable[..., None]:
+    @wraps(original)
+    def disable(model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        turn_off(model, partial(original, model, *args, **kwargs))
+
+    return disable
+
+
+def setting(original: Callable[..., Any]) -> Callable[..., None]:
+    """For a switch whose first argument is `enable`. A checkpoint function given to it is idle."""
+
+    @wraps(original)
+    def set_to(model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        turn = turn_on if kwargs.get("enable", args[0] if args else True) else turn_off
+        turn(model, partial(original, model, *args, **kwargs))
+
+    return set_to
+
+
+def asking(original: Any) -> property:
+    return property(lambda model: is_on(model) or original.fget(model), doc=original.__doc__)
+
+
+def take_over(cls: type, patches: dict[str, Callable[[Any], Any]]) -> None:
+    """Those of the names that this version of the library has."""
+    for name, patch in patches.items():
+        if name in vars(cls):
+            setattr(cls, name, patch(vars(cls)[name]))

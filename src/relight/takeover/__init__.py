@@ -1,0 +1,50 @@
+"""Puts relight behind the checkpointing switches of a script that knows nothing of it.
+
+Nothing heavy is imported here: each library is patched when the script imports it, so that the
+environment variables that a script sets first still take effect.
+"""
+
+import atexit
+
+from relight.sizes import parse_budget
+from relight.takeover import libraries, workers
+from relight.takeover.state import Takeover
+from relight.takeover.workers import Board, Settings
+
+_takeover: Takeover | None = None
+
+
+def install(
+    budget: int | str = "auto",
+    *,
+    chunk_loss: bool = False,
+    offload: bool = False,
+    check: bool = False,
+    report: bool = False,
+) -> None:
+    """From now on, use relight wherever checkpointing is turned on, here and in new workers.
+
+    This is `relight run` as one call, for notebooks. `check` runs `relight.check` on a Trainer's
+    first batch, and `report` prints the report at exit. The rest is as for `relight.enable`.
+    Calling it again changes the settings for the models still to come.
+    """
+    flags = map(bool, (chunk_loss, offload, check, report))
+    settings = Settings(parse_budget(budget), *flags)
+    if _takeover is not None:
+        _takeover.settings = settings
+    takeover = _takeover or _begin(settings, Board.new())
+    workers.hand_down(settings, takeover.board)
+
+
+def join() -> None:
+    """In a worker, with the settings of the process that started it."""
+    if _takeover is None and (inherited := workers.inherited()) is not None:
+        _begin(*inherited)
+
+
+def _begin(settings: Settings, board: Board) -> Takeover:
+    global _takeover
+    takeover = _takeover = Takeover(settings, board)
+    atexit.register(takeover.finish)
+    libraries.patch_on_import(takeover)
+    return takeover
