@@ -8,7 +8,12 @@ ENGINE_TESTS := tests/compat tests/ir tests/store tests/execute tests/record tes
 TORCH ?= 2.14.1
 TORCH_VENV := $(VENV)/torch-$(TORCH)
 
-.PHONY: demo test test-torch install-torch remove-torch test-gpu lint
+# The oldest libraries that docs/training-modes.md names, and what they need of their time.
+OLDEST := transformers==4.51.0 accelerate==1.6.0 diffusers==0.33.0 peft==0.15.0 \
+	datasets==3.5.0 tokenizers==0.21.4 huggingface_hub==0.30.2
+OLDEST_DIR := $(VENV)/oldest
+
+.PHONY: demo test test-oldest test-torch install-torch remove-torch test-gpu lint
 
 # By default torch's threads spin while they wait, so one busy core slows every kernel severalfold.
 demo: $(READY)
@@ -16,6 +21,10 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+test-oldest: $(OLDEST_DIR)/.ready
+	OMP_NUM_THREADS=1 PYTHONPATH=$(OLDEST_DIR):tests:benchmarks \
+		$(BIN)/python -m relight run --budget min tests/programs/switches.py
 
 test-torch: install-torch
 	$(TORCH_VENV)/bin/python -m pytest -q -n 2 --dist worksteal $(ENGINE_TESTS)
@@ -50,6 +59,11 @@ $(READY): pyproject.toml requirements-dev.txt
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -r requirements-dev.txt -e .
 	$(BIN)/pip install -q --no-deps --upgrade --target $(VENV)/vision timm==1.0.32 torchvision==0.28.0
+	touch $@
+
+$(OLDEST_DIR)/.ready: Makefile | $(READY)
+	rm -rf $(OLDEST_DIR)
+	$(BIN)/pip install -q --no-deps --no-compile --target $(OLDEST_DIR) $(OLDEST)
 	touch $@
 
 # Most of torch is never imported, so compiling all of it ahead would only cost time.
