@@ -23,7 +23,6 @@ from relight.integrations import (  # noqa: F401  (importing registers their rul
     timm,
     transformers,
 )
-from relight.integrations.switches import STOCK_FLAGS as STOCK_FLAGS
 from relight.ir import ops, rules
 from relight.record import functions, recorder, selftest
 from relight.runtime import discovery, regions

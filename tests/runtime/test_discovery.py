@@ -26,7 +26,8 @@ def test_the_shared_layer_of_albert_is_its_block():
 class Looped(nn.Module):
     def __init__(self):
         super().__init__()
-        self.before, self.shared, self.norm = Block(), Block(), nn.LayerNorm(16)
+        self.before = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
+        self.shared, self.norm = Block(), nn.LayerNorm(16)
 
     def forward(self, x):
         x = self.before(x) * 2

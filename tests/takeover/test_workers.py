@@ -72,6 +72,36 @@ def test_a_forked_worker_that_enables_relight_itself_counts(tmp_path):
     assert run(tmp_path, script)[1] == []
 
 
+# An empty file stands in for timm, which would import torch.
+JOINED = "import sys, timm; print('relight.takeover' in sys.modules)"
+
+
+@pytest.mark.parametrize(
+    ("launch", "joins"),
+    [
+        ("subprocess.run(command, env={**os.environ, 'PYTHONPATH': 'own'})", True),
+        ("os.environ['PYTHONPATH'] = 'own'; subprocess.run(command)", True),
+        ("os.system(shlex.join(command))", True),
+        ("os.execv(command[0], command)", True),
+        ("subprocess.run(command, env={'PYTHONPATH': 'own'})", False),
+    ],
+)
+def test_a_worker_joins_if_it_inherits_the_environment(launch, joins, tmp_path):
+    (tmp_path / "timm.py").touch()
+    script = f"import os, shlex, subprocess, sys\ncommand = [sys.executable, '-c', {JOINED!r}]\n"
+    result, said = run(tmp_path, script + launch)
+    assert result.stdout == f"{joins}\n"
+    assert len(said) == 1 and "never took over" in said[0]
+
+
+def test_one_line_takes_over_a_worker_that_inherits_nothing(tmp_path):
+    """As on a Ray cluster, where the libraries are imported before the training function runs."""
+    (tmp_path / "worker.py").write_text(WORKER)
+    code = "import support, worker, relight; relight.install('min'); worker.train()"
+    result = python("-c", code, cwd=tmp_path)
+    assert result.stdout == "ran 1\n" and "relight: checkpointing 4 blocks" in result.stderr
+
+
 def test_a_helper_imports_nothing_more_and_keeps_its_sitecustomize(tmp_path):
     (site := tmp_path / "site").mkdir()
     (site / "sitecustomize.py").write_text("OWNER = 'user'")

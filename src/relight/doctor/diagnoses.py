@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from relight.api import STOCK_FLAGS
 from relight.compat import modules
 from relight.doctor.findings import Finding
 from relight.doctor.runs import Run
+from relight.integrations.switches import STOCK_FLAGS
 from relight.runtime.discovery import NoBlocksError, find_blocks
 from relight.runtime.forward import manager_of
 from relight.sizes import format_size

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from relight.api import STOCK_FLAGS
 from relight.compat import patches, private
 from relight.doctor.snapshot import restored
+from relight.integrations.switches import STOCK_FLAGS
 from relight.record import recorder
 from relight.runtime.forward import wrappers_in
 from relight.store.kinds import bytes_of, is_dense

@@ -47,4 +47,5 @@ def _begin(settings: Settings, board: Board) -> Takeover:
     takeover = _takeover = Takeover(settings, board)
     atexit.register(takeover.finish)
     libraries.patch_on_import(takeover)
+    workers.keep_on_path()
     return takeover

@@ -21,7 +21,8 @@ PATCHES = {
     "torch": "scalers",
     "deepspeed": "deepspeed",
 }
-OLDEST = {"transformers": (4, 51), "accelerate": (1, 6)}  # `make test-oldest` runs them
+# `make test-oldest` runs these.
+OLDEST = {"transformers": (4, 51), "accelerate": (1, 6), "diffusers": (0, 33)}
 
 
 def patch_on_import(takeover: Takeover) -> None:

@@ -4,15 +4,20 @@ import hashlib
 import json
 import os
 import shutil
+import subprocess
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import wraps
 from pathlib import Path
+from typing import Any
 
 from relight.sizes import Budget
 
 _VARIABLE = "RELIGHT_RUN"
 _STARTUP = str(Path(__file__).resolve().with_name("startup"))
+_PLACE_OF_ENV = 11  # among the arguments of `Popen.__init__`
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Board:
     """
 
     folders: list[str]  # this run's, then those of the runs that started it
-    owner: int | None = None  # the process that began the run
+    owner: int | None = None  # the process that began the run, also after an `exec`
     posted: dict[tuple[int, str], bool] = field(default_factory=dict)  # by process, for forks
 
     @classmethod
@@ -81,14 +86,36 @@ def _create(folder: Path, name: str) -> bool:
 
 def hand_down(settings: Settings, board: Board) -> None:
     """Every new Python imports the first `sitecustomize` on its path."""
-    os.environ[_VARIABLE] = json.dumps({"settings": asdict(settings), "folders": board.folders})
-    paths = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
-    os.environ["PYTHONPATH"] = os.pathsep.join([_STARTUP, *(x for x in paths if x != _STARTUP)])
+    given = {"settings": asdict(settings), "folders": board.folders, "owner": board.owner}
+    os.environ[_VARIABLE] = json.dumps(given)
+    os.environ["PYTHONPATH"] = _path_with_startup(os.environ)
+
+
+def _path_with_startup(env: Mapping[str, Any]) -> str:
+    paths = os.fsdecode(env["PYTHONPATH"]).split(os.pathsep) if env.get("PYTHONPATH") else []
+    return os.pathsep.join([_STARTUP, *(each for each in paths if each != _STARTUP)])
+
+
+def keep_on_path() -> None:
+    """Launchers often pass the environment on, but with a PYTHONPATH of their own."""
+    original = subprocess.Popen.__init__
+
+    @wraps(original)
+    def start(*args: Any, **kwargs: Any) -> None:
+        env = os.environ if kwargs.get("env") is None else kwargs["env"]
+        may_set_env = len(args) <= _PLACE_OF_ENV
+        if may_set_env and _VARIABLE in env:
+            path = _path_with_startup(env)
+            if path != env.get("PYTHONPATH"):
+                kwargs["env"] = {**env, "PYTHONPATH": path}
+        original(*args, **kwargs)
+
+    subprocess.Popen.__init__ = start  # type: ignore[method-assign]
 
 
 def inherited() -> tuple[Settings, Board] | None:
     try:
         given = json.loads(os.environ[_VARIABLE])
-        return Settings(**given["settings"]), Board(list(given["folders"]))
+        return Settings(**given["settings"]), Board(list(given["folders"]), given["owner"])
     except (KeyError, TypeError, ValueError):  # none, or that of another version
         return None
