@@ -10,7 +10,7 @@ TORCH_VENV := $(VENV)/torch-$(TORCH)
 
 # The oldest libraries that docs/training-modes.md names, and what they need of their time.
 OLDEST := transformers==4.51.0 accelerate==1.6.0 diffusers==0.33.0 peft==0.15.0 \
-	datasets==3.5.0 tokenizers==0.21.4 huggingface_hub==0.30.2
+	datasets==3.6.0 tokenizers==0.21.4 huggingface_hub==0.30.2
 OLDEST_DIR := $(VENV)/oldest
 
 .PHONY: demo test test-oldest test-torch install-torch remove-torch test-gpu lint
@@ -23,7 +23,7 @@ test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 test-oldest: $(OLDEST_DIR)/.ready
-	OMP_NUM_THREADS=1 PYTHONPATH=$(OLDEST_DIR):tests:benchmarks \
+	OMP_NUM_THREADS=1 PYTHONPATH=$(OLDEST_DIR):src:tests:benchmarks \
 		$(BIN)/python -m relight run --budget min tests/programs/switches.py
 
 test-torch: install-torch

@@ -39,6 +39,7 @@ with torch.device("meta"):
     for model, kind in [
         (timm.create_model("resnet10t"), timm.models.resnet.BasicBlock),
         (timm.create_model("resnet26d"), timm.models.resnet.Bottleneck),
+        (timm.create_model("regnetx_002"), timm.models.regnet.Bottleneck),
         (models.resnet18(), models.resnet.BasicBlock),
         (models.ResNet(models.resnet.Bottleneck, [1, 1, 1, 1]), models.resnet.Bottleneck),
         (models.mobilenet_v2(), models.mobilenetv2.InvertedResidual),

@@ -44,6 +44,21 @@ def test_a_layer_that_forward_calls_in_a_loop_is_a_block():
     assert share_held(Looped) < 0.4
 
 
+def test_a_module_that_walks_its_children_is_a_container():
+    class Stage(nn.Module):
+        def __init__(self, depth):
+            super().__init__()
+            for index in range(depth):
+                self.add_module(f"b{index}", Block())
+
+        def forward(self, x):
+            for block in self.children():
+                x = block(x)
+            return x
+
+    assert list(find_blocks(nn.Sequential(Stage(1), Stage(2)))) == ["0.b0", "1.b0", "1.b1"]
+
+
 def test_a_list_of_one_layer_has_a_block():
     assert list(find_blocks(nn.ModuleDict({"layers": nn.ModuleList([Block()])}))) == ["layers.0"]
 

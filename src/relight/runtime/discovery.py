@@ -129,10 +129,20 @@ def _repeated(module: nn.Module) -> Iterator[nn.Module]:
 
 def _read_in_a_loop(module: nn.Module) -> frozenset[str]:
     """The names in the loops of its forward. Nothing else shows that one layer runs many times."""
-    if _is_leaf(module) or not _is_callable(module):
-        return frozenset()
-    code = getattr(inspect.unwrap(_forward_of(module)), "__code__", None)
+    code = _code_of(module)
     return _names_in_loops(code) if code else frozenset()
+
+
+def _walks_its_children(module: nn.Module) -> bool:
+    """Such a module is a container in all but its class."""
+    code = _code_of(module)
+    return code is not None and not {"children", "named_children"}.isdisjoint(code.co_names)
+
+
+def _code_of(module: nn.Module) -> CodeType | None:
+    if _is_leaf(module) or not _is_callable(module):
+        return None
+    return getattr(inspect.unwrap(_forward_of(module)), "__code__", None)
 
 
 @lru_cache(256)
@@ -178,9 +188,11 @@ def _one_to_a_stage(model: nn.Module) -> list[nn.Module]:
 
 def _members(module: nn.Module) -> list[nn.Module]:
     """The blocks of a container in which some class of block repeats."""
-    if not isinstance(module, _CONTAINERS):
-        return []
-    items = module.values() if isinstance(module, nn.ModuleDict) else module
+    items: Iterable[nn.Module | None]
+    if isinstance(module, _CONTAINERS):
+        items = module.values() if isinstance(module, nn.ModuleDict) else module
+    else:
+        items = module.children() if _walks_its_children(module) else ()
     return _if_repeating([item for item in items if item is not None and _is_composite(item)])
 
 
@@ -197,7 +209,7 @@ def _inner_blocks(module: nn.Module) -> list[nn.Module]:
 
 def _is_stage(module: nn.Module) -> bool:
     """Whether it is mostly a run of smaller blocks."""
-    only_chains = _forward_of(module) is nn.Sequential.forward
+    only_chains = _forward_of(module) is nn.Sequential.forward or _walks_its_children(module)
     if not _is_callable(module) or (_members if only_chains else _inner_blocks)(module):
         return True
     inner = {
