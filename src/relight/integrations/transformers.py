@@ -81,12 +81,9 @@ class PretrainedWrapper(Wrapper):
         modules = list(head.modules())
         width = max(getattr(each, "out_features", 0) for each in modules)
         logits = width * hidden.shape[:-1].numel()
-        # Ranks must agree on how a sharded head's backward goes.
-        if policy.leaves_logits_whole(room.step.memory, 4 * logits) and not engines.is_sharded(
-            head
-        ):
+        call = HeadCall(room, any(map(engines.is_sharded, modules)))
+        if call.may_choose and policy.leaves_logits_whole(room.step.memory, 4 * logits):
             return forward(*args, **kwargs)
-        call = HeadCall(room, any(map(engines.is_unit, modules)))
         with deferring(call, width), _native_linear():
             result = forward(*args, **kwargs)
         if call.rows is None and isinstance(result, Tensor) and result.requires_grad:

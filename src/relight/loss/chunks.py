@@ -7,6 +7,7 @@ second backward, and for gradients of gradients.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from relight.compat import private, settings
-from relight.loss.head import HeadCall, Product
+from relight.loss.head import HeadCall, Product, unobserved
 
 Formula = Callable[[dict[Product, Tensor]], Tensor]  # from the products' results to the logits
 Finish = Callable[[Tensor, slice], Tensor]  # from the logits of these rows to their result
@@ -63,13 +64,16 @@ class Job:
     state: settings.Settings = field(default_factory=settings.all_settings)
     count: int = 1
 
-    def run(self, scale: Tensor | None, graph: bool = False) -> tuple[Tensor, list[Any]]:
+    def run(
+        self, scale: Tensor | None, graph: bool = False, batched: bool = False
+    ) -> tuple[Tensor, list[Any]]:
         """The result, and for each product's edges the gradients of `scale` times it, if any."""
-        sums = [_Gradients(each, scale is not None, graph) for each in self.products]
+        with _unbatched(), torch.set_grad_enabled(graph or batched):
+            sums = [_Gradients(each, scale is not None, graph or batched) for each in self.products]
         if scale is not None and self.divisor is not None:
             scale = scale / self.divisor.clamp(min=1)
         results, size = [], -(-len(self.rows) // self.count)
-        with settings.Switcher() as switcher, private.without_torch_function():
+        with settings.Switcher() as switcher, unobserved():
             for start in range(0, len(self.rows), size):
                 rows = slice(start, start + size)
                 results.append(self._chunk(rows, sums, scale, graph, switcher))
@@ -89,13 +93,15 @@ class Job:
         switcher: settings.Switcher,
     ) -> Tensor:
         indices = self.rows[rows]
-        results = {each.product: each.product_of(indices, switcher) for each in sums}
+        with _unbatched():
+            results = {each.product: each.product_of(indices, switcher) for each in sums}
         switcher.set(self.state)
         root = self.formula(results)
         del results
         if scale is None:
             return self.finish(root, rows).detach()
-        if self.works_in_place and not graph and isinstance(self.finish, SummedCrossEntropy):
+        is_in_place = self.works_in_place and not sums[0].graph
+        if is_in_place and isinstance(self.finish, SummedCrossEntropy):
             result, seed = self.finish.in_place(root.detach(), rows, scale)
         else:
             root = self.finish(root, rows)
@@ -106,6 +112,10 @@ class Job:
         for each in sums:
             each.add(indices, [next(found) for _ in each.asked])
         return result
+
+
+def _unbatched() -> Any:
+    return private.without_batching() if private.batching_active() else nullcontext()
 
 
 class _Gradients:
@@ -143,7 +153,10 @@ class _Gradients:
             if gradient is None or not self.wanted[place]:
                 continue
             total = self.totals[place]
-            if place == 0:  # slices, views and masks repeat no row
+            if place == 0 and self.graph:  # not in place, since the gradient may be batched
+                flat = total.reshape(-1, total.shape[-1]).index_add(0, indices, gradient)
+                self.totals[0] = flat.reshape(total.shape)
+            elif place == 0:  # slices, views and masks repeat no row
                 total.view(-1, total.shape[-1]).index_put_((indices,), gradient)
             else:
                 self.totals[place] = gradient if total is None else total + gradient
@@ -185,10 +198,12 @@ class _Chunked(torch.autograd.Function):
         job.head.backward_has_run = True
         if not private.backward_keeps_graph():
             ctx.job = None  # the loss outlives its backward, and must not hold the hidden states
+        is_batched = private.batching_active()  # then no buffer can take a result in place
         if gradients is None or torch.is_grad_enabled():
             _choose_count(job)
-            return None, None, *job.run(scale, graph=torch.is_grad_enabled())[1]
-        return None, None, *[None if each is None else each.mul_(scale) for each in gradients]
+            return None, None, *job.run(scale, torch.is_grad_enabled(), is_batched)[1]
+        scaled = torch.mul if is_batched else Tensor.mul_
+        return None, None, *[None if each is None else scaled(each, scale) for each in gradients]
 
 
 def row_bytes(width: int, dtype: torch.dtype, in_place: bool) -> int:
@@ -219,5 +234,5 @@ def in_chunks(job: Job, logits: Tensor) -> Tensor:
         return job.run(None)[0]
     job.head.went_into_loss = True
     edges = [edge for each in job.products for edge in each.edges]
-    result: Tensor = _Chunked.apply(job, logits if job.head.is_sharded else None, *edges)
+    result: Tensor = _Chunked.apply(job, logits if job.head.has_engine_nodes else None, *edges)
     return result

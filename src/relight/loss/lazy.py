@@ -7,23 +7,27 @@ right numbers.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from relight.compat import private
-from relight.loss.head import HeadCall, Product
+from relight.loss.head import HeadCall, Product, unobserved
 from relight.loss.recipe import Recipe, noted, of_product
 from relight.loss.reductions import reduced
+from relight.record import recorder
 from relight.store import engines
 from relight.store.kinds import is_dense
 
 _ABOUT_SHAPE = {
     *("size", "dim", "numel", "__len__", "is_floating_point", "is_complex", "element_size"),
     *("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad_fn", "is_leaf"),
-    *("is_cuda", "is_cpu", "is_nested", "is_sparse", "is_meta", "_base", "__hash__", "output_nr"),
+    *("is_cuda", "is_cpu", "is_nested", "is_sparse", "is_meta", "_base", "output_nr"),
 }
+_SEE_GRADIENTS = ("register_hook", "retain_grad")
+_DDP_NODE = "_DDPSinkBackward"  # on every output, with find_unused_parameters or static_graph
 
 
 class LazyLogits(Tensor):
@@ -35,18 +39,24 @@ class LazyLogits(Tensor):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name == "__get__":
             name = func.__self__.__name__
-        if name in _ABOUT_SHAPE or (name == "register_hook" and _is_engine_hook(args[1])):
+        # Once it is real, a call in place may have changed its shape or its node.
+        is_lazy = bool(args) and type(args[0]) is cls and args[0].recipe.real is None
+        if name == "__hash__" or (is_lazy and name in _ABOUT_SHAPE):
             with private.without_subclasses():
                 return func(*args, **kwargs)
-        if args and _can_note(args[0]):
+        if name == "register_hook" and _is_engine_hook(args[1]):
+            if is_lazy and _is_ours(args[0]):
+                args[0].recipe.head.has_engine_nodes = True
+                with private.without_subclasses():
+                    return func(*args, **kwargs)
+        elif name in _SEE_GRADIENTS:
+            _refuse_if_bypassed(f"{name} on", args[0])
+        elif name in ("grad", "backward"):
+            _refuse_if_bypassed("a gradient with respect to", (args[1:], kwargs.get("inputs")))
+        elif is_lazy and _can_note(args[0]):
             result = reduced(func, args, kwargs)
             if result is not None or (result := _note(name, func, args, kwargs)) is not None:
                 return result
-        if name in ("register_hook", "retain_grad") and args[0].recipe.head.went_into_loss:
-            raise RuntimeError(
-                f"relight: {name} on the logits would never see the loss's gradient, which "
-                "chunk_loss=True computes without them. Turn chunk_loss off."
-            )
         args, kwargs = private.tree_map_only(cls, lambda x: _reveal(x, name), (args, kwargs))
         return func(*args, **kwargs)
 
@@ -56,7 +66,7 @@ class LazyLogits(Tensor):
     ) -> Any:
         """Reached only from C++, or with subclasses switched off. Autograd has seen the call."""
         if func is torch.ops.aten.detach.default:
-            return _shell(args[0].recipe)
+            return _shell(args[0].recipe.detached())
         args, kwargs = private.tree_map_only(
             cls, lambda x: x.recipe.materialise(func.__name__).detach(), (args, kwargs or {})
         )
@@ -94,6 +104,7 @@ class _Deferring(TorchFunctionMode):
 @contextmanager
 def deferring(head: HeadCall, width: int) -> Iterator[None]:
     """Inside, a linear layer with `width` outputs gives lazy logits."""
+    recorder.stand_ins[LazyLogits] = _apply_function
     private.insert_innermost_mode(mode := _Deferring(head, width))
     try:
         yield
@@ -110,7 +121,9 @@ def _shell(recipe: Recipe) -> LazyLogits:
 
 def _lazy(recipe: Recipe, parents: list[LazyLogits]) -> Tensor:
     edges = [edge for each in recipe.products for edge in each.edges]
-    lazy: Tensor = _StandIn.apply(recipe, *edges, *parents if recipe.head.is_sharded else ())
+    lazy: Tensor = _StandIn.apply(recipe, *edges, *parents)
+    if _node_of(lazy) is not None:
+        recipe.head.in_graph.append(ref(lazy))
     return lazy
 
 
@@ -129,6 +142,12 @@ class _StandIn(torch.autograd.Function):
         found: dict[int, Tensor | None] = {}
         if gradient is not None:
             real = recipe.materialise("a custom Function")
+            if recipe.head.was_written():
+                raise RuntimeError(
+                    "relight: logits that chunk_loss=True left out were written in place, and also "
+                    "given to a Function whose `apply` was bound before relight was enabled. Call "
+                    "it as `MyFunction.apply(...)`, or turn chunk_loss off."
+                )
             inputs = [tensor for each in recipe.products for tensor in each.inputs_of_whole]
             wanted = {place: each for place, each in enumerate(inputs) if needed[place]}
             options = {"retain_graph": True, "create_graph": torch.is_grad_enabled()}
@@ -152,19 +171,58 @@ class _Reveal(torch.autograd.Function):
         return gradient, None
 
 
+def _apply_function(proceed: Any, function: type, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Autograd takes a Function's inputs past `__torch_function__`, so it gets the real ones."""
+    if function.__module__.startswith(f"{__package__}."):
+        return proceed(function, args, kwargs)
+    passes_on = _passes_on(f"{function.__name__}Backward")
+
+    def given(item: Any) -> Any:
+        if type(item) is not LazyLogits or (passes_on and _can_note(item)):
+            return item
+        return _reveal(item, function.__name__)
+
+    result = proceed(function, tuple(map(given, args)), {k: given(v) for k, v in kwargs.items()})
+    for each in private.tree_leaves(result) if passes_on else ():
+        if type(each) is LazyLogits and (node := _node_of(each)) is not None:
+            node.set_materialize_grads(False)  # or it would make zeros of the logits' size
+            each.recipe.stay_in_graph()
+            each.recipe.head.has_engine_nodes = True
+            each.recipe.head.in_graph.append(ref(each))
+    return result
+
+
+def _passes_on(node: str) -> bool:
+    return node == _DDP_NODE or any(node in each.transparent_nodes for each in engines.registered)
+
+
+def _node_of(lazy: Tensor) -> Any:
+    with private.without_torch_function():
+        return lazy.grad_fn
+
+
 def _is_ours(lazy: LazyLogits) -> bool:
-    node: Any = lazy.grad_fn
-    transparent = [name for engine in engines.registered for name in engine.transparent_nodes]
-    while node is not None and node.name() in transparent:
-        node.set_materialize_grads(False)  # or it would make zeros of the logits' size
-        node = node.next_functions[0][0]
-    return node is not None and node.name() == "_StandInBackward"
+    """Whether its recipe tells how its gradient goes. An `apply` bound early escapes the patch."""
+    if (node := _node_of(lazy)) is None:
+        return True
+    is_known = any(each() is lazy for each in reversed(lazy.recipe.head.in_graph))
+    return is_known and (node.name() == "_StandInBackward" or _passes_on(node.name()))
 
 
 def _can_note(item: Any) -> bool:
     if not isinstance(item, LazyLogits) or item.recipe.real is not None:
         return False
-    return not item.requires_grad or _is_ours(item)
+    # A checkpoint's second run may find the logits real, and would then save other tensors.
+    return private.top_saved_hooks() in (None, item.recipe.head.saved_hooks) and _is_ours(item)
+
+
+def _refuse_if_bypassed(what: str, items: Any) -> None:
+    for each in private.tree_leaves(items):
+        if type(each) is LazyLogits and each.recipe.head.went_into_loss and _node_of(each):
+            raise RuntimeError(
+                f"relight: {what} the logits would never see the loss's gradient, which "
+                "chunk_loss=True computes without them. Turn chunk_loss off."
+            )
 
 
 def _is_engine_hook(hook: Any) -> bool:
@@ -175,9 +233,10 @@ def _is_engine_hook(hook: Any) -> bool:
 
 def _reveal(lazy: LazyLogits, cause: str) -> Tensor:
     if lazy.revealed is None:
-        if _is_ours(lazy) and not lazy.recipe.head.is_sharded:
-            return lazy.recipe.materialise(cause)
-        with torch.inference_mode(False), torch.enable_grad():
+        real = lazy.recipe.materialise(cause)
+        if _is_ours(lazy):
+            return real
+        with torch.inference_mode(False), torch.enable_grad(), unobserved():
             lazy.revealed = _Reveal.apply(lazy, cause)
     assert lazy.revealed is not None
     return lazy.revealed
@@ -193,8 +252,15 @@ def _note(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return None
     made = noted(func, [each.recipe for each in operands], args[len(operands) :], kwargs)
 
-    def tensor_of(recipe: Recipe) -> Tensor:
+    def tensor_of(recipe: Recipe) -> Any:
+        if recipe is operands[0].recipe:
+            return operands[0]
         stays = trains and torch.is_grad_enabled() and name != "detach"
         return _lazy(recipe, operands) if stays else _shell(recipe)
 
     return tuple(map(tensor_of, made)) if isinstance(made, list) else made and tensor_of(made)
+
+
+private.hide_from_dynamo(
+    LazyLogits.__torch_function__, LazyLogits.__torch_dispatch__, _apply_function
+)

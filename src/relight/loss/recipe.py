@@ -1,6 +1,7 @@
 """How a lazy tensor follows from the head's products, and which calls can be noted on one."""
 
 from collections.abc import Callable, Sequence
+from numbers import Number
 from typing import Any
 from weakref import ref
 
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from relight.compat import private, settings
 from relight.ir import ops
+from relight.ir.arguments import is_constant
 from relight.ir.op import Backward, Op, Rows
 from relight.loss.chunks import Formula
-from relight.loss.head import HeadCall, Product
+from relight.loss.head import HeadCall, Product, unobserved
 
 Transform = Callable[..., Tensor]
 
@@ -40,13 +42,22 @@ class Recipe:
     def width(self) -> int:
         return self.sample.shape[-1]
 
+    def detached(self) -> "Recipe":
+        return _on_rows(self, self.rows, _detached)
+
+    def stay_in_graph(self) -> None:
+        """It was noted inside a Function that passes the gradient on."""
+        self.settings = (True, *self.settings[1:])
+        if self.step is _detached:
+            self.step = lambda logits: logits
+
     def materialise(self, cause: str) -> Tensor:
         if self.real is None:
             assert self.head.rows is not None
             logits = self.head.rows.numel() * self.width
             if not self.head.backward_has_run:
                 self.head.room.goes_whole(logits, self.products[0].dtype.itemsize, cause)
-            with torch.inference_mode(False), private.without_torch_function():
+            with torch.inference_mode(False), unobserved():
                 self._materialise_family()
         assert self.real is not None
         return self.real
@@ -57,12 +68,18 @@ class Recipe:
             if (each := reference()) is None or each.real is not None:
                 continue
             if each.step is None:
-                each.real = each.products[0].whole()
-                continue
-            with settings.Switcher() as switcher:
-                switcher.set((True, *each.settings[1:]))
-                each.real = each.step(*[parent.real for parent in each.parents])
+                each.real = each.products[0].whole(self.head)
+            else:
+                with settings.Switcher() as switcher:
+                    switcher.set(each.settings)
+                    each.real = each.step(*[parent.real for parent in each.parents])
             each.parents = ()  # so that those which nobody else holds are freed
+            if each.real.requires_grad:
+                self.head.versions.append((private.version_counter(each.real), each.real._version))
+
+
+def _detached(logits: Tensor) -> Tensor:
+    return logits.detach()
 
 
 def of_product(head: HeadCall, product: Product) -> Recipe:
@@ -83,8 +100,12 @@ def noted(
     is_masked = name == "__getitem__" and _is_row_mask(rest[0], first.rows) if rest else False
     if is_masked:
         rest = (rest[0].clone(),)
-    elif any(isinstance(leaf, Tensor) for leaf in private.tree_leaves((rest, kwargs))):
+    elif not all(map(_cannot_change, private.tree_leaves((rest, kwargs)))):
         return None
+    else:
+        rest, kwargs = private.tree_map_only(
+            object, lambda x: x, (rest, kwargs)
+        )  # copies the lists
 
     def step(*logits: Tensor) -> Any:
         return func(*logits, *rest, **kwargs)
@@ -95,9 +116,10 @@ def noted(
         return None
     if op.rows is Rows.ALONG_DIM and (options := along_last_axis(first, rest, kwargs)) is not None:
         return _on_values(op, operands, step, lambda logits: func(logits, dim=-1, **options))
+    if name == "contiguous" and first.rows.is_contiguous() and not (rest or kwargs):
+        return first
     if op.rows is Rows.KEEPS:
-        # For `detach`, the lazy tensor is what leaves the graph.
-        return _on_rows(first, first.rows, (lambda logits: logits) if name == "detach" else step)
+        return first.detached() if name == "detach" else _on_rows(first, first.rows, step)
     if is_masked:
         return _on_rows(first, first.rows[rest], step)
     if op.rows is Rows.RESHAPES:
@@ -123,8 +145,8 @@ def _on_values(
     is_alike = isinstance(sample, Tensor) and sample.device == first.sample.device
     if not (is_alike and sample.is_floating_point()):
         return None
-    if sample is first.sample:
-        return _on_rows(first, first.rows, step)
+    if sample is first.sample:  # as a cast to its own dtype, which gives the very same tensor
+        return first
     formulas = [each.formula for each in operands]
     products = list(dict.fromkeys(product for each in operands for product in each.products))
 
@@ -168,6 +190,13 @@ def _sliced(recipe: Recipe, step: Any) -> Recipe | list[Recipe] | None:
 def _are_basic(rest: Any) -> bool:
     index = rest[0] if rest and isinstance(rest[0], tuple) else rest
     return all(each is ... or type(each) in (int, slice) for each in index)
+
+
+def _cannot_change(item: Any) -> bool:
+    """The call is made later, when a tensor or an array may hold something else."""
+    if type(item) is slice:
+        return all(each is None or type(each) is int for each in (item.start, item.stop, item.step))
+    return is_constant(item) or isinstance(item, Number)
 
 
 def _is_row_mask(index: Any, rows: Tensor) -> bool:

@@ -36,7 +36,8 @@ def reduced(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
 def _is_better_whole(logits: Any) -> bool:
     """A result per row runs the head again in backward, which only a lack of memory is worth."""
     trains = logits.requires_grad and torch.is_grad_enabled()
-    return bool(trains and logits.recipe.head.room.fits_whole(logits.numel()))
+    head = logits.recipe.head
+    return bool(trains and head.may_choose and head.room.fits_whole(logits.numel()))
 
 
 def _job(recipe: Recipe, finish: Finish) -> Job:

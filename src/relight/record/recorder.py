@@ -327,7 +327,19 @@ def _nobody_else_listens(args: Arguments) -> bool:
         return all(is_dense(t) and (type(t) is Tensor or isinstance(t, Parameter)) for t in tensors)
 
 
+# Tensor classes that no Function may be given as they are, and what to call instead, with a way
+# to go on. Filled by loss/.
+stand_ins: dict[type, Callable[[Any, type, Arguments, Keywords], Any]] = {}
+
+
 def apply(function: type, *args: Any, **kwargs: Any) -> Any:
+    for kind, instead in stand_ins.items():
+        if kind in map(type, (*args, *kwargs.values()) if kwargs else args):
+            return instead(_apply, function, args, kwargs)
+    return _apply(function, args, kwargs)
+
+
+def _apply(function: type, args: Arguments, kwargs: Keywords) -> Any:
     recorder = current.recorder
     if recorder is None or not recorder.listening() or is_compiling():
         return patches.apply_function(function, *args, **kwargs)
@@ -370,6 +382,7 @@ def intercept() -> None:
 private.hide_from_dynamo(
     record,
     apply,
+    _apply,
     _function_begins,
     Recorder.__torch_function__,
     Recorder.pack,
