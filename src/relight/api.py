@@ -68,7 +68,7 @@ def enable(
             is not the size of the card. Bytes, a size such as "20GiB", "min" for as little as
             possible, or "auto" for the memory that is free.
         blocks: The modules, or module classes, to checkpoint. By default the repeated ones.
-        chunk_loss: Never hold the full logits of a transformers model that is given `labels`.
+        chunk_loss: Never hold the full logits of a transformers model in training.
             This is the one option that may change rounding.
         offload: Move kept tensors to host memory when the budget is short. CUDA only.
 

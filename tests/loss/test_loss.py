@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same_as_plain, causal_model, language_step, peak, tokens, with_lora
+from support import assert_same_as_plain, causal_model, flops, language_step, peak, tokens, with_lora
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from transformers.trainer_pt_utils import LabelSmoother
@@ -259,12 +259,42 @@ def test_the_full_logits_are_never_held():
     assert peak(lambda: model(**batch).loss.backward()) < 256 * 20_000 * 4 / 10
 
 
-def test_without_labels_or_gradients_the_logits_are_real():
+def test_outside_training_the_logits_are_real():
     model, batch = relight.enable(causal_model(), chunk_loss=True), tokens()
     assert type(model(**batch).logits) is LazyLogits
-    assert type(model(batch["input_ids"]).logits) is torch.Tensor
+    assert type(model(batch["input_ids"]).logits) is LazyLogits
     with torch.no_grad():
         assert type(model(**batch).logits) is torch.Tensor
+    assert type(model.eval()(batch["input_ids"]).logits) is torch.Tensor
+
+
+def test_rows_with_no_label_cost_no_product():
+    model, batch = relight.enable(causal_model(vocab_size=1500), "min", chunk_loss=True), tokens()
+    masked = batch["labels"].index_fill(1, torch.arange(11), -100)
+    for _ in range(2):
+        language_step(model)  # the audited steps
+    full, less = (
+        flops(lambda y=labels: model(batch["input_ids"], labels=y).loss.backward())
+        for labels in (batch["labels"], masked)
+    )
+    assert full - less == 3 * 2 * (2 * 10) * 32 * 1500  # three products, on ten rows a sample
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+@pytest.mark.parametrize("labelled", [0, 1, 29])
+def test_a_loss_of_ones_own_with_ignored_rows(reduction, smoothing, labelled):
+    def step(model):
+        target = torch.randint(8, 1500, (48,)).index_fill(0, torch.randperm(48)[labelled:], 7)
+        logits = model(tokens()["input_ids"]).logits.flatten(0, 1)
+        options = {"ignore_index": 7, "reduction": reduction, "label_smoothing": smoothing}
+        loss = F.cross_entropy(logits, target, **options)
+        loss.backward(retain_graph=True)
+        loss.backward()  # which runs the chunks again
+        assert_still_lazy_at_the_floor(model, logits)
+        return loss.isnan(), loss.nan_to_num()
+
+    assert_same_as_plain(tied, step, ["min"], 1, 5e-5, chunk_loss=True)
 
 
 UPDATES = {

@@ -30,12 +30,12 @@ def written_through_a_view(model, lazy):
 
 
 def only_the_logits_are_used(model, lazy):
-    return model(**tokens()).logits.tanh().square().sum(-1).mean()
+    return model(tokens()["input_ids"]).logits.tanh().square().sum(-1).mean()
 
 
 def own_loss(model, lazy):
     batch = tokens()
-    logits = model(**batch).logits.flatten(0, 1)
+    logits = model(batch["input_ids"]).logits.flatten(0, 1)
     loss = F.cross_entropy(logits, batch["labels"].flatten()) + logits.logsumexp(-1).mean()
     assert not lazy or logits.recipe.real is None
     return loss

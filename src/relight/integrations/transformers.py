@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -65,8 +64,8 @@ class PretrainedWrapper(Wrapper):
         if "use_cache" in names[len(args) :]:
             kwargs = _without_unasked_cache(module, given, kwargs)
         head = head_of(module) if self.manager.options.chunk_loss else None
-        if head is not None and given.get("labels") is None and not _trainer_smooths_labels():
-            head = None  # the caller wants the logits themselves
+        if head is not None and given.get("labels") is None and not module.training:
+            head = None  # the caller wants the logits themselves, as for an attribution
         if head is None or recorder.current.recorder is not None or obstacle():
             return forward(*args, **kwargs)
         # Looked up at every call: PEFT may have put an adapter on the head since `enable`.
@@ -86,18 +85,11 @@ class PretrainedWrapper(Wrapper):
             return forward(*args, **kwargs)
         with deferring(call, width), _native_linear():
             result = forward(*args, **kwargs)
-        if call.rows is None and isinstance(result, Tensor) and result.requires_grad:
+        if call.rows is None and type(result) is Tensor and result.requires_grad:
             cause = f"the head, a {type(head).__name__} that makes no plain call of F.linear,"
             room.hold(result)
             room.goes_whole(result.numel(), 0, cause)
         return result
-
-
-def _trainer_smooths_labels() -> bool:
-    """Trainer keeps the labels to itself then, and takes the loss from the logits."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    callers = (f.f_locals.get("self") for f in frames if f.f_code.co_name == "compute_loss")
-    return any(getattr(each, "label_smoother", None) is not None for each in callers)
 
 
 @contextmanager

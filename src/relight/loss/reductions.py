@@ -70,7 +70,7 @@ def _cross_entropy(call: inspect.BoundArguments) -> Tensor | None:
         all(given[name] is None for name in ("weight", "size_average", "reduce"))
         and recipe.rows.ndim == 1
         and type(target) is Tensor
-        and target.shape == recipe.rows.shape
+        and (target.shape, target.device) == (recipe.rows.shape, recipe.rows.device)
     )
     if not supported:
         return None
@@ -79,8 +79,15 @@ def _cross_entropy(call: inspect.BoundArguments) -> Tensor | None:
         if _is_better_whole(logits):
             return None
         return _per_row(logits, lambda chunk, rows: F.cross_entropy(chunk, target[rows], **given))
-    job = _job(recipe, SummedCrossEntropy(target, given["ignore_index"], given["label_smoothing"]))
-    counted = (target != given["ignore_index"]).sum()
+    counts, rows = target != given["ignore_index"], recipe.rows
+    if not target.is_meta:
+        found = counts.nonzero()[:, 0]  # the loss's one sync
+        # With no label at all, one row stays, so that every weight gets its gradient of zeros.
+        places = found if len(found) else slice(1)
+        target, rows = target[places], rows[places]
+    finish = SummedCrossEntropy(target, given["ignore_index"], given["label_smoothing"])
+    job = Job(recipe.head, recipe.products, recipe.formula, rows, recipe.width, finish)
+    counted = counts.sum()
     job.divisor = counted if reduction == "mean" else torch.ones_like(counted)
     job.works_in_place = (
         recipe.saves_nothing
