@@ -13,7 +13,9 @@ def assert_passes(result, names=("",), times=1):
         assert result.stdout.count(f"{name} passed".strip()) == times
 
 
-@pytest.mark.parametrize("engines", ["single", "ddp ddp-unused", "zero1 zero2", "zero3", "fsdp2"])
+@pytest.mark.parametrize(
+    "engines", ["single", "ddp ddp-unused", "zero1 zero2", "zero3", "fsdp1 fsdp2"]
+)
 def test_the_matrix(engines):
     ranks = 1 if engines == "single" else 2
     result = python(PROGRAMS / "matrix.py", *engines.split(), processes=ranks)

@@ -1,7 +1,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same_as_plain, causal_model, flops, language_step, peak, tokens, with_lora
+from support import (
+    assert_same_as_plain,
+    causal_model,
+    flops,
+    language_step,
+    peak,
+    tokens,
+    with_lora,
+)
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from transformers.trainer_pt_utils import LabelSmoother

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from support import VOCAB, causal_model
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
 import relight
@@ -51,6 +51,17 @@ ONLY = {
         Cell("full", extra="mixed precision"),
         Cell("full", budget=1_200_000, extra="own head, chunks"),
         Cell("full", extra="inner units"),
+        Cell("lora", "reward", 1_200_000, "inner units"),
+        Cell("full", budget=2**30, extra="inner units, mixed precision"),
+    ],
+    "fsdp1": [
+        Cell("full"),
+        Cell("full", "reward", 1_200_000, "original parameters"),
+        Cell("lora"),
+        Cell("lora", "reward", 1_200_000),
+        Cell("lora", budget=2**30, extra="accumulate"),
+        Cell("lora", extra="original parameters, mixed precision"),
+        Cell("lora", extra="gradients only"),
     ],
 }
 
@@ -87,6 +98,8 @@ class Plain:
             )
         if engine == "fsdp2":
             shard(model, cell)
+        if engine == "fsdp1":
+            self.model = shard_flat(model, cell)
         self.optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
         self.scaler = torch.amp.GradScaler("cpu", 256.0, enabled="scaler" in cell.extra)
 
@@ -103,10 +116,26 @@ def shard(model, cell):
     kinds = {"DecoderLayer", "MLP"} if "inner" in cell.extra else {"DecoderLayer"}
     units = [m for m in model.modules() if type(m).__name__.removeprefix("Llama") in kinds][::-1]
     units += [model.lm_head] if "own head" in cell.extra else []
-    policy = MixedPrecisionPolicy(torch.bfloat16 if "mixed" in cell.extra else None)
+    policy = fsdp.MixedPrecisionPolicy(torch.bfloat16 if "mixed" in cell.extra else None)
     mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
     for unit in (*units, model):
-        fully_shard(unit, mesh=mesh, mp_policy=policy)
+        fsdp.fully_shard(unit, mesh=mesh, mp_policy=policy)
+
+
+def shard_flat(model, cell):
+    """PEFT's policy, which Trainer installs, makes a unit of each adapter."""
+    by_layer = fsdp.wrap.ModuleWrapPolicy([type(model.get_decoder().layers[0])])
+    is_lora = cell.tuning == "lora"
+    return fsdp.FullyShardedDataParallel(
+        model,
+        device_id=torch.device("cpu"),
+        auto_wrap_policy=peft.utils.other.fsdp_auto_wrap_policy(model) if is_lora else by_layer,
+        use_orig_params="original" in cell.extra,
+        mixed_precision=fsdp.MixedPrecision(torch.bfloat16 if "mixed" in cell.extra else None),
+        sharding_strategy=fsdp.ShardingStrategy[
+            "SHARD_GRAD_OP" if "gradients only" in cell.extra else "FULL_SHARD"
+        ],
+    )
 
 
 def start_zero(model, stage, cell):
@@ -179,14 +208,14 @@ def main(engines):
     if engines != ["single"]:
         dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     for engine in engines:
-        for cell in CELLS + ONLY.get(engine, []):
+        for cell in CELLS * (engine != "fsdp1") + ONLY.get(engine, []):
             if (engine, cell.tuning) == ("fsdp2", "8bit"):
                 continue  # FSDP2 cannot train 8-bit weights at all
             (want, plain_held), (got, held) = train(engine, cell, False), train(engine, cell, True)
             error = float((got - want).norm() / want.norm())
             allowed = (2e-3 if "16" in cell.extra else 2e-5) * ("chunks" in cell.extra)
             assert error <= allowed, (engine, cell, error)
-            limit = plain_held * (0.9 if "inner" in cell.extra else 0.5)
+            limit = plain_held * (0.8 if "gradients only" in cell.extra else 0.5)
             assert held <= (limit if cell.budget == "min" else cell.budget), (engine, cell, held)
         print(f"{engine} passed\n", end="", flush=True)
     if dist.is_initialized():

@@ -146,7 +146,8 @@ class Booking(Owner):
         held = sum(sizes[value] for value in kept) - _bytes_to_rebuild(tape) - gathered
         need = profile.backward_peak(kept) - held
         limit = policy.backward_limit(step.memory, ledger.peak)
-        if ledger.used + need > limit and profile.wanted - kept and len(profile.stages) > 1:
+        may_stage = ledger.used + need > limit and profile.wanted - kept and not tape.inner_units
+        if may_stage and len(profile.stages) > 1:
             staged = profile.backward_peak(kept, staged=True) - held
             options = policy.whole_or_staged(need, staged, profile.staging_seconds(kept))
             self.log.staged = bool(ledger.first_that_fits(options, limit).choice)

@@ -70,6 +70,7 @@ class Tape:
         self.outliving: list[Outliving] = []
         self.fetched: dict[int, Tensor] = {}  # by id, what an engine gathered during the recording
         self.fetched_bytes = 0
+        self.inner_units: dict[int, Callable[[], None]] = {}  # each gathers its weights again
         self.depth = 0
         self.finish: Callable[[], None] | None = None  # set while it is being recorded
         self.backward: int | None = None  # the backward that it is serving
@@ -109,6 +110,12 @@ class Tape:
             self.store.gather(list(self.fetched.values()), self.layout.geometries)
             if backward >= 0:
                 private.after_backward(partial(_leave, mine))
+            for gather in self.inner_units.values():
+                gather()
+            # All at once, since each unit frees its weights as soon as backward has passed it.
+            if self.inner_units and self.invocations:
+                for saved in self.store.unfilled(self.layout.geometries).values():
+                    self.supply(saved)
 
     def leave_backward(self) -> None:
         with self.store.lock:

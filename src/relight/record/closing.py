@@ -37,7 +37,8 @@ def close(tracker: Tracker, returned: list[Tensor]) -> Tape:
         if snapshot.source:
             tape.depth = max(tape.depth, snapshot.source.depth + 1)
     by_storage = {ref(tensor.untyped_storage()): tensor for tensor in returned}
-    chains = request.chains and not any(each.sharded for each in store.weights.values())
+    are_away = tape.inner_units or any(each.sharded for each in store.weights.values())
+    chains = request.chains and not are_away
     exports = _settle_storages(tracker, outputs if chains else [], by_storage)
     recording = Recording(
         calls=tuple(tracker.calls),

@@ -2,13 +2,13 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 from weakref import ref
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Parameter
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -82,25 +82,6 @@ def paused() -> Iterator[None]:
         private.insert_innermost_mode(recorder)
 
 
-@contextmanager
-def off_the_tape(modules: list[nn.Module]) -> Iterator[None]:
-    """Pause the recording whenever one of these modules runs."""
-    pauses: list[Any] = []
-
-    def pause(*_: Any) -> None:
-        pauses.append(paused())
-        pauses[-1].__enter__()
-
-    def resume(*_: Any) -> None:
-        pauses.pop().__exit__(None, None, None)
-
-    with ExitStack() as stack:
-        for module in modules:
-            stack.enter_context(module.register_forward_pre_hook(pause, prepend=True))
-            stack.enter_context(module.register_forward_hook(resume, always_call=True))
-        yield
-
-
 def pin(tensor: Tensor) -> None:
     if (recorder := current.recorder) is not None:
         with private.without_torch_function():
@@ -135,7 +116,7 @@ class Recorder(TorchFunctionMode):
             tape = close(tracker, list(tensors_in(result)))
             script.learn(tape)
             self.request.recorded(tape)
-            if tape.fetched:
+            if tape.fetched or tape.inner_units:
                 # Ranks must gather at one point, and where the first unpack comes depends on data.
                 for tensor in tensors_in(result):
                     if tensor.grad_fn is not None:
@@ -192,7 +173,7 @@ class Recorder(TorchFunctionMode):
         return self.writer.pinned_call(op, func, args, kwargs, op.reason)
 
     def call_from_below(self, operator: Any, args: Arguments, kwargs: Keywords) -> Any:
-        """A call that C++ makes, such as TorchScript's or an extension's, on its way to a kernel."""
+        """A call that C++ makes, such as TorchScript's, on its way to a kernel."""
         op = ops.known.get(operator) or ops.describe(operator)
         if not (self.listening() and private.is_on_stack(self)) or is_compiling():
             return operator(*args, **kwargs)

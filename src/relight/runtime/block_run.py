@@ -36,12 +36,11 @@ class BlockHistory:
         self.audits = audit.Schedule()
         self.extra_audits = 0
         self.kind: object = None  # blocks of one kind have submodules of the same names
-        self.inner_units: list[nn.Module] = []
+        self.gathers = False  # its backward begins with a collective of ours
         self.has_backward_hooks = False
 
     def look_at(self, module: nn.Module) -> None:
         self.kind = type(module), *(name for name, _ in module.named_modules())
-        self.inner_units = engines.inner_units(module)
         self.has_backward_hooks = any(map(modules.has_backward_hooks, module.modules()))
 
 
@@ -123,6 +122,7 @@ class BlockRun(Request):
         if self.log.layout is not None:  # the block ran a backward, which cut its tape
             self.log = BlockLog(self.log.name)
             step.log.entries.append(self.log)
+        history.gathers |= bool(tape.inner_units or tape.fetched)
         history.audits.looks_closely = self.looks_closely
         history.audits.listens_below = self.listens_below
         if self.labels:

@@ -1,7 +1,6 @@
 """What happens around one block's forward: it is taped, runs plainly, or falls back."""
 
 import itertools
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -50,7 +49,7 @@ class BlockWrapper(Wrapper):
         manager, history = self.manager, self.history
         hidden = args[0] if args and type(args[0]) is Tensor else first_tensor((args, kwargs))
         if (plain := manager.plain_run) is not None:
-            if plain.covers(history.layout, hidden):
+            if plain.covers(history.layout, hidden) and not history.gathers:
                 plain.blocks_left -= 1
                 plain.step.blocks_run += 1
                 plain.step.log.entries.append(self._plain_log(plain.layout, plain.input_bytes))
@@ -87,8 +86,7 @@ class BlockWrapper(Wrapper):
             return self._start_plain_run(step, exact, hidden, partial(forward, *args, **kwargs))
         run = BlockRun(manager, history, module, step, log, signature)
         run.prepare(exact or manager.layouts.get((type(module), signature)))
-        with recorder.off_the_tape(history.inner_units) if history.inner_units else nullcontext():
-            return recorder.record(run, device, partial(forward, *args, **kwargs))
+        return recorder.record(run, device, partial(forward, *args, **kwargs))
 
     def _is_frozen(self, module: nn.Module, hidden: Tensor | None, args: Any, kwargs: Any) -> bool:
         """It may use trained weights from elsewhere, so it must have been seen to save nothing."""
@@ -115,7 +113,8 @@ class BlockWrapper(Wrapper):
         return (
             policy.runs_plainly(step.memory, all_blocks, on_top)
             and not step.gauge.follows_all
-            and not engines.gathers_by_hand(module)
+            # Ranks must gather in one order, whatever their plans.
+            and not (engines.gathers_by_hand(module) or self.history.gathers)
             and casts.may_run_plainly()
             # Plain autograd would read a weight's old place, where replay looks for its values.
             and not manager.weights_move

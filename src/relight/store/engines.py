@@ -11,7 +11,7 @@ from torch import Tensor, nn
 Gather = Callable[[list[Any], list[Any]], dict[int, Tensor]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Engine:
     package: str  # where the hooks come from that it puts on a module's outputs
     is_unit: Callable[[nn.Module], bool]  # it gathers this module's weights when that is called
@@ -24,13 +24,16 @@ class Engine:
 
 
 registered: list[Engine] = []
+_prepared: list[Engine] = []
 gathering: list[Engine] = []  # those with a marker, once in use: looking for one costs time
 
 
 def prepare() -> None:
     for engine in registered:
-        if engine.prepare and engine not in gathering and engine.prepare():
-            gathering.append(engine)
+        if engine.prepare and engine not in _prepared and engine.prepare():
+            _prepared.append(engine)
+            if engine.marker:
+                gathering.append(engine)
 
 
 def gatherer(parameter: Tensor) -> Gather | None:
@@ -49,8 +52,3 @@ def is_sharded(module: nn.Module) -> bool:
 def gathers_by_hand(module: nn.Module) -> bool:
     """Whether replay must gather this module's weights itself, on every rank alike."""
     return any(engine.gather and engine.is_unit(module) for engine in registered)
-
-
-def inner_units(block: nn.Module) -> list[nn.Module]:
-    """Units inside a block whose weights are not back when the block is replayed."""
-    return [m for m in block.modules() if m is not block and is_unit(m) and not gathers_by_hand(m)]
