@@ -22,6 +22,12 @@ class Correction(NamedTuple):
     is_first: bool = False  # from a step at the floor, which also pays for lazy set-up
 
 
+def _grown(found: Correction, ratio: float) -> Correction:
+    """The most that it can be on a batch `ratio` times as large."""
+    growth = ratio**2  # a mask or a pairwise loss grows so
+    return Correction(int(growth * found.unseen), max(found.rise, int(growth * found.rise)))
+
+
 class Corrections:
     def __init__(self) -> None:
         self._sizes: dict[Point, list[int]] = {}  # of the block inputs that were measured, in order
@@ -41,9 +47,7 @@ class Corrections:
             return found, sizes[place] <= _NEAR * size and not found.is_first
         if not sizes or size > _FURTHEST * sizes[-1]:
             return None, False
-        unseen, rise, _ = self._found[point, sizes[-1]]
-        growth = (size / sizes[-1]) ** 2  # a mask or a pairwise loss grows so
-        return Correction(int(growth * unseen), int(growth * rise) if rise > 0 else rise), False
+        return _grown(self._found[point, sizes[-1]], size / sizes[-1]), False
 
     def learn(self, point: Point, size: int, new: Correction) -> None:
         """The worst case stands, since a loss may be large only now and then."""
@@ -51,6 +55,10 @@ class Corrections:
         sizes = self._sizes.setdefault(point, [])
         place = bisect.bisect_left(sizes, size)
         if place < len(sizes) and sizes[place] <= _NEAR * size:
+            # It will stand for that larger batch, which took no more than was measured on it.
+            most, then = _grown(new, sizes[place] / max(size, 1)), self._found[point, sizes[place]]
+            unseen = max(new.unseen, min(most.unseen, then.unseen))
+            new = new._replace(unseen=unseen, rise=max(new.rise, min(most.rise, then.rise)))
             size = sizes[place]
         else:
             sizes.insert(place, size)
