@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from relight.budget import policy
 from relight.budget.loss_room import LossRoom
 from relight.compat import private
+from relight.integrations import trl
 from relight.integrations.transformers_switch import take_over_switches
 from relight.ir.op import Kind
 from relight.ir.rules import Rule, register_operator
@@ -59,6 +60,7 @@ class PretrainedWrapper(Wrapper):
         return forward(*args, **kwargs)
 
     def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        trl.model_runs(self.manager)
         names = _parameter_names(type(module).forward)
         given = dict(zip(names, args, strict=False)) | kwargs
         if "use_cache" in names[len(args) :]:

@@ -311,9 +311,13 @@ def _nobody_else_listens(args: Arguments) -> bool:
 # Tensor classes that no Function may be given as they are, and what to call instead, with a way
 # to go on. Filled by loss/.
 stand_ins: dict[type, Callable[[Any, type, Arguments, Keywords], Any]] = {}
+# By the name of a library's Function: what gives it other arguments. Filled by integrations/.
+rewrites: dict[str, Callable[[type, Arguments], Arguments]] = {}
 
 
 def apply(function: type, *args: Any, **kwargs: Any) -> Any:
+    if (rewrite := rewrites.get(function.__name__)) and not is_compiling():
+        args = rewrite(function, args)
     for kind, instead in stand_ins.items():
         if kind in map(type, (*args, *kwargs.values()) if kwargs else args):
             return instead(_apply, function, args, kwargs)
