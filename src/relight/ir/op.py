@@ -1,15 +1,16 @@
 """What a tape needs to know about a torch function. `ops.py` has the table."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from relight.ir.arguments import Spread, always
-from relight.ir.flops import Sizes
+from relight.ir.flops import Constants, Sizes
 
 ArgumentTest = Callable[[tuple[Any, ...], dict[str, Any]], bool]
 
@@ -83,8 +84,13 @@ class Op:
     # From the geometries of its inputs: that `requires_grad` does not choose its kernel.
     ignores_grad: Callable[[Sequence[Any]], bool] | None = None
     flops: Callable[[Sizes, torch.Size], float] | None = None
+    priced_by: Callable[[Sequence[Any], dict[str, Any]], Constants] | None = None  # for `flops`
     backward: Backward = Backward.SCRATCH
     rows: Rows = Rows.MIXES
+
+    def as_called(self, args: Sequence[Any], kwargs: dict[str, Any]) -> "Op":
+        """With the constants that its price depends on, which a layout does not hold."""
+        return _with_constants(self, **self.priced_by(args, kwargs)) if self.priced_by else self
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
         """The tensors that a call says it writes. Arming finds the rest, but only afterwards."""
@@ -95,3 +101,9 @@ class Op:
             for each in item if isinstance(item, list | tuple) else (item,):
                 if isinstance(each, Tensor):
                     yield each
+
+
+@lru_cache(maxsize=1024)  # layouts compare ops by identity
+def _with_constants(op: Op, **constants: Any) -> Op:
+    assert op.flops is not None
+    return replace(op, flops=partial(op.flops, **constants), priced_by=None)

@@ -101,9 +101,9 @@ _pure("rms_norm", spread=spread_keywords)
 _pure("dropout", draws=True, draws_by_shard=True, is_view=drops_nothing, backward=Backward.SIMPLE)
 
 _product("linear matmul __matmul__", ignores_grad=needs_no_folding)
-_product("__rmatmul__")
+_product("__rmatmul__", flops=flops.product_of_the_rest)
 _product("mm bmm", ignores_grad=always)
-_product("addmm baddbmm", ignores_grad=always, flops=flops.product_with_bias_first)
+_product("addmm baddbmm", ignores_grad=always, flops=flops.product_of_the_rest)
 _product(
     "_grouped_mm grouped_mm",
     raw=True,
@@ -112,10 +112,28 @@ _product(
     saves_first=False,
     autocasts=False,
 )
-_row("einsum", Kind.PRODUCT, flops=flops.product)
+_row("einsum", Kind.PRODUCT, flops=flops.einsum, priced_by=flops.equation_of)
+_row("mv dot vdot inner linalg_matmul _scaled_mm _int_mm", flops=flops.product)
+_row("addmv", flops=flops.product_of_the_rest)
+_row("addbmm", flops=flops.summed_products)
+_row("tensordot", flops=flops.tensordot)
+_row("bilinear", flops=flops.bilinear)
+_row("multi_head_attention_forward", flops=flops.multi_head_attention)
+_row("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell", flops=flops.cell)
+_convolution = partial(_row, kind=Kind.CONVOLUTION, flops=flops.convolution)
+_convolution("convolution _convolution", priced_by=flops.transposition_of)
+_convolution(
+    "conv_transpose1d conv_transpose2d conv_transpose3d",
+    flops=partial(flops.convolution, transposed=True),
+)
 _product("conv1d conv2d conv3d", kind=Kind.CONVOLUTION, flops=flops.convolution)
 _attention = partial(
-    _pure, kind=Kind.ATTENTION, draws=True, takes_masks=True, flops=flops.attention
+    _pure,
+    kind=Kind.ATTENTION,
+    draws=True,
+    takes_masks=True,
+    flops=flops.attention,
+    priced_by=flops.causality_of,
 )
 _attention("scaled_dot_product_attention", spread=spread_keywords)
 _attention(
@@ -168,7 +186,11 @@ _row("fused_moving_avg_obs_fake_quant", writes=tuple(map(Argument, range(3, 7)))
 _pinned("numpy __array__ data_ptr __dlpack__ __set__", reason="its memory was handed out")
 _pinned("set_", reason="it was given another storage", writes=_FIRST)
 _pinned("record_stream", reason="another stream uses it", writes=_FIRST)
-_row("lstm gru rnn_tanh rnn_relu", gpu_reason="cuDNN keeps the state of its dropout to itself")
+_row(
+    "lstm gru rnn_tanh rnn_relu",
+    gpu_reason="cuDNN keeps the state of its dropout to itself",
+    flops=flops.recurrence,
+)
 
 _CORE_MODULES = ("torch._C", "torch._tensor", "torch.functional", "torch.nn.", "torch._lobpcg")
 _DATA: Any = vars(private.TensorBase).get("data")
@@ -202,8 +224,11 @@ def describe(func: Callable[..., Any]) -> Op:
 
 
 def of_rule(name: str, rule: Rule, writes: Iterable[Argument]) -> Op:
-    formulas = {Kind.PRODUCT: flops.product, Kind.ATTENTION: flops.attention_with_tokens_first}
-    facts: dict[str, Any] = {"flops": formulas.get(rule.kind), "leaves_gaps": rule.leaves_gaps}
+    facts: dict[str, Any] = {"flops": rule.flops, "leaves_gaps": rule.leaves_gaps}
+    if rule.kind is Kind.PRODUCT:
+        facts["flops"] = rule.flops or flops.product
+    elif rule.kind is Kind.ATTENTION:
+        facts |= {"flops": rule.flops or flops.flash_attention, "priced_by": flops.causality_of}
     return Op(name, rule.kind, writes=tuple(writes), pure=True, raw=True, **facts)
 
 

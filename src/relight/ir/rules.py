@@ -14,6 +14,7 @@ class Rule:
 
     writes: tuple[int, ...] = ()  # places of the arguments that it overwrites
     kind: Kind = Kind.OTHER  # which prices it
+    flops: Callable[..., float] | None = None  # if not the usual formula of its kind
     leaves_gaps: bool = False  # an operator's first result may be uninitialised in part
     applies: Callable[[tuple[Any, ...]], bool] | None = None  # given the arguments
     tidy: Callable[[Any], None] | None = None  # given `ctx`, lets go of what backward never reads

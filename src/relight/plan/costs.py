@@ -43,7 +43,10 @@ def price(layout: Layout, call: Call) -> Cost:
     inputs = list(map(layout.geometry_of, call.reads))
     results = [make for make in call.makes if make.origin is RESULT]
     first = (results or call.makes[-1:])[0].geometry
-    count = op.flops([each.size for each in inputs], first.size) if op.flops and inputs[1:] else 0.0
+    try:
+        count = op.flops([each.size for each in inputs], first.size) if op.flops else 0.0
+    except (IndexError, ValueError):  # keywords or a wrapper's parts put its tensors out of order
+        count = 0.0
     read = sum(min(layout.geometry_of(each).nbytes, sizes[each.value]) for each in call.reads)
     made = sum(sizes[make.value] for make in call.makes)
     copies = made - sum(sizes[make.value] for make in results)

@@ -216,7 +216,7 @@ class Tracker:
 
     def distrust_last(self, op: Op, reason: str) -> None:
         """Pin what the last call made, if that was `op`."""
-        if self.calls and self.calls[-1].op is op:
+        if self.calls and self.calls[-1].op.name == op.name:
             made = {make.value for make in self.calls[-1].makes}
             for key, each in list(self.storages.items()):
                 if each.value in made and (storage := key()) is not None:

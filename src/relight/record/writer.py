@@ -191,6 +191,9 @@ class Writer:
         """Puts a call that has been made on the tape, and gives its result."""
         tracker, (result, draws, pending) = self.tracker, outcome
         if call.makes:
+            if call.op.priced_by:
+                given = (func.args, func.kwargs) if type(func) is Positional else (template, kwargs)
+                call = call._replace(op=call.op.as_called(*given))
             if call.op.kind is Kind.POINTWISE:
                 present = settings.core_settings()
             elif call.op.kind is Kind.PRODUCT:
