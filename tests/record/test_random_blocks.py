@@ -6,6 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from relight.execute.tape import Owner
+from relight.ir.graph import Stages
 from relight.plan.profile import profile_of
 from relight.record import recorder
 from relight.record.request import Request
@@ -70,7 +71,7 @@ class Fixed(Request, Owner):
         self.layout, tape.owner = tape.layout, self
 
     def backward_begins(self, tape):
-        return profile_of(tape.layout).stages if self.staged else ()
+        return profile_of(tape.layout).stages if self.staged else Stages()
 
 
 def train(program, request):

@@ -7,10 +7,9 @@ from relight.budget.log import BlockLog
 from relight.budget.policy import Offer
 from relight.budget.step import BACKWARD, Step
 from relight.execute.tape import Owner, Tape
-from relight.ir.graph import Program
+from relight.ir.graph import Program, Stages
 from relight.ir.records import OUTSIDE, Cause
 from relight.plan.profile import profile_of
-from relight.plan.stages import Stages
 from relight.store.arming import StorageRef
 from relight.store.host import HostCopy
 from relight.store.snapshots import Snapshot, Source
@@ -135,7 +134,7 @@ class Booking(Owner):
             for each in (*store.on_host(), *_on_host(self._offloaded_before)):
                 ledger.count_storage(each.start_back())
             store.bring_back()
-        return self._make_room(tape, step) if tape.invocations else ()
+        return self._make_room(tape, step) if tape.invocations else Stages()
 
     def _make_room(self, tape: Tape, step: Step) -> Stages:
         ledger, profile, store = self.ledger, self.profile, tape.store
@@ -147,7 +146,7 @@ class Booking(Owner):
         need = profile.backward_peak(kept) - held
         limit = policy.backward_limit(step.memory, ledger.peak)
         may_stage = ledger.used + need > limit and profile.wanted - kept and not tape.inner_units
-        if may_stage and len(profile.stages) > 1:
+        if may_stage and profile.stages.groups:
             staged = profile.backward_peak(kept, staged=True) - held
             options = policy.whole_or_staged(need, staged, profile.staging_seconds(kept))
             self.log.staged = bool(ledger.first_that_fits(options, limit).choice)
@@ -157,7 +156,7 @@ class Booking(Owner):
                 self.step_down()
             return self._make_room(tape, step)
         step.make_room(need)
-        return profile.stages if self.log.staged else ()
+        return profile.stages if self.log.staged else Stages()
 
     def backward_ends(self, tape: Tape) -> None:
         """The graph stays, so go back to what forward left, and be evictable again."""

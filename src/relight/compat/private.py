@@ -1,8 +1,8 @@
 """Private names that are only read or called. One that this torch lacks fails the probes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import reduce
+from contextlib import contextmanager, suppress
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 _torch: Any = torch
 _C: Any = torch._C
+_MOST_NODES_WALKED = 20_000
 
 missing: list[str] = []  # the names that this torch lacks, which fails the probes
 
@@ -212,3 +213,24 @@ def version_counter(tensor: Tensor) -> Tensor:
     if not tensor.is_meta:
         counter.data = _NOTHING
     return counter
+
+
+def saved_on_the_way_to(tensors: list[Tensor]) -> list[Tensor]:
+    """What autograd holds for their backward. Nothing is unpacked, so no hook runs."""
+    found, seen = [], set()
+    waiting: list[Any] = [each.grad_fn for each in tensors]
+    while waiting and len(seen) < _MOST_NODES_WALKED:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        waiting += [following for following, _ in node.next_functions]
+        for name in _saved_names(type(node)):
+            with suppress(RuntimeError):  # an earlier backward has freed them
+                saved = getattr(node, name)
+                found += saved if isinstance(saved, tuple) else [saved]
+    return [data for each in found if isinstance(data := getattr(each, "data", None), Tensor)]
+
+
+@cache
+def _saved_names(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]

@@ -15,11 +15,10 @@ from relight.errors import is_out_of_memory
 from relight.execute import replay
 from relight.execute.audit import Fingerprints
 from relight.execute.replay import Invocation
-from relight.ir.graph import Program
+from relight.ir.graph import Program, Stages
 from relight.ir.layout import Layout
 from relight.ir.printing import format_tape
 from relight.ir.records import Cause
-from relight.plan.stages import Stages
 from relight.store.arming import StorageRef, disarm, own_copy
 from relight.store.snapshots import Snapshot
 from relight.store.store import Place, SavedStorage, Store
@@ -33,8 +32,7 @@ class Owner:
     """What a tape tells whoever manages its memory. The defaults manage nothing."""
 
     def backward_begins(self, tape: "Tape") -> Stages:
-        """The groups of saved values to replay together. No groups: all at once."""
-        return ()
+        return Stages()
 
     def backward_ends(self, tape: "Tape") -> None:
         """The tape has served a backward that keeps the graph."""
@@ -76,6 +74,7 @@ class Tape:
         self.backward: int | None = None  # the backward that it is serving
         self._feeds: list[ReferenceType[Snapshot]] = []  # later tapes' inputs that it can rebuild
         self._stages: list[frozenset[int]] = []
+        self._carried: frozenset[int] = frozenset()
         live.add(self)
 
     def __str__(self) -> str:
@@ -106,7 +105,8 @@ class Tape:
             _leave(getattr(_thread, "serving", None))
             _thread.serving = mine = ref(self)
             self.backward = backward
-            self._stages = list(self.owner.backward_begins(self))
+            groups, carried = self.owner.backward_begins(self)
+            self._stages, self._carried = list(groups), carried - self.store.optional()
             self.store.gather(list(self.fetched.values()), self.layout.geometries)
             if backward >= 0:
                 private.after_backward(partial(_leave, mine))
@@ -122,6 +122,7 @@ class Tape:
             stays = self.backward is not None and bool(self.invocations)
             self.store.end_backward(self.layout.graph.saved if stays else ())
             if stays:
+                self.store.drop(self._carried)
                 self.owner.backward_ends(self)
             self.backward = None
 
@@ -151,7 +152,10 @@ class Tape:
         stage = next((each for each in self._stages if value in each), graph.saved)
         self._stages = [each for each in self._stages if not each <= stage]
         empty = store.unfilled(self.layout.geometries, stage | {value})
-        made = self._compute(frozenset(empty).intersection(graph.producer).difference(store.kept))
+        carried = self._carried.difference(store.kept) if self._stages else frozenset()
+        made = self._compute(carried | (empty.keys() & graph.producer.keys()) - store.kept.keys())
+        for each in carried:
+            store.keep(each, made.pop(each))
         for each in empty.keys() - graph.producer.keys():
             made[each] = store.read(each, self.name)
         if self.backward is not None and self.backward >= 0 and not private.backward_keeps_graph():
@@ -175,6 +179,7 @@ class Tape:
         given = {
             v: tensor for v, tensor in store.hand_over(still_read, later).items() if v in filling
         }
+        self._carried = self._carried.intersection(store.kept)
         for tensor in given.values():
             disarm(tensor.untyped_storage())
         return given

@@ -34,6 +34,13 @@ class Program(NamedTuple):
         return {value for each in self.instructions for value in each.stores}
 
 
+class Stages(NamedTuple):
+    """Groups of saved values, each replayed when backward first needs one of them."""
+
+    groups: tuple[frozenset[int], ...] = ()  # none: all at once
+    carried: frozenset[int] = frozenset()  # the first replay keeps these for the later ones
+
+
 class Graph:
     def __init__(
         self,
@@ -41,11 +48,13 @@ class Graph:
         saves: tuple[Save, ...],
         outputs: tuple[int, ...],
         unkeepable: frozenset[int],
+        nested: tuple[range, ...] = (),
     ) -> None:
         self.nodes = nodes
         self.saves = saves
         self.outputs = outputs
         self.unkeepable = unkeepable
+        self.nested = nested
         self.producer = {value: call for call, node in enumerate(nodes) for value in node.makes}
         self.saved = frozenset(value for _, value in saves if value in self.producer)
         self._programs: Cache[Program] = Cache(96)

@@ -22,6 +22,7 @@ class Recording(NamedTuple):
     unkeepable: frozenset[int]  # overwritten later, or the next block's to hold
     weights: frozenset[int]
     device_type: str  # that it is priced for
+    nested: tuple[range, ...] = ()  # the calls of each checkpoint that the block made itself
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +87,7 @@ def layout_of(recording: Recording, expected: Layout | None = None) -> Layout:
         return layout
     weight = len(recording.calls) + 1
     nodes = tuple([_node(call, recording.weights) for call in recording.calls])
-    key = nodes, recording.saves, recording.outputs, recording.unkeepable
+    key = nodes, recording.saves, recording.outputs, recording.unkeepable, recording.nested
     graph = _graphs.get(key) or _graphs.put(key, Graph(*key), weight)
     return _layouts.put(recording, Layout(recording, graph), weight)
 

@@ -4,11 +4,12 @@ Each figure counts the values that the block makes, the kept ones included, and 
 pass through it. It leaves out what the block pins.
 """
 
-from collections.abc import Sequence, Set
+from collections.abc import Set
 from math import prod
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from relight.ir.graph import Stages
 from relight.ir.layout import Layout
 from relight.ir.op import Backward, Kind
 from relight.ir.records import RESULT, SAVED, Call
@@ -54,8 +55,7 @@ def forward_peak(layout: Layout, kept: Set[int]) -> int:
     return peak + 3 * largest // 2  # Python's variables hold some values past their last use
 
 
-def backward_peak(layout: Layout, kept: frozenset[int], stages: Sequence[frozenset[int]]) -> int:
-    """With `stages` replayed in turn, each when backward first needs one of its values."""
+def backward_peak(layout: Layout, kept: frozenset[int], stages: Stages) -> int:
     graph, sizes, facts = layout.graph, layout.sizes, _facts_of(layout)
     saved_by: dict[int, list[int]] = {}
     first_saver: dict[int, int] = {}
@@ -63,7 +63,7 @@ def backward_peak(layout: Layout, kept: frozenset[int], stages: Sequence[frozens
         if value in graph.saved:
             saved_by.setdefault(calls_so_far - 1, []).append(value)
             first_saver.setdefault(value, calls_so_far - 1)
-    waiting, held = list(stages), set(kept)
+    waiting, held = list(stages.groups or [graph.saved]), set(kept)
     live = sum(sizes[value] for value in kept)
     live += sum(sizes[value] for value in graph.outputs)  # their gradients
     peak = live
@@ -71,9 +71,10 @@ def backward_peak(layout: Layout, kept: frozenset[int], stages: Sequence[frozens
         needs = saved_by.get(call, ())
         for stage in [each for each in waiting if not each.isdisjoint(needs)]:
             waiting.remove(stage)
-            peak = max(peak, live + _replay_peak(layout, stage, kept))
-            live += sum(sizes[value] for value in stage - held)
-            held |= stage
+            made = stage | stages.carried
+            peak = max(peak, live + _replay_peak(layout, made, kept))
+            live += sum(sizes[value] for value in made - held)
+            held, kept = held | made, kept | stages.carried
         rise, change = facts.backward[call]
         peak, live = max(peak, live + rise), live + change
         for value in needs:

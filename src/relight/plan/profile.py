@@ -4,12 +4,12 @@ from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, ref
 
-from relight.ir.graph import Graph, Program
+from relight.ir.graph import Graph, Program, Stages
 from relight.ir.layout import Layout
 from relight.plan import peaks
 from relight.plan.costs import Cost, price
 from relight.plan.ladder import Ladder, build_ladder, seconds_of
-from relight.plan.stages import Stages, split_into_stages
+from relight.plan.stages import split_into_stages
 
 _NOTHING: frozenset[int] = frozenset()
 
@@ -107,13 +107,14 @@ class Profile:
         return tuple(min(most, self.least_forward_peak + rung.nbytes) for rung in self.rungs)
 
     def staging_seconds(self, kept: frozenset[int]) -> float:
-        staged = sum(self.seconds_of(self.graph.program(stage, kept)) for stage in self.stages)
-        return staged - self.seconds_of(self.graph.program(self.graph.saved, kept))
+        (groups, carried), program = self.stages, self.graph.program
+        staged = [program(carried, kept), *(program(each, kept | carried) for each in groups)]
+        return sum(map(self.seconds_of, staged)) - self.seconds_of(program(self.graph.saved, kept))
 
     def backward_peak(self, kept: frozenset[int] = _NOTHING, staged: bool = False) -> int:
         if (kept, staged) not in self._backward_peaks:
             if len(self._backward_peaks) > 64:
                 self._backward_peaks.clear()
-            stages = self.stages if staged else (self.graph.saved,)
+            stages = self.stages if staged else Stages()
             self._backward_peaks[kept, staged] = peaks.backward_peak(self.layout, kept, stages)
         return self._backward_peaks[kept, staged]

@@ -6,12 +6,11 @@ first stage then run twice, so a split is taken only where it lowers the peak fo
 
 from collections.abc import Sequence
 
+from relight.ir.graph import Graph, Stages
 from relight.ir.layout import Layout
 from relight.plan.costs import Cost
 from relight.plan.ladder import seconds_of
 from relight.plan.peaks import backward_peak
-
-Stages = tuple[frozenset[int], ...]
 
 _MOST_CALLS_SIMULATED = 8000  # in all splits tried
 _MOST_EXTRA_TIME = 0.5  # of one whole replay
@@ -23,14 +22,34 @@ def split_into_stages(layout: Layout, costs: Sequence[Cost]) -> Stages:
     last_saver = {value: at for at, value in graph.saves if value in graph.saved}
     places = sorted(set(last_saver.values()))[1:]
     whole = seconds_of(graph.slice(graph.saved, nothing), costs)
-    best: Stages = (graph.saved,)
+    best = Stages()
     least = (1 - _LEAST_SAVING) * backward_peak(layout, nothing, best)
     for place in places[:: len(places) * len(graph.nodes) // _MOST_CALLS_SIMULATED + 1]:
         late = frozenset(value for value, at in last_saver.items() if at >= place)
-        stages = late, graph.saved - late
-        seconds = sum(seconds_of(graph.slice(stage, nothing), costs) for stage in stages)
+        stages = Stages((late, graph.saved - late))
+        seconds = sum(seconds_of(graph.slice(group, nothing), costs) for group in stages.groups)
         if seconds > (1 + _MOST_EXTRA_TIME) * whole:
             break  # later splits only repeat more
         if (peak := backward_peak(layout, nothing, stages)) < least:
             best, least = stages, 0.99 * peak
+    if (
+        graph.nested
+        and backward_peak(layout, nothing, own := _as_nested(graph, last_saver)) < least
+    ):
+        return own
     return best
+
+
+def _as_nested(graph: Graph, last_saver: dict[int, int]) -> Stages:
+    """As torch would run the checkpoints inside a block: each alone, from its own inputs."""
+    part_of = {call: part for part in graph.nested for call in part}
+    groups: dict[range | None, set[int]] = {}
+    for value, calls_so_far in last_saver.items():
+        groups.setdefault(part_of.get(calls_so_far - 1), set()).add(value)
+    carried = {
+        value
+        for call, part in part_of.items()
+        for value in graph.nodes[call].reads
+        if graph.producer.get(value, call) not in part
+    }
+    return Stages(tuple(map(frozenset, groups.values())), frozenset(carried - graph.unkeepable))

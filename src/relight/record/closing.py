@@ -49,6 +49,7 @@ def close(tracker: Tracker, returned: list[Tensor]) -> Tape:
         unkeepable=frozenset(tracker.overwritten | stream),
         weights=frozenset(store.weights),
         device_type=request.priced_for or tape.device.type,
+        nested=tuple(tracker.nested),
     )
     tape.layout, tape.modules = layout_of(recording, request.expects), tracker.modules
     _prune(tracker, exports)

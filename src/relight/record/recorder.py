@@ -14,7 +14,7 @@ from torch.nn import Parameter
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
-from relight.compat import allocations, patches, private
+from relight.compat import allocations, checkpoints, patches, private
 from relight.compat.private import any_autocast
 from relight.errors import is_out_of_memory
 from relight.execute.saved import Saved, SavedWeight, unpack
@@ -341,6 +341,17 @@ def _function_begins(ctx: Any) -> None:
     recorder.expects_function = False
 
 
+def nested(function: Any, args: Arguments, kwargs: Keywords, stock: Callable[[], Any]) -> Any:
+    """A checkpoint inside a block. Its calls go on the block's tape, as a stage of their own."""
+    if (recorder := current.recorder) is None or not recorder.listening() or is_compiling():
+        return stock()
+    tracker = recorder.writer.tracker
+    start, before = len(tracker.calls), len(tracker.nested)
+    result = function(*args, **kwargs)
+    tracker.nested[before:] = [range(start, len(tracker.calls))]
+    return result
+
+
 def _lift_hooks() -> None:
     recorder, hooks = current.recorder, private.top_saved_hooks()
     if recorder is not None and hooks is not None and hooks[1] is unpack:
@@ -361,6 +372,7 @@ def intercept() -> None:
     patches.intercept_hook_bans(_lift_hooks, _restore_hooks)
     patches.intercept_storage_upkeep(before_resizing, before_write)
     patches.hide_copy_on_write_from_kernels()
+    checkpoints.intercept_checkpoint(nested)
     register_optimizer_step_post_hook(note_optimizer_step)
 
 

@@ -85,6 +85,7 @@ class Tracker:
         self.geometries: list[Geometry] = []
         self.calls: list[Call] = []
         self.modules: list[str] = []
+        self.nested: list[range] = []
         self.saves: list[tuple[int, Tracked]] = []
         self.saved_inputs: list[tuple[Callable[[], Tensor | None], Saved]] = []
         self.overwritten: set[int] = set()

@@ -56,7 +56,7 @@ class BlockWrapper(Wrapper):
                 return self._run_plainly(plain, partial(forward, *args, **kwargs))
             plain.end()
             manager.plain_run = None
-        device = _device_of(module, hidden)
+        device = device_of(module, hidden)
         step = manager.step(device, self)
         step.blocks_run += 1
         step.log.entries.append(log := BlockLog(self.name))
@@ -113,6 +113,7 @@ class BlockWrapper(Wrapper):
         return (
             policy.runs_plainly(step.memory, all_blocks, on_top)
             and not step.gauge.follows_all
+            and not layout.graph.nested  # off a tape, those checkpoints would be torch's again
             # Ranks must gather in one order, whatever their plans.
             and not (engines.gathers_by_hand(module) or self.history.gathers)
             and casts.may_run_plainly()
@@ -154,7 +155,7 @@ class BlockWrapper(Wrapper):
         return self.history.log
 
 
-def _device_of(module: nn.Module, hidden: Tensor | None) -> torch.device:
+def device_of(module: nn.Module, hidden: Tensor | None) -> torch.device:
     """Where the block runs. Under `device_map`, its input is moved there only inside it."""
     if hidden is not None and hidden.is_cpu and not torch.cuda.is_initialized():
         return hidden.device

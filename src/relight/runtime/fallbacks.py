@@ -1,6 +1,5 @@
 """When a block cannot be taped, and torch's own checkpoint for those cases where that is safe."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -26,9 +25,16 @@ def obstacle() -> str:
     return ""
 
 
+def is_fallback(function: Any) -> bool:
+    """Whether it is one that relight itself has handed to torch's checkpoint."""
+    return getattr(function, "__module__", None) == __name__
+
+
 def stock_checkpoint(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    inner = partial(function, **kwargs)
-    return torch.utils.checkpoint.checkpoint(inner, *args, use_reentrant=False)
+    def inside(*args: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return torch.utils.checkpoint.checkpoint(inside, *args, use_reentrant=False)
 
 
 def compiled_checkpoint(forward: Any, taped: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -58,7 +58,7 @@ class Manager(Account):
         self.priced_for = ""  # the type of device that `relight plan` answers for
         self.layouts: Cache[Layout] = Cache(256)
         self.call_modules: Cache[Sequence[str]] = Cache(256)  # by kind of block and graph
-        self.shared_weights: set[int] = set()  # ids of those that may be used outside blocks too
+        self.shared_weights: set[int] | None = set()  # see `Request`
         self.plain_run: PlainRun | None = None
         self.on_step: Callable[[], None] | None = None
         self._first: object = None
@@ -88,13 +88,13 @@ class Manager(Account):
             )
 
     def step(self, device: torch.device, caller: object) -> Step:
-        """The step that `caller`, a wrapper, is about to run in."""
+        """The step that `caller`, such as a wrapper, is about to run in."""
         step: Step | None = self.latest.get(device)
         # A forward that waits keeps its ledger, since DataParallel runs each in a new thread.
         waits = step is not None and not step.ledger.backward_seen and step.ledger.waiting
         ledger = step.ledger if step and waits else ledger_of(device)
         self._first = self._first or caller
-        if ledger.enter_forward(first=caller is self._first):
+        if ledger.enter_forward(first=caller == self._first):
             ledger.gauge.begin_step(
                 ledger.counted, self.parameters() if device.type == "cuda" else ()
             )

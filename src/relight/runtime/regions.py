@@ -12,7 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from relight.errors import warn
 from relight.execute import audit
 from relight.execute.tape import Owner, Tape
-from relight.plan.stages import Stages
+from relight.ir.graph import Stages
+from relight.plan.profile import profile_of
 from relight.record import recorder, selftest
 from relight.record.request import Request
 from relight.runtime import fallbacks
@@ -42,24 +43,37 @@ class _Region(Request, Owner):
 
     def backward_begins(self, tape: Tape) -> Stages:
         _Region.step += 1
-        return ()
+        return profile_of(tape.layout).stages if tape.layout.graph.nested else Stages()
+
+
+def near(function: Any, args: Any) -> list[Any]:
+    """What a call can be seen to use: its arguments, and what its function is bound to."""
+    while isinstance(function, partial):
+        function, args = function.func, (*function.args, *function.keywords.values(), *args)
+    found = [function, getattr(function, "__self__", None), *args]
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # its variable has no value yet
+            found.append(cell.cell_contents)
+    return found
+
+
+def code_of(function: Any) -> object:
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__code__", type(function))
 
 
 def _owner(function: Any, args: Any) -> object:
     """What stays the same from step to step: a module or weight that it uses, or its code."""
-    while isinstance(function, partial):
-        function, args = function.func, (*function.args, *args)
-    near = [function, getattr(function, "__self__", None), *args]
-    for cell in getattr(function, "__closure__", None) or ():
-        with suppress(ValueError):  # its variable has no value yet
-            near.append(cell.cell_contents)
-    owners = (each for each in near if isinstance(each, nn.Module | nn.Parameter))
-    return next(owners, getattr(function, "__code__", type(function)))
+    owners = (each for each in near(function, args) if isinstance(each, nn.Module | nn.Parameter))
+    return next(owners, code_of(function))
 
 
 def taped(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    if not torch.is_grad_enabled() or recorder.current.recorder or recorder.current.off:
+    if not torch.is_grad_enabled() or recorder.current.off:
         return function(*args, **kwargs)
+    if recorder.current.recorder:
+        return recorder.nested(function, args, kwargs, partial(function, *args, **kwargs))
     if selftest.failure():
         return stock_checkpoint(function, args, kwargs)
     if why := obstacle():

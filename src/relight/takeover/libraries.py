@@ -10,15 +10,16 @@ import wrapt
 
 from relight.takeover.state import Takeover
 
-# The module whose import is waited for, and the integration that then patches it.
+# Each integration, and the module that it patches once that is imported.
 # startup/sitecustomize.py lists their packages.
 PATCHES = {
-    "transformers.modeling_utils": "transformers_switch",
-    "transformers.trainer": "trainer",
-    "accelerate.accelerator": "accelerate",
-    "diffusers.models.modeling_utils": "diffusers",
-    "timm.models": "timm",
-    "torch": "scalers",
+    "transformers_switch": "transformers.modeling_utils",
+    "trainer": "transformers.trainer",
+    "accelerate": "accelerate.accelerator",
+    "diffusers": "diffusers.models.modeling_utils",
+    "timm": "timm.models",
+    "scalers": "torch",
+    "torch_checkpoint": "torch",
     "deepspeed": "deepspeed",
 }
 # `make test-oldest` runs these.
@@ -26,7 +27,7 @@ OLDEST = {"transformers": (4, 51), "accelerate": (1, 6), "diffusers": (0, 33)}
 
 
 def patch_on_import(takeover: Takeover) -> None:
-    for module, integration in PATCHES.items():
+    for integration, module in PATCHES.items():
         wrapt.register_post_import_hook(partial(_patch, integration, takeover), module)
     # A script may use relight by itself, too.
     wrapt.register_post_import_hook(

@@ -20,6 +20,7 @@ class Takeover:
         self.settings = settings
         self.board = board
         self.last_manager: Any = None
+        self.calls: Any = None  # the manager of direct calls of torch's checkpoint
         self.unannounced: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # by manager
         self.reasons: set[str] = set()  # why something was left as it is
         self.is_echo = False  # another worker has said the same, and will report
@@ -84,6 +85,31 @@ class Takeover:
             if not any(name in sys.modules for name in _WAITED_FOR):
                 self._announce(manager)
         return True
+
+    def take_call(self, function: Any, args: Any, kwargs: dict[str, Any], stock: Any) -> Any:
+        """One call of torch's checkpoint."""
+        import relight.api  # noqa: F401  (it registers the libraries' rules)
+        from relight.budget.account import Options
+        from relight.runtime import calls
+
+        has_model = self.last_manager not in (None, self.calls)
+        # Beside an enabled model, a bare function is a loss that its trainer has cut into chunks.
+        if calls.is_torchs(function) or (has_model and not calls.modules_near(function, args)):
+            return stock()
+        options = Options(self.settings.budget, offload=self.settings.offload)
+        if self.calls is None:
+            self.calls = calls.CallsManager(options)
+        if why := self.calls.failure or calls.obstacle():
+            self.decline(f"a call of torch's checkpoint is left to it, because {why}.")
+            return stock()
+        self.calls.configure(options)
+        if self.last_manager is None:
+            self._follow(self.calls)
+            self.calls.on_step = None
+            self._open("the calls of torch.utils.checkpoint.checkpoint", self.calls)
+            if self.settings.chunk_loss:
+                self.decline("the loss is not chunked: that needs relight.enable on the model.")
+        return self.calls.run(function, args, kwargs)
 
     def _follow(self, manager: Any) -> None:
         self.last_manager = manager
