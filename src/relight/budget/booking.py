@@ -14,6 +14,8 @@ from relight.store.arming import StorageRef
 from relight.store.host import HostCopy
 from relight.store.snapshots import Snapshot, Source
 
+_OPAQUE = Cause("", "a saved tensor", "it is of a kind that cannot be taken apart")
+
 
 class Booking(Owner):
     def __init__(self, tape: Tape, step: Step, log: BlockLog, rung: int | None) -> None:
@@ -54,6 +56,9 @@ class Booking(Owner):
             if cause is not None:
                 self.log.pinned_bytes += storage.nbytes()
                 self.log.pins.append((cause, storage.nbytes()))
+        if tape.opaque_bytes:
+            self.log.pinned_bytes += tape.opaque_bytes
+            self.log.pins.append((_OPAQUE, tape.opaque_bytes))
 
     def _note_pin(self, value: int, snapshot: Snapshot, cause: Cause, is_new: bool) -> None:
         self.log.pins.append((cause, snapshot.nbytes))
@@ -93,10 +98,17 @@ class Booking(Owner):
         if (storage := key()) is not None:
             self.ledger.count(storage, storage.nbytes())
 
+    def runs_again(self, freed: int) -> None:
+        """The tape has given up all but what came from outside."""
+        self.rung = self.lowest = 0
+        self.log.kept, self.log.second_run_bytes, self.log.pinned_bytes = frozenset(), freed, 0
+
     def drop_input(self, value: int) -> None:
         tape = self.tape()
         snapshot = tape.store.snapshots.get(value) if tape and not self.in_backward else None
         if tape is None or snapshot is None or snapshot.source is None or snapshot.tensor is None:
+            return
+        if self.log.second_run_bytes:
             return
         if snapshot.source.weights_have_stayed():
             self._release_input(tape, value)
@@ -134,6 +146,9 @@ class Booking(Owner):
             for each in (*store.on_host(), *_on_host(self._offloaded_before)):
                 ledger.count_storage(each.start_back())
             store.bring_back()
+        if self.log.second_run_bytes:
+            step.make_room(self.log.second_run_bytes + self.profile.backward_peak())
+            self.replayed(self.layout.graph.program(frozenset(self.layout.graph.producer)))
         return self._make_room(tape, step) if tape.invocations else Stages()
 
     def _make_room(self, tape: Tape, step: Step) -> Stages:

@@ -23,6 +23,8 @@ class BlockLog:
     programs: list[Program] = field(default_factory=list)
     staged: bool = False
     input_dropped: bool = False
+    second_run_bytes: int = 0  # of the pins that it gave up, to run a second time
+    runs_once: str = ""  # why it did not, although the budget asked for that
     offloaded_bytes: int = 0
     untaped: str = ""  # why it has no tape
     is_fallback: bool = False

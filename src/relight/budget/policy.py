@@ -55,6 +55,11 @@ def limit_of(budget: int, ceiling: float) -> float:
     return MARGIN * min(budget, ceiling)
 
 
+def need_with_pins(to_come: int, on_top: int, is_measured: bool) -> int:
+    """Pins cannot be evicted later, so a step that has not seen its loss leaves as much again."""
+    return (to_come + on_top) * (1 if is_measured else 2)
+
+
 def ceiling_after_failure(ceiling: float, reached: int) -> float:
     return 0.8 * min(ceiling, reached)
 

@@ -21,6 +21,10 @@ def accumulation_hooks(parameter: Tensor) -> dict[int, Any]:
     return parameter._post_accumulate_grad_hooks or {}
 
 
+def gradient_hooks(tensor: Tensor) -> dict[int, Any] | None:
+    return tensor._backward_hooks
+
+
 def own_parameters(module: torch.nn.Module) -> list[Tensor]:
     """`parameters(recurse=False)` goes through four generators, and this runs at every step."""
     return [each for each in module._parameters.values() if each is not None]

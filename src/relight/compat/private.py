@@ -217,14 +217,15 @@ def version_counter(tensor: Tensor) -> Tensor:
 
 def saved_on_the_way_to(tensors: list[Tensor]) -> list[Tensor]:
     """What autograd holds for their backward. Nothing is unpacked, so no hook runs."""
-    found, seen = [], set()
+    found: list[Any] = []
+    seen: set[object] = set()
     waiting: list[Any] = [each.grad_fn for each in tensors]
     while waiting and len(seen) < _MOST_NODES_WALKED:
         if (node := waiting.pop()) is None or node in seen:
             continue
         seen.add(node)
         waiting += [following for following, _ in node.next_functions]
-        for name in _saved_names(type(node)):
+        for name in _saved_names(node.__class__):
             with suppress(RuntimeError):  # an earlier backward has freed them
                 saved = getattr(node, name)
                 found += saved if isinstance(saved, tuple) else [saved]
@@ -232,5 +233,5 @@ def saved_on_the_way_to(tensors: list[Tensor]) -> list[Tensor]:
 
 
 @cache
-def _saved_names(node_type: type) -> list[str]:
+def _saved_names(node_type: object) -> list[str]:
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]

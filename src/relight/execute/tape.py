@@ -70,9 +70,13 @@ class Tape:
         self.fetched_bytes = 0
         self.inner_units: dict[int, Callable[[], None]] = {}  # each gathers its weights again
         self.depth = 0
+        self.opaque_bytes = 0  # that autograd holds, in tensors of kinds that are not known
+        self.runs_once = ""  # why the block's Python must not run again
+        self.forget_second_run: Callable[[], None] | None = None  # if one stands in for replay
         self.finish: Callable[[], None] | None = None  # set while it is being recorded
         self.backward: int | None = None  # the backward that it is serving
         self._feeds: list[ReferenceType[Snapshot]] = []  # later tapes' inputs that it can rebuild
+        self._keeps_graph = False  # that backward
         self._stages: list[frozenset[int]] = []
         self._carried: frozenset[int] = frozenset()
         live.add(self)
@@ -93,6 +97,14 @@ class Tape:
         self._feeds.append(ref(snapshot))
         return bool(self.invocations)
 
+    def give_up(self, snapshots: Iterable[int], forget_second_run: Callable[[], None]) -> None:
+        """A second run stands in for replay from now on."""
+        with self.store.lock:
+            self.invocations, self.forget_second_run = [], forget_second_run
+            self.store.drop(self.store.optional())
+            for value in self.store.causes.keys() & snapshots:
+                self.store.unpin(value)
+
     def weights_have_stayed(self) -> bool:
         with private.without_torch_function():
             return all(weight.has_stayed() for weight in self.store.weights.values())
@@ -104,7 +116,7 @@ class Tape:
         with self.store.lock, private.without_torch_function():
             _leave(getattr(_thread, "serving", None))
             _thread.serving = mine = ref(self)
-            self.backward = backward
+            self.backward, self._keeps_graph = backward, private.backward_keeps_graph()
             groups, carried = self.owner.backward_begins(self)
             self._stages, self._carried = list(groups), carried - self.store.optional()
             self.store.gather(list(self.fetched.values()), self.layout.geometries)
@@ -121,6 +133,8 @@ class Tape:
         with self.store.lock:
             stays = self.backward is not None and bool(self.invocations)
             self.store.end_backward(self.layout.graph.saved if stays else ())
+            if self.forget_second_run and self._keeps_graph:
+                self.forget_second_run()
             if stays:
                 self.store.drop(self._carried)
                 self.owner.backward_ends(self)

@@ -4,7 +4,7 @@ No layer's own flag is left set, so nothing is checkpointed twice, and PEFT has 
 prefix tuning or aLoRA.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
@@ -161,7 +161,7 @@ def asking(original: Any) -> property:
     return property(lambda model: is_on(model) or original.fget(model), doc=original.__doc__)
 
 
-def take_over(cls: type, patches: dict[str, Callable[[Any], Any]]) -> None:
+def take_over(cls: type, patches: Mapping[str, Callable[[Any], Any]]) -> None:
     """Those of the names that this version of the library has."""
     for name, patch in patches.items():
         if name in vars(cls):

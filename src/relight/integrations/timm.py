@@ -14,7 +14,7 @@ def take_over_switches() -> None:
     seen: set[type] = set()
     waiting: list[type] = [nn.Module]
     while waiting:
-        new = set(waiting.pop().__subclasses__()) - seen
+        new: set[type] = set(waiting.pop().__subclasses__()) - seen
         seen |= new
         waiting += new
     for cls in seen:

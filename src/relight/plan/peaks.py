@@ -161,8 +161,10 @@ def _scratch(layout: Layout, call: Call) -> int:
         return _attention_scratch(layout, call)
     if kind is Kind.CONVOLUTION and layout.device_type == "cpu":
         # oneDNN reorders them in memory of its own, which no gauge sees.
-        inputs = sum(layout.geometry_of(read).nbytes for read in call.reads)
-        return inputs + call.makes[0].geometry.nbytes
+        return (
+            sum(layout.geometry_of(read).nbytes for read in call.reads)
+            + call.makes[0].geometry.nbytes
+        )
     # autocast converts a product's inputs, and a CPU those of a pointwise call on mixed dtypes.
     promotes = kind is Kind.POINTWISE and len(call.reads) > 1 and layout.device_type == "cpu"
     if not (promotes or kind is Kind.PRODUCT):

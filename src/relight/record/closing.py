@@ -25,6 +25,8 @@ def close(tracker: Tracker, returned: list[Tensor]) -> Tape:
     tracker.exposed.clear()
     if tracker.repointed_weights or tracker.preserved:
         _settle_weights(tracker)
+    if tracker.repointed_weights or tracker.has_written_weights:
+        tape.runs_once = "it writes its weights"
     checked = [tracker.check(tensor) for tensor in returned if tensor.requires_grad]
     outputs = [each for each in checked if each and each.state == MADE]
     # The first output is the next block's input, which that block holds.

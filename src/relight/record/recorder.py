@@ -39,6 +39,7 @@ _PASS = Kind.PASS
 class _Thread(threading.local):
     recorder: "Recorder | None" = None
     off = False  # during the plain run of `relight.check`
+    again = False  # during a block's second run
 
 
 current = _Thread()
@@ -48,7 +49,7 @@ def record(request: Request, device: torch.device, function: Callable[[], Any]) 
     """Call `function`, and hand its tape to `request`."""
     recorder = current.recorder = Recorder(request, device)
     private.insert_innermost_mode(recorder)
-    private.push_saved_hooks(recorder.pack, unpack)
+    recorder.push_hooks()
     observer = allocations.observer() if request.listens_below or request.audits else None
     result = None
     try:
@@ -84,6 +85,7 @@ def paused() -> Iterator[None]:
 
 def pin(tensor: Tensor) -> None:
     if (recorder := current.recorder) is not None:
+        recorder.writer.tracker.tape.runs_once = "it calls relight.pin"
         with private.without_torch_function():
             for inner in tensors_in(tensor):
                 recorder.writer.tracker.lose(inner, "relight.pin", "the code asked for it")
@@ -126,6 +128,7 @@ class Recorder(TorchFunctionMode):
         """End the tape here and go on with a new one: a backward inside the block needs it."""
         self.finish()
         self._start()
+        self.writer.tracker.tape.runs_once = "it runs a backward"
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
@@ -191,6 +194,15 @@ class Recorder(TorchFunctionMode):
 
     def _record(self, func: Any, *args: Any) -> Any:
         return self.__torch_function__(func, (), args)
+
+    def push_hooks(self) -> None:
+        private.push_saved_hooks(self._pack_and_tell if self.request.on_save else self.pack, unpack)
+
+    def _pack_and_tell(self, tensor: Tensor) -> Saved | SavedWeight:
+        saved = self.pack(tensor)
+        if self.request.on_save:
+            self.request.on_save(saved, tensor)
+        return saved
 
     def pack(self, tensor: Tensor) -> Saved | SavedWeight:
         writer = self.writer
@@ -343,6 +355,8 @@ def _function_begins(ctx: Any) -> None:
 
 def nested(function: Any, args: Arguments, kwargs: Keywords, stock: Callable[[], Any]) -> Any:
     """A checkpoint inside a block. Its calls go on the block's tape, as a stage of their own."""
+    if current.again:
+        return function(*args, **kwargs)
     if (recorder := current.recorder) is None or not recorder.listening() or is_compiling():
         return stock()
     tracker = recorder.writer.tracker
@@ -362,7 +376,7 @@ def _lift_hooks() -> None:
 def _restore_hooks() -> None:
     if (recorder := current.recorder) is not None and recorder.hooks_lifted:
         recorder.hooks_lifted = False
-        private.push_saved_hooks(recorder.pack, unpack)
+        recorder.push_hooks()
 
 
 @cache
@@ -383,5 +397,6 @@ private.hide_from_dynamo(
     _function_begins,
     Recorder.__torch_function__,
     Recorder.pack,
+    Recorder._pack_and_tell,
     Recorder.call_from_below,
 )

@@ -1,8 +1,11 @@
 """What the recorder is asked to do with one run of a block. The defaults keep nothing."""
 
 import math
-from collections.abc import Set
+from collections.abc import Callable, Set
 
+from torch import Tensor
+
+from relight.execute.saved import Saved, SavedWeight
 from relight.execute.tape import Tape
 from relight.ir.layout import Layout
 
@@ -22,6 +25,7 @@ class Request:
     discrete_bytes: float = math.inf  # a larger discrete choice is replayed, not pinned
     shared_weights: Set[int] | None = None  # by id; autocast keeps its casts of these. None: all
     priced_for = ""  # the type of device, if not the one that it runs on
+    on_save: Callable[[Saved | SavedWeight, Tensor], None] | None = None
 
     def locate(self) -> str:
         """The module within the block that makes the present call."""

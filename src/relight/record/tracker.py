@@ -354,6 +354,8 @@ class Tracker:
         except Unrepeatable:
             saved.counter = tensor.detach()
             saved.storage, saved.geometry = SavedStorage(saved.counter), None
+            if not is_weight(tensor):
+                self.tape.opaque_bytes += tensor.numel() * tensor.element_size()
             return
         saved.counter, saved.geometry = hollow(tensor), None
         parts = [Saved() for _ in splitter.tensors]

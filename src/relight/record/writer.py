@@ -150,6 +150,7 @@ class Writer:
     def recover(self, error: BaseException, pending: Pending) -> bool:
         """Tidy up after a call that failed. Whether it lacked memory, and some has been freed."""
         tracker = self.tracker
+        tracker.tape.runs_once = "a call in it failed"
         for saved, tensor in pending:
             tracker.save(saved, tensor)
         return is_out_of_memory(error) and tracker.request.out_of_memory(
@@ -222,6 +223,10 @@ class Writer:
         """Give up on replaying a call that has been made. Gives its result."""
         tracker, tensors = self.tracker, list(tensors_in(args))
         inputs = {tensor.untyped_storage() for tensor in tensors}
+        if op.kind is Kind.COLLECTIVE or why == COLLECTIVE:
+            tracker.tape.runs_once = "it runs a collective"
+        elif (op.races or op.gpu_reason or op.discrete) and is_on_gpu(tensors):
+            tracker.tape.runs_once = f"{op.name} need not repeat on a GPU"
         for tensor in tensors:
             tracker.check(tensor, op.name, why)
             tracker.touch(tensor)  # it may have been given an alias

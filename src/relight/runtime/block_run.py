@@ -1,7 +1,7 @@
 """One recorded run of a block: the rung that it aims at, and its way onto the ledger."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from weakref import ref
 
 from torch import nn
@@ -13,6 +13,7 @@ from relight.budget.step import Step
 from relight.compat import modules
 from relight.execute import audit
 from relight.execute.tape import Tape
+from relight.ir.graph import Graph
 from relight.ir.layout import Layout
 from relight.ir.records import OUTSIDE, Cause
 from relight.plan.profile import profile_of
@@ -38,6 +39,9 @@ class BlockHistory:
         self.kind: object = None  # blocks of one kind have submodules of the same names
         self.gathers = False  # its backward begins with a collective of ours
         self.has_backward_hooks = False
+        self.pins_much = False
+        self.tried: Graph | None = None  # the last one whose second run passed a trial
+        self.failed_trial = ""
 
     def look_at(self, module: nn.Module) -> None:
         self.kind = type(module), *(name for name, _ in module.named_modules())
@@ -61,6 +65,7 @@ class BlockRun(Request):
         self.discrete_bytes = log.input_bytes or self.discrete_bytes
         self.priced_for, self.shared_weights = manager.priced_for, manager.shared_weights
         self.rung: int | None = 0
+        self.tape: Callable[[], Tape | None] = lambda: None
         device_type = step.ledger.device.type
         self.offloads = manager.options.offload and device_type in offload.DEVICE_TYPES
         self.trusts_weights = engines.is_sharded(module)
@@ -122,6 +127,7 @@ class BlockRun(Request):
         if self.log.layout is not None:  # the block ran a backward, which cut its tape
             self.log = BlockLog(self.log.name)
             step.log.entries.append(self.log)
+        self.tape = ref(tape)
         history.gathers |= bool(tape.inner_units or tape.fetched)
         history.audits.looks_closely = self.looks_closely
         history.audits.listens_below = self.listens_below
@@ -152,7 +158,8 @@ class BlockRun(Request):
             self.manager.warn_once(
                 "pins",
                 f"{self.name} pins {format_size(causes.total())}, more than twice its input, "
-                f"mostly for {call}: {reason}. The numbers are right, but less memory is saved. "
+                f"mostly for {call}: {reason}. The numbers are right, but it saves less "
+                "memory, or runs a second time where the budget needs that. "
                 "relight.replayable() declares a Function or operator safe to run again.",
             )
 

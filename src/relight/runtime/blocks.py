@@ -15,7 +15,7 @@ from relight.ir.arguments import CONSTANT_TYPES
 from relight.ir.layout import Layout
 from relight.plan.profile import profile_of
 from relight.record import casts, recorder
-from relight.runtime import fallbacks
+from relight.runtime import fallbacks, last_resort
 from relight.runtime.block_run import BlockHistory, BlockRun
 from relight.runtime.fallbacks import compiled_checkpoint, obstacle, stock_checkpoint
 from relight.runtime.forward import Wrapper, first_tensor
@@ -44,8 +44,8 @@ class BlockWrapper(Wrapper):
         return stock_checkpoint(forward, args, kwargs)
 
     def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if recorder.current.recorder is not None:
-            return forward(*args, **kwargs)  # already on an outer tape
+        if recorder.current.recorder is not None or recorder.current.again:
+            return forward(*args, **kwargs)  # it is part of an outer block
         manager, history = self.manager, self.history
         hidden = args[0] if args and type(args[0]) is Tensor else first_tensor((args, kwargs))
         if (plain := manager.plain_run) is not None:
@@ -86,7 +86,8 @@ class BlockWrapper(Wrapper):
             return self._start_plain_run(step, exact, hidden, partial(forward, *args, **kwargs))
         run = BlockRun(manager, history, module, step, log, signature)
         run.prepare(exact or manager.layouts.get((type(module), signature)))
-        return recorder.record(run, device, partial(forward, *args, **kwargs))
+        record = partial(recorder.record, run, device, partial(forward, *args, **kwargs))
+        return last_resort.run_block(run, record, module, forward, args, kwargs)
 
     def _is_frozen(self, module: nn.Module, hidden: Tensor | None, args: Any, kwargs: Any) -> bool:
         """It may use trained weights from elsewhere, so it must have been seen to save nothing."""

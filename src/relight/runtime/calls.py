@@ -75,9 +75,9 @@ def modules_near(function: Any, args: Any) -> list[nn.Module]:
 
 def is_torchs(function: Any) -> bool:
     """Whether this call is not the script's to give: it is a part of something that has begun."""
-    in_backward = private.backward_id() >= 0
-    is_busy = recorder.current.recorder is not None or recorder.current.off or in_backward
-    return is_busy or fallbacks.is_fallback(function)
+    current = recorder.current
+    is_busy = current.recorder is not None or current.off or current.again
+    return is_busy or private.backward_id() >= 0 or fallbacks.is_fallback(function)
 
 
 def obstacle() -> str:

@@ -18,7 +18,7 @@ class OuterWrapper(Wrapper):
 
     def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         hidden = first_tensor((args, kwargs))
-        is_busy = recorder.current.recorder or private.backward_id() >= 0
+        is_busy = recorder.current.recorder or recorder.current.again or private.backward_id() >= 0
         if is_busy or hidden is None or obstacle():
             return forward(*args, **kwargs)
         step = self.manager.step(hidden.device, self)

@@ -72,7 +72,7 @@ def _owner(function: Any, args: Any) -> object:
 def taped(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     if not torch.is_grad_enabled() or recorder.current.off:
         return function(*args, **kwargs)
-    if recorder.current.recorder:
+    if recorder.current.recorder or recorder.current.again:
         return recorder.nested(function, args, kwargs, partial(function, *args, **kwargs))
     if selftest.failure():
         return stock_checkpoint(function, args, kwargs)

@@ -90,12 +90,14 @@ def _join_wrapper(cls: Any, context: Any, size: Any, stride: Any, parts: dict[st
 
 def _join_coo(size: torch.Size, is_coalesced: bool, parts: dict[str, Any]) -> Tensor:
     options: Any = {"is_coalesced": is_coalesced, "check_invariants": False}
-    return torch.sparse_coo_tensor(*parts.values(), size, device=parts["values"].device, **options)
+    indices, values = parts["indices"], parts["values"]
+    return torch.sparse_coo_tensor(indices, values, size, device=values.device, **options)
 
 
 def _join_compressed(size: torch.Size, layout: torch.layout, parts: dict[str, Any]) -> Tensor:
     options: Any = {"layout": layout, "device": parts["values"].device, "check_invariants": False}
-    return torch.sparse_compressed_tensor(*parts.values(), size, **options)
+    compressed, plain, values = parts.values()
+    return torch.sparse_compressed_tensor(compressed, plain, values, size, **options)
 
 
 def inner_tensors(tensor: Any) -> Iterator[Tensor]:
