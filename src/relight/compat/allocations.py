@@ -1,7 +1,7 @@
 """Seeing the calls that reach torch's kernels, and the storages that those make, on any device.
 
 A CPU has no allocator counters, and only one profiler can run. A `TorchDispatchMode` would do, but
-under one torch picks other formulas, which round differently. So this is a fallback for a dispatch
+under one torch picks other formulas, which round differently. So these are kernels for a dispatch
 key below autograd that torch leaves free. It is switched by one bit of thread-local state, which
 backward inherits, and costs nothing while that is off. A second key shows a kernel's own scratch.
 """
@@ -24,7 +24,7 @@ _VIEWS = (
     "set_.source_Storage_storage_offset slice.Tensor split.Tensor squeeze.dim t transpose.int "
     "unbind.int unsafe_split.Tensor unsafe_split_with_sizes unsqueeze view view.dtype"
 )
-_ALLOCATIONS = "empty.memory_format", "empty_strided.default", "resize_.default"
+_ALLOCATIONS = "empty.memory_format", "empty_strided", "resize_"
 
 Listener = Callable[[Any, bool], None]  # takes an op's results, and whether they alias its inputs
 Interceptor = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # makes the call itself
@@ -45,7 +45,8 @@ class Observer:
         outers, inners = _C.DispatchKeySet(self._key), _C.DispatchKeySet(inner)
         exclude, include = _C._ExcludeDispatchKeyGuard, _C._IncludeDispatchKeyGuard
 
-        def kernel(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
+            op = _op_named(name)
             interceptor = thread.interceptor if private.function_modes_enabled() else None
             with exclude(outers), without_torch_function():
                 if interceptor is not None:
@@ -58,22 +59,30 @@ class Observer:
                 self.listener(result, _aliases(op))
             return result
 
-        def allocate(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def allocate(name: str, /, *args: Any, **kwargs: Any) -> Any:
+            op = _op_named(name)
             with exclude(inners), without_torch_function():
                 self.listener(result := op(*args, **kwargs), _aliases(op))
             return result
 
         private.hide_from_dynamo(kernel, allocate)
-        self._libraries = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-        every, aten = self._libraries
-        every.fallback(kernel, _OUTER)
-        every.fallback(torch.library.fallthrough_kernel, _INNER)
-        for name in _VIEWS.split():
-            aten.impl(name, torch.library.fallthrough_kernel, _OUTER)
+        # Not one fallback for all: torch cannot call that inside a subclass's or a mode's handler.
+        every, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+        self._libraries = {"_": every, "aten": aten}
+        for key in (_OUTER, _INNER):
+            every.fallback(torch.library.fallthrough_kernel, key)
+        for name in set(_C._dispatch_get_all_op_names()) - {f"aten::{v}" for v in _VIEWS.split()}:
+            self._register(name, _OUTER, kernel)
         for name in _ALLOCATIONS:
-            packet, overload = name.split(".")
-            op = getattr(getattr(torch.ops.aten, packet), overload)
-            aten.impl(op, partial(allocate, op), _INNER)
+            self._register(f"aten::{name}", _INNER, allocate)
+
+    def _register(self, name: str, key: str, kernel: Callable[..., Any]) -> None:
+        """Past `Library.impl`, whose checks would take ten times as long."""
+        space = name.partition("::")[0]
+        if space not in self._libraries:
+            self._libraries[space] = torch.library.Library(space, "IMPL")
+        library: Any = self._libraries[space].m
+        library.impl(name, key, partial(kernel, name), False)
 
     def listen(self, on: bool) -> None:
         """On this thread."""
@@ -100,6 +109,13 @@ def observer() -> Observer | None:
         return Observer()
     except (AttributeError, RuntimeError):
         return None
+
+
+@cache
+def _op_named(name: str) -> Any:
+    space, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, space), packet), overload or "default")
 
 
 @cache
