@@ -60,7 +60,7 @@ ONLY = {
         Cell("lora"),
         Cell("lora", "reward", 1_200_000),
         Cell("lora", budget=2**30, extra="accumulate"),
-        Cell("lora", extra="original parameters, mixed precision"),
+        Cell("lora", extra="original parameters, mixed precision, bf16"),
         Cell("lora", extra="gradients only"),
     ],
 }

@@ -33,6 +33,7 @@ def test_writes_inside_a_block_with_no_shared_memory(name, side_stream):
 @pytest.mark.parametrize(
     "step", [cases.input_refilled, cases.written_between_blocks, cases.backward_twice]
 )
+@pytest.mark.filterwarnings("ignore:.*over its budget")  # a graph that stays needs copies here
 def test_writes_around_a_block_with_no_shared_memory(step, side_stream):
     assert_same_as_plain(lambda: stack(nn.Dropout(0.2)), step)
 

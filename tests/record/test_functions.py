@@ -100,6 +100,12 @@ def test_raw_kernels_give_the_same_numbers(name):
     assert_same_as_plain(lambda: stack(MIDDLES[name]), steps=5)
 
 
+def pins(make):
+    one_step(model := relight.enable(make(), "min"))
+    rows = relight.report(model).to_dict()["rows"]
+    return {pin["call"] for row in rows for pin in row["pinned"]} - {"input"}
+
+
 @pytest.mark.parametrize("function", [Pure, InPlace, LeavesGaps])
 @pytest.mark.filterwarnings("ignore:.*more than twice")
 def test_a_kernel_is_replayed_once_it_is_declared_and_not_before(function):
@@ -108,9 +114,9 @@ def test_a_kernel_is_replayed_once_it_is_declared_and_not_before(function):
     def make():
         return stack(lambda h: nn.functional.pad(own.apply(h * 3)[1:], (0, 0, 1, 0)))
 
-    assert share_held(make) > 0.2
+    assert pins(make) == {"Own"}
     relight.replayable(own)
-    assert share_held(make) < 0.15
+    assert not pins(make) and share_held(make) < 0.15
     assert_same_as_plain(make)
 
 
@@ -164,7 +170,7 @@ def with_state(declare=lambda function: function):
     return stack(Delayed.apply)
 
 
-def test_a_function_with_state_never_runs_twice():
+def test_a_function_with_state_is_never_replayed():
     assert_same_as_plain(with_state, steps=5)
 
 
@@ -203,9 +209,9 @@ def test_a_declaration_lets_a_function_with_any_arguments_be_replayed():
         return stack(lambda h: Rotate.apply(h + 1, {"by": 2}))
 
     with pytest.warns(relight.RelightWarning, match="pins"):
-        assert share_held(make) > 0.25
+        assert pins(make) == {"Rotate"}
     relight.replayable(Rotate, writes=[0])
-    assert share_held(make) < 0.15
+    assert not pins(make) and share_held(make) < 0.15
     assert_same_as_plain(make)
 
 

@@ -42,6 +42,7 @@ def retained_graph(model):
 def test_memory_stays_flat(step, budget):
     model = relight.enable(stack(nn.Dropout(0.1)), budget)
     one_step(model)
+    counted = ledger_of(CPU).counted
     steps = 200 if (step, budget) == (one_step, 220_000) else 12
 
     def run():
@@ -51,7 +52,7 @@ def test_memory_stays_flat(step, budget):
 
     assert measure.allocations(run)[-1] <= 0
     assert not tape.live
-    assert ledger_of(CPU).counted == 0
+    assert ledger_of(CPU).counted == counted
 
 
 def test_a_loss_that_is_kept_holds_no_activations():

@@ -168,9 +168,9 @@ class Ledger:
                     holder.drop_input(entry.value)
         return self.used + need <= limit
 
-    def make_room(self, need: float, limit: float) -> None:
+    def make_room(self, need: float, limit: float, drops_inputs: bool = True) -> None:
         """For memory that will be taken whether it fits or not."""
-        self.clear_out(need, limit)
+        (self.clear_out if drops_inputs else self.evict)(need, limit)
         self.peak = max(self.peak, int(self.used + need))
 
     def relieve(self) -> bool:

@@ -91,8 +91,8 @@ class Step:
     def most_unseen(self, size: int) -> int:
         return self._corrections.most_unseen(size)
 
-    def make_room(self, need: float) -> None:
-        self.ledger.make_room(need, self.limit)
+    def make_room(self, need: float, drops_inputs: bool = True) -> None:
+        self.ledger.make_room(need, self.limit, drops_inputs)
         self.log.peak = max(self.log.peak, self.ledger.peak)
         if (stretch := self._stretch) is not None:
             stretch.booked = int(self.ledger.counted + need)
@@ -144,7 +144,8 @@ class Step:
         stretch, ledger = self._stretch, self.ledger
         assert stretch is not None
         ledger.evict(self.late_bytes(name, size) + stretch.unseen - ledger.unseen, self.limit)
-        self.make_room(0)
+        # Until a step has shown that weights stay, leave a swapper its turn before relying on them.
+        self.make_room(0, drops_inputs=self.account.steps > 1 or not self.blocks_to_come())
         self.log.head_bytes = max(self.log.head_bytes, ledger.unseen - stretch.unseen)
         if self.gauge.follows_outside:
             self.gauge.resume()

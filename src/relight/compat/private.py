@@ -235,3 +235,9 @@ def saved_on_the_way_to(tensors: list[Tensor]) -> list[Tensor]:
 @cache
 def _saved_names(node_type: object) -> list[str]:
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def custom_operator_kernels() -> list[Any]:
+    """The Python behind each `torch.library.custom_op`. Nothing else leads to it."""
+    definitions = getattr(_torch._library.custom_ops, "OPDEFS", {})
+    return [getattr(each, "_init_fn", None) for each in list(definitions.values())]

@@ -29,6 +29,7 @@ from relight.store.snapshots import Snapshot, snapshot_of
 from relight.store.views import geometry_of, same_bits, view, view_storage
 from relight.store.weights import is_weight
 
+OTHER_RESULTS = "it gave other numbers"
 _MOST_ITEMS = 40_000  # of state, beyond which noting it would cost more than the block
 _LARGEST_STATE_IN_A_WEIGHT = 2**14
 
@@ -55,6 +56,7 @@ class SecondRun:
         self._forward = forward
         self._args, self._kwargs = _off_the_graph((args, kwargs), {})
         self._roots = [module, forward, self._args, self._kwargs]
+        self._roots += private.custom_operator_kernels()
         self._settings = settings.all_settings()
         with private.without_torch_function():
             self._before = StateOfCode(self._roots, most_items=_MOST_ITEMS)
@@ -186,7 +188,7 @@ class SecondRun:
         if outlines != [each.outline for each in self._packs]:
             return "it made other calls"
         if len(results) != len(self._results) or any(map(audit.differ, self._results, results)):
-            return "it gave other numbers"
+            return OTHER_RESULTS
         return ""
 
     @contextmanager

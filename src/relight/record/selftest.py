@@ -45,7 +45,7 @@ def _recording_and_replay() -> bool:
 
     tensor = ones().requires_grad_()
     result = recorder.record(Noting(), tensor.device, lambda: tensor.exp().sin())
-    names = [node.name for node in tapes[0].layout.graph.nodes]
+    names = [node.name for node in tapes.pop().layout.graph.nodes]
     return names == ["exp", "sin"] and torch.equal(result.grad_fn._saved_self, tensor.exp())
 
 

@@ -75,6 +75,8 @@ class BlockRun(Request):
         self._names: dict[int, str] = {}
         if self.audits:
             history.look_at(module)
+            if not self.trusts_weights:
+                manager.look_for_swaps(module)
         # Rebuilding an output needs the weights before the block's own backward brings them back.
         may_be_away = self.trusts_weights or history.has_backward_hooks or manager.weights_move
         self.chains = not (may_be_away or self.offloads) and step.blocks_to_come() > 0

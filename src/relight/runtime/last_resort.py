@@ -10,10 +10,15 @@ from relight.budget import policy
 from relight.budget.booking import Booking
 from relight.execute.tape import Tape
 from relight.plan.profile import profile_of
-from relight.record.second_run import SecondRun
+from relight.record.second_run import OTHER_RESULTS, SecondRun
 from relight.runtime.block_run import BlockRun
 
 _LEAST_BYTES = 2**12
+_FAILED_TRIAL = (
+    "{name} keeps its pins, and takes more memory for it: in a trial of a second run, {why}. Its "
+    "gradients are right. If it has state that relight cannot reach, such as a C extension's, that "
+    "trial has moved it on by one call. relight.pin() on one of its tensors prevents the trial."
+)
 
 
 def run_block(
@@ -51,6 +56,8 @@ def run_block(
         history.tried = tape.layout.graph
         if why := second.trial():
             log.runs_once = history.failed_trial = f"in a trial {why}"
+            if why == OTHER_RESULTS:
+                run.manager.warn_once("trial", _FAILED_TRIAL.format(name=run.name, why=why))
             return result
     second.take_over(tape)
     assert isinstance(tape.owner, Booking)

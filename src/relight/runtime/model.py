@@ -6,7 +6,7 @@ from typing import Any
 from weakref import ReferenceType
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from relight.budget.account import Account, Options
 from relight.budget.auto import AutoBudget
@@ -19,6 +19,7 @@ from relight.execute import audit
 from relight.ir.layout import Layout
 from relight.plan.profile import profile_of
 from relight.record import selftest
+from relight.store.kinds import is_dense
 
 
 @dataclass(slots=True)
@@ -62,6 +63,7 @@ class Manager(Account):
         self.plain_run: PlainRun | None = None
         self.on_step: Callable[[], None] | None = None
         self._first: object = None
+        self._places: dict[int, int] = {}  # of the weights, when the first step began
         self._auto: AutoBudget | None = None
         self._saved: dict[str, Any] = {}
 
@@ -106,11 +108,19 @@ class Manager(Account):
             if audit.is_due(self.steps):
                 self._resident = None  # the model may have moved
                 self._find_shared_weights()
+            is_first = self.steps == 1
+            self._places = {id(p): _place_of(p) for p in self.parameters()} if is_first else {}
             step = self.latest[device] = Step(self, ledger, self._budget(ledger))
             self.log.budget = step.budget
             if self.on_step:
                 self.on_step()
         return step
+
+    def look_for_swaps(self, block: nn.Module) -> None:
+        """A weight that came only for this block may have taken an earlier block's place."""
+        if self._places:
+            places = ((self._places.get(id(p)), _place_of(p)) for p in block.parameters())
+            self.weights_move |= any(then and then != now for then, now in places)
 
     def _budget(self, ledger: Ledger) -> int:
         budget = self.options.budget
@@ -122,3 +132,8 @@ class Manager(Account):
     def _find_shared_weights(self) -> None:
         leaves = [each for each in list(self.modules) if next(each.children(), None) is None]
         self.shared_weights = {id(p) for each in leaves for p in each.parameters()}
+
+
+def _place_of(weight: Tensor) -> int:
+    with private.without_torch_function():
+        return private.data_address(weight) if is_dense(weight) else 0
