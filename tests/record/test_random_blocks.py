@@ -1,17 +1,20 @@
 """Random blocks of views, writes, dropout and shared inputs equal plain training on every rung."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from support import peak
 
+import relight
 from relight.execute.tape import Owner
 from relight.ir.graph import Stages
 from relight.plan.profile import profile_of
 from relight.record import recorder
 from relight.record.request import Request
 
-SIDE = 6
+SIDE, LARGE = 6, 64
 
 
 def write_part(a, b):
@@ -33,18 +36,18 @@ def write_without_grad(a, b):
 STEPS = [
     lambda a, b: a + b,
     lambda a, b: a * b,
-    lambda a, b: a @ b / SIDE,
+    lambda a, b: a @ b / len(a),
     lambda a, b: torch.cat([a, b], 0)[::2],
     lambda a, b: torch.where(a > 0, a, b),
     lambda a, _: a.sin(),
     lambda a, _: a.tanh(),
     lambda a, _: a.softmax(-1),
-    lambda a, _: F.layer_norm(a, [SIDE]),
+    lambda a, _: F.layer_norm(a, [len(a)]),
     lambda a, _: F.dropout(a, 0.3),
     lambda a, _: a.t(),
-    lambda a, _: a.reshape(-1).view(SIDE, SIDE),
+    lambda a, _: a.reshape(-1).view(a.shape),
     lambda a, _: a.detach(),
-    lambda a, _: a[:1].expand(SIDE, SIDE) + 0,
+    lambda a, _: a[:1].expand(a.shape) + 0,
     lambda a, _: a.relu_(),
     lambda a, _: F.dropout(a, 0.3, inplace=True),
     lambda a, b: a.add_(b.clone()),
@@ -107,3 +110,41 @@ def test_every_rung_equals_plain_training(program):
             request.looks_closely = first.looks_closely
             torch.testing.assert_close(train(program, request), want, rtol=0, atol=0)
             assert request.layout is first.layout  # the script wired it as the writer had
+
+
+class RandomBlock(torch.nn.Module):
+    def __init__(self, program):
+        super().__init__()
+        self.program, self.weight = program, torch.nn.Parameter(torch.randn(LARGE, LARGE) / LARGE)
+
+    def forward(self, x):
+        pool = [x * 1, x.sin() @ self.weight, (x + 1).cos()]
+        for step, first, second in self.program:
+            pool.append(STEPS[step](pool[-1 - first % len(pool)], pool[second % len(pool)]))
+        return sum((each * 1).sin() for each in pool[1::2])
+
+
+def train_stack(program, budget):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*[RandomBlock(program) for _ in range(6)])
+    for block in model:
+        block.weight.grad = torch.zeros_like(block.weight)
+    if budget:
+        relight.enable(model, budget, blocks=RandomBlock)
+    peaks = [peak(lambda: model(torch.randn(LARGE, LARGE)).sum().backward()) for _ in range(3)]
+    return [block.weight.grad for block in model], max(peaks)
+
+
+@pytest.mark.filterwarnings("ignore::relight.RelightWarning")
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@given(PROGRAMS, st.floats(0.1, 1))
+def test_a_random_budget_holds_as_measured(program, share):
+    try:
+        want, plain = train_stack(program, None)
+    except RuntimeError:
+        assume(False)
+    _, floor = train_stack(program, "min")
+    budget = int(floor + share * max(plain - floor, 0))
+    got, used = train_stack(program, budget)
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    assert used <= 1.03 * budget
