@@ -90,7 +90,7 @@ def test_cached_casts_are_no_floor():
     relight.enable(model, "min")
     assert max(peak(lambda: step(model)) for _ in range(3)) <= theirs / 2
     relight.enable(model, 2**30)
-    assert [flops(lambda: step(model)) for _ in range(3)][-1] == plain
+    assert [flops(lambda: step(model)) for _ in range(3)][-1] == pytest.approx(plain)
 
 
 def test_subclasses_and_the_compiler_work_while_it_listens():

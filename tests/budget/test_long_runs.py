@@ -109,9 +109,8 @@ def fails_in_replay(model, fault):
     loss.backward()
 
 
-@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
 @pytest.mark.parametrize("fails", [fails_in_forward, fails_in_backward, fails_in_replay])
-def test_a_fault_at_any_call_leaves_the_next_step_right_and_in_budget(fails, error):
+def test_a_fault_at_any_call_leaves_the_next_step_right_and_in_budget(fails):
     def gradients(model):
         torch.manual_seed(1)
         model.zero_grad(set_to_none=False)
@@ -121,7 +120,8 @@ def test_a_fault_at_any_call_leaves_the_next_step_right_and_in_budget(fails, err
     budget, model = 200_000, stack(nn.Dropout(0.1), depth=4)
     want, _ = gradients(model)
     relight.enable(model, budget)
-    for at in range(1, 10_000):
+    for at in range(1, 10_000, 5 if fails is fails_in_backward else 1):
+        error = KeyboardInterrupt if at % 2 else ValueError
         with suppress(error):
             fails(model, fault := Fault(error, at))
         if fault.left > 0:

@@ -66,7 +66,7 @@ def test_stale_casts_of_autocast_are_found():
 
 
 def differs(first, second):
-    return bool(audit._differ(*[[audit.fingerprint(each)] for each in (first, second)]))
+    return bool(audit._differ(*[[audit._fingerprint(each)] for each in (first, second)]))
 
 
 @pytest.mark.parametrize("offset", [0.0, 5.0])

@@ -218,3 +218,14 @@ def test_logits_that_carry_an_engines_nodes(engines):
     result = python(ROOT / "tests" / "programs" / "sharded_head.py", *engines, processes=2)
     assert result.returncode == 0, result.stderr[-6000:]
     assert result.stdout.count("passed") == 2 * len(engines)
+
+
+def test_a_float32_head_keeps_its_precision_under_the_autocast_of_a_loss():
+    def step(model):
+        ids = tokens(4, 64)["input_ids"]
+        logits = model(input_ids=ids).logits
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = F.cross_entropy(logits.flatten(0, 1), ids.flatten())
+        (100 * loss).backward()
+
+    assert_same_as_plain(small, step, ["min"], 1, 2e-5, chunk_loss=True)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import assume, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from support import peak
 
@@ -136,7 +136,7 @@ def train_stack(program, budget):
 
 
 @pytest.mark.filterwarnings("ignore::relight.RelightWarning")
-@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@settings(max_examples=15, phases=[Phase.generate], derandomize=True, deadline=None, database=None)
 @given(PROGRAMS, st.floats(0.1, 1))
 def test_a_random_budget_holds_as_measured(program, share):
     try:

@@ -1,7 +1,9 @@
 """Blocks that a tape cannot explain, and that run a second time where the budget needs it."""
 
 import itertools
+import logging
 import random
+from contextvars import ContextVar
 from functools import partial
 
 import numpy as np
@@ -17,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(more than twice|below this ba
 
 AGAIN = "its Python runs a second time, and so do its hooks"
 CALLS = 0
+COLLECTOR = ContextVar("collector")
 
 
 def through_numpy(h, scale=1.0):
@@ -75,6 +78,26 @@ def hooks_its_input(_):
     forward = block.forward
     block.forward = lambda x: (x.register_hook(lambda grad: 2 * grad), forward(x))[1]
     return block
+
+
+def through_hooks_that_are_gone_by_backward(model):
+    seen = vars(model).setdefault("seen", [])
+    hooks = [each.up.register_forward_hook(lambda *x: seen.append(x[2].sum())) for each in model]
+    loss = loss_of(model)
+    for hook in hooks:
+        hook.remove()
+    loss.backward()
+    return torch.tensor(len(seen))
+
+
+def collects(model, collected):
+    """As transformers gathers attentions and router logits."""
+    collected.clear()
+    token = COLLECTOR.set(collected)
+    loss = loss_of(model) + sum(collected)
+    COLLECTOR.reset(token)
+    loss.backward()
+    return torch.tensor(len(collected))
 
 
 def notes(model):
@@ -147,6 +170,30 @@ def test_it_runs_again_as_it_ran_first(step):
     assert_same_as_plain(lambda: stack(ReadsABuffer()), step)
 
 
+def test_state_that_is_out_of_reach_by_backward_stays_as_forward_left_it():
+    assert_same_as_plain(lambda: stack(through_numpy), through_hooks_that_are_gone_by_backward)
+
+
+def test_a_collector_in_a_context_variable_gets_each_tensor_once():
+    def middle(h):
+        COLLECTOR.get().append(h.mean())
+        return through_numpy(h)
+
+    assert_same_as_plain(lambda: stack(middle), partial(collects, collected=[]))
+
+
+def test_a_collector_that_cannot_be_reached_prevents_a_second_run():
+    def middle(h):
+        logging.getLogger("relight tests").collected.append(h.mean())
+        return through_numpy(h)
+
+    def step(model):
+        collected = logging.getLogger("relight tests").collected = []
+        (loss_of(model) + sum(collected)).backward()
+
+    assert_same_as_plain(lambda: stack(middle), step)
+
+
 def test_a_hook_on_the_input_is_not_added_twice():
     assert_same_as_plain(partial(stack, block=hooks_its_input))
 
@@ -170,19 +217,19 @@ def test_what_cannot_run_again_keeps_its_pins(middle, why):
 def test_only_as_many_blocks_run_again_as_the_budget_needs():
     model, counts = stack(through_numpy, depth=12), []
     plain = [peak(lambda: loss_of(model, 512).backward()) for _ in range(2)][-1]
-    for budget in (plain // 3, plain // 2, plain):
+    for budget in (plain // 3, plain, 2 * plain):
         relight.enable(model, budget)
         assert max(peak(lambda: loss_of(model, 512).backward()) for _ in "123") <= 1.03 * budget
         rows = relight.report(model).to_dict()["rows"]
         counts.append(sum(len(row["blocks"]) for row in rows if AGAIN in row["notes"]))
-    assert counts[0] > counts[1] >= counts[2] == 0
+    assert counts[0] > counts[1] > counts[2] == 0
 
 
 def test_a_difference_raises_before_any_gradient(tmp_path):
     (scale := tmp_path / "scale").write_text("1")
     model = relight.enable(stack(lambda h: through_numpy(h, float(scale.read_text()))), "min")
     loss = loss_of(model)
-    scale.write_text("2")
+    scale.write_text("1.00001")
     with pytest.raises(relight.ReplayError, match=r"second time .* gave other numbers"):
         loss.backward()
     assert model[-1].up.weight.grad is None

@@ -5,6 +5,7 @@ On CUDA the allocator's counters add what no kernel returns, such as workspaces.
 and the user's peak is only read.
 """
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -37,6 +38,7 @@ class Gauge:
         self.device, self._ledger = device, ref(ledger)
         self.follows_all = False  # inside the blocks and in backward too
         self.follows_outside = False  # the forward, between and around the blocks
+        self.most_expected = math.inf  # until the next reading
         self._lines: dict[StorageRef, int] = {}
         self._followed = self._high = self._ops = 0
         self._thread = 0
@@ -112,6 +114,12 @@ class Gauge:
             self._last_peak = found.peak
         return unseen, high
 
+    def follow_a_surprise(self) -> None:
+        """A loss that took more than expected will take more again in its backward."""
+        if self._high > self.most_expected:
+            self.follows_all = True
+            calibrating.add(self)
+
     def is_abandoned(self) -> bool:
         self._ops += 1
         ledger = self._ledger()
@@ -164,9 +172,10 @@ def _around_backward() -> Iterator[None]:
     if not (_listening or calibrating) or backward_id() >= 0:
         yield
         return
-    before, followed = _on_this_thread(_listening), _on_this_thread(calibrating)
-    for gauge in before:
+    for gauge in (before := _on_this_thread(_listening)):
+        gauge.follow_a_surprise()
         gauge.pause()
+    followed = _on_this_thread(calibrating)
     for gauge in followed:
         gauge.resume()
     try:

@@ -96,6 +96,7 @@ class Step:
         self.log.peak = max(self.log.peak, self.ledger.peak)
         if (stretch := self._stretch) is not None:
             stretch.booked = int(self.ledger.counted + need)
+            self.gauge.most_expected += need
             stretch.excess = max(0, int(stretch.unseen - need))
 
     # The control loop.
@@ -121,6 +122,7 @@ class Step:
         ledger.unseen = max(0, (unseen if is_seen else max(unseen, found.unseen)) + found.rise)
         is_followed = gauge.follows_all
         self._stretch = _Stretch(point, size, unseen, ledger.unseen, ledger.counted, is_followed)
+        gauge.most_expected = ledger.used + _SURPRISE * (self.budget or math.inf)
         ledger.end_stretch, ledger.after_block = self._end_stretch, phase != FORWARD
 
     def block_begins(self, name: str, size: int) -> None:

@@ -36,6 +36,7 @@ without_torch_function = find("_C.DisableTorchFunction")
 without_subclasses = find("_C.DisableTorchFunctionSubclass")
 subclasses_enabled: Callable[[], bool] = find("_C._is_torch_function_enabled")
 function_modes_enabled: Callable[[], bool] = find("_C._is_torch_function_mode_enabled")
+without_transforms = find("_C._DisableFuncTorch")
 without_dispatch_modes = find("utils._python_dispatch._disable_current_modes")
 
 # Calls made under these cannot be repeated.

@@ -45,10 +45,10 @@ def tolerance_on(device: torch.device) -> float:
     return 1e-4 if device.type == "cpu" else 3e-2
 
 
-def fingerprint(tensor: Tensor) -> Fingerprint:
+def _fingerprint(tensor: Tensor) -> Fingerprint:
     """A sample's sum, its two norms, and a few of its elements. It stays on the device."""
     sample = tensor.detach()
-    for axis in range(sample.ndim):
+    for axis in sorted(range(sample.ndim), key=sample.size, reverse=True):  # so all rows are in it
         step = min(sample.numel() // _SAMPLE, sample.shape[axis])
         if step > 1:
             sample = sample[(slice(None),) * axis + (slice(None, None, step),)]
@@ -72,10 +72,6 @@ def _differ(first: list[Fingerprint], second: list[Fingerprint]) -> Tensor:
         | (gap[:, 3:].abs() > tolerance * (picks.abs() + typical[:, None])).any(1)
         | (got.isnan() & want.isfinite()).any(1)
     )
-
-
-def differ(first: Fingerprint, second: Fingerprint) -> bool:
-    return bool(_differ([first], [second]))
 
 
 class Fingerprints:
@@ -106,10 +102,10 @@ class Fingerprints:
             if origin is not SAVED and not (op.raw and origin is RESULT and place):
                 tensor = sources[origin][place]
                 if tensor.numel() and (tensor.element_size() > 1 or tensor.dtype is torch.bool):
-                    self.forward[value] = fingerprint(tensor)
+                    self.forward[value] = _fingerprint(tensor)
 
     def again(self, value: int, tensor: Tensor) -> None:
-        self._replay[value] = fingerprint(tensor)
+        self._replay[value] = _fingerprint(tensor)
 
     def verify(self, place: str, graph: Graph) -> None:
         replayed, self._replay = self._replay, {}

@@ -71,6 +71,7 @@ class Tape:
         self.inner_units: dict[int, Callable[[], None]] = {}  # each gathers its weights again
         self.depth = 0
         self.opaque_bytes = 0  # that autograd holds, in tensors of kinds that are not known
+        self.let_out: set[StorageRef] = set()  # that it made; known if a second run may follow
         self.runs_once = ""  # why the block's Python must not run again
         self.forget_second_run: Callable[[], None] | None = None  # if one stands in for replay
         self.finish: Callable[[], None] | None = None  # set while it is being recorded

@@ -108,7 +108,8 @@ class Job:
             result, seed = root.detach(), (scale if self.divisor is not None else scale[rows])
         inputs = [tensor for each in sums for tensor in each.asked.values()]
         options = {"create_graph": graph, "allow_unused": True}
-        found = iter(torch.autograd.grad(root, inputs, seed.to(root.dtype), **options))
+        with torch.autocast(root.device.type, enabled=False):  # as around an ordinary backward
+            found = iter(torch.autograd.grad(root, inputs, seed.to(root.dtype), **options))
         for each in sums:
             each.add(indices, [next(found) for _ in each.asked])
         return result

@@ -18,6 +18,7 @@ from relight.compat import private
 from relight.compat.private import any_autocast
 from relight.errors import ReplayError
 from relight.execute.replay import never_unpacked
+from relight.execute.saved import unpack
 from relight.record.writer import Arguments
 from relight.store import engines
 from relight.store.arming import StorageRef
@@ -70,6 +71,10 @@ def leave_to_torch() -> None:
 def wanted(args: Arguments, shared: Set[int]) -> list[int]:
     """The places of the weights whose casts autocast would cache, if they may be ours."""
     if not (torch.is_autocast_cache_enabled() and torch.is_grad_enabled()):
+        return []
+    # Another hook would be left with a cast that has no memory, and a transform refuses `.data`.
+    hooks = private.top_saved_hooks()
+    if hooks is None or hooks[1] is not unpack or private.transforms_active():
         return []
     places = [
         place

@@ -32,6 +32,8 @@ def close(tracker: Tracker, returned: list[Tensor]) -> Tape:
     # The first output is the next block's input, which that block holds.
     stream = {each.value for each in outputs[:1]}
     store.drop(stream)
+    if request.on_save:
+        tape.let_out = _held_by_others(tracker)
     _share_copies(tracker)
     for snapshot in store.snapshots.values():
         if snapshot.is_small and (storage := snapshot.storage()) is not None:
@@ -75,6 +77,17 @@ def _settle_weights(tracker: Tracker) -> None:
             store.add_saved(tracked.value, tracked.saved)
     for weight in [*tracker.preserved, *[w for w in live_weights() if id(w.parameter) in moved]]:
         weight.rejoin()
+
+
+def _held_by_others(tracker: Tracker) -> set[StorageRef]:
+    """The storages that the block has made, and that more than the tape holds."""
+    found = set()
+    for key, each in tracker.storages.items():
+        if each.state != WEIGHT and each.cause is not OUTSIDE and (storage := key()) is not None:
+            own = (each.saved and each.saved.tensor, tracker.store.kept.get(each.value))
+            if storage_users(storage) > sum(tensor is not None for tensor in own):
+                found.add(key)
+    return found
 
 
 def _share_copies(tracker: Tracker) -> None:

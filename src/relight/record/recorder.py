@@ -25,7 +25,7 @@ from relight.ir.op import Kind, Op
 from relight.record import casts, functions, script
 from relight.record.closing import close
 from relight.record.request import Request
-from relight.record.tracker import UNSEEN, WEIGHT
+from relight.record.tracker import UNSEEN, WEIGHT, WRITES_OUTSIDE
 from relight.record.writer import NO_KEYWORDS, Arguments, Keywords, Writer, takes_pointers
 from relight.store import engines
 from relight.store.kinds import Positional, Splitter, is_dense, tensors_in
@@ -57,6 +57,9 @@ def record(request: Request, device: torch.device, function: Callable[[], Any]) 
             observer.intercept(recorder.call_from_below)
         result = function()
         return result
+    except BaseException:
+        request.has_failed = True
+        raise
     finally:
         if observer:
             observer.intercept(None)
@@ -165,6 +168,7 @@ class Recorder(TorchFunctionMode):
                 writer.tracker.aliased(args[0])
             return func(*args, **kwargs)
         if kind is Kind.REPOINT:
+            writer.tracker.tape.runs_once = WRITES_OUTSIDE
             for tensor in tensors_in(args):
                 writer.tracker.touch(tensor)
             func(*args)

@@ -25,6 +25,7 @@ class Request:
     discrete_bytes: float = math.inf  # a larger discrete choice is replayed, not pinned
     shared_weights: Set[int] | None = None  # by id; autocast keeps its casts of these. None: all
     priced_for = ""  # the type of device, if not the one that it runs on
+    has_failed = False  # so its tape is only the beginning of one
     on_save: Callable[[Saved | SavedWeight, Tensor], None] | None = None
 
     def locate(self) -> str:

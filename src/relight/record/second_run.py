@@ -7,6 +7,7 @@ there, shows whether it repeats the first.
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
 from typing import Any, NamedTuple
 from weakref import ReferenceType, ref
 
@@ -15,19 +16,18 @@ from torch import Tensor, nn
 
 from relight.compat import private, settings
 from relight.errors import ReplayError
-from relight.execute import audit
-from relight.execute.audit import Fingerprint
 from relight.execute.replay import never_unpacked
 from relight.execute.saved import Saved, SavedWeight
 from relight.execute.tape import Tape
 from relight.ir.records import Geometry
 from relight.record.recorder import current
+from relight.record.tracker import WRITES_OUTSIDE
 from relight.store.arming import StorageRef, own_copy
 from relight.store.kinds import is_dense, storages_in, tensors_in
 from relight.store.reachable import StateOfCode
 from relight.store.snapshots import Snapshot, snapshot_of
-from relight.store.views import geometry_of, same_bits, view, view_storage
-from relight.store.weights import is_weight
+from relight.store.views import extent_of, geometry_of, same_bits, view, view_storage
+from relight.store.weights import checksum_of, is_weight
 
 OTHER_RESULTS = "it gave other numbers"
 _MOST_ITEMS = 40_000  # of state, beyond which noting it would cost more than the block
@@ -56,17 +56,18 @@ class SecondRun:
         self._forward = forward
         self._args, self._kwargs = _off_the_graph((args, kwargs), {})
         self._roots = [module, forward, self._args, self._kwargs]
-        self._roots += private.custom_operator_kernels()
+        self._context = copy_context()
+        self._roots += [*private.custom_operator_kernels(), *self._context.values()]
         self._settings = settings.all_settings()
         with private.without_torch_function():
             self._before = StateOfCode(self._roots, most_items=_MOST_ITEMS)
-            self._tensors = list(filter(is_dense, self._before.tensors))
+            self._tensors = self._before.tensors
             self._versions = self._present_versions()
             self._outside = set(map(ref, storages_in(self._before.tensors)))
         self._packs: list[_Pack] = []
         self._guarded: list[_Guarded] = []
-        self._results: list[Fingerprint] = []
-        self._pinned: dict[int, Fingerprint] = {}  # by place among the packs
+        self._results: list[Any] = []
+        self._pinned: dict[int, Any] = {}  # by place among the packs
         self._slots: dict[int, ReferenceType[_Slot]] = {}
 
     def note(self, saved: Saved | SavedWeight, tensor: Tensor) -> None:
@@ -81,16 +82,21 @@ class SecondRun:
         held += [(key, s.nbytes()) for key, cause in tape.outliving if cause and (s := key())]
         return tape.opaque_bytes + sum(size for key, size in held if key not in self._outside)
 
-    def obstacle(self, tape: Tape) -> str:
+    def obstacle(self, tape: Tape, result: Any) -> str:
         """Why this run must stay the only one, if it must."""
         if tape.runs_once:
             return tape.runs_once
         if tape.fetched or tape.inner_units:
             return "it gathers weights"
-        if not self._before.is_whole or self._before.has_iterators:
-            return "its state cannot be put back"
         with private.without_torch_function():
-            return "it writes outside state" if self._versions != self._present_versions() else ""
+            if self._versions != self._present_versions():
+                return WRITES_OUTSIDE
+            after = StateOfCode(self._roots, most_items=_MOST_ITEMS)
+            if not (self._before.can_mend and after.can_mend):
+                return "its state cannot be put back"
+            # Whatever holds such a tensor would be given another, and could not be put back.
+            is_hidden = tape.let_out - set(map(ref, storages_in([result, after.tensors])))
+        return "it leaves a tensor where relight cannot follow" if is_hidden else ""
 
     def prepare(self, result: Any) -> None:
         """Notes what a second run must start from, and what it must give."""
@@ -99,20 +105,20 @@ class SecondRun:
                 snapshot = snapshot_of(tensor, tensor.untyped_storage(), outside=True)
                 geometry = None if snapshot.is_copy else geometry_of(tensor)
                 self._guarded.append(_Guarded(tensor, snapshot, geometry))
-            self._results = _fingerprints(result)
+            self._results = _checksums(result)
             for place, pack, saved in self._own_packs():
                 held = saved.storage.tensor if saved.storage else None
                 if held is not None and pack.geometry is not None and held.numel():
                     whole = view_storage(held.untyped_storage(), pack.geometry)
-                    self._pinned[place] = audit.fingerprint(whole)
+                    self._pinned[place] = _checksum(whole)
 
     def trial(self) -> str:
         """Runs it now and holds nothing. Gives how it differs from the first run, if it does."""
-        found: dict[int, Fingerprint] = {}
+        found: dict[int, Any] = {}
 
         def look(place: int, tensor: Tensor) -> None:
             if place in self._pinned:
-                found[place] = audit.fingerprint(tensor)
+                found[place] = _checksum(tensor)
 
         try:
             return self._run(look) or self._compare(found)
@@ -142,7 +148,7 @@ class SecondRun:
 
         why = self._run(hold)
         with private.without_torch_function():
-            why = why or self._compare({p: audit.fingerprint(made[p]) for p in self._pinned})
+            why = why or self._compare({p: _checksum(made[p]) for p in self._pinned})
         if why:
             raise ReplayError(
                 f"relight: {tape.name} was run a second time to meet the budget, and {why}, so the "
@@ -166,8 +172,8 @@ class SecondRun:
     def _present_versions(self) -> list[int]:
         return [each._version for each in self._tensors if not each.is_inference()]
 
-    def _compare(self, found: dict[int, Fingerprint]) -> str:
-        differs = any(audit.differ(first, found[place]) for place, first in self._pinned.items())
+    def _compare(self, found: dict[int, Any]) -> str:
+        differs = any(_differ(first, found[place]) for place, first in self._pinned.items())
         return "it saved other numbers" if differs else ""
 
     def _run(self, saves: Callable[[int, Tensor], None]) -> str:
@@ -180,14 +186,14 @@ class SecondRun:
 
         with self._as_before() as stand_ins:
             with torch.autograd.graph.saved_tensors_hooks(pack, never_unpacked):
-                result = self._forward(*self._args, **self._kwargs)
+                result = self._context.copy().run(self._forward, *self._args, **self._kwargs)
             with private.without_torch_function():
-                results = _fingerprints(result)
+                results = _checksums(result)
                 if not all(_is_same(*pair) for pair in stand_ins):
                     return "it wrote outside state"
         if outlines != [each.outline for each in self._packs]:
             return "it made other calls"
-        if len(results) != len(self._results) or any(map(audit.differ, self._results, results)):
+        if len(results) != len(self._results) or any(map(_differ, self._results, results)):
             return OTHER_RESULTS
         return ""
 
@@ -197,7 +203,7 @@ class SecondRun:
         with settings.LOCK, ExitStack() as undo:
             undo.enter_context(private.without_dispatch_modes())
             with private.without_torch_function():
-                undo.callback(StateOfCode(self._roots).mend)
+                undo.callback(self._before.again().mend)
                 self._before.mend()
                 stand_ins = []
                 for tensor, snapshot, geometry in self._guarded:
@@ -254,8 +260,17 @@ def _outline(tensor: Tensor) -> object:
     return tensor.dtype, tensor.layout, () if tensor.is_nested else tuple(tensor.shape)
 
 
-def _fingerprints(result: Any) -> list[Fingerprint]:
-    return [audit.fingerprint(each) for each in tensors_in(result) if each.numel()]
+def _checksums(result: Any) -> list[Any]:
+    return [_checksum(each) for each in tensors_in(result) if each.numel()]
+
+
+def _checksum(tensor: Tensor) -> Any:
+    """Of every bit: the audit's sample and tolerance would let a slow drift through."""
+    return checksum_of(tensor.detach(), extent_of(geometry_of(tensor)))
+
+
+def _differ(first: Any, second: Any) -> bool:
+    return not torch.equal(first, second) if isinstance(first, Tensor) else first != second
 
 
 def _is_same(tensor: Tensor, held: Tensor) -> bool:

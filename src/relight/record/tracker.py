@@ -29,6 +29,7 @@ MADE, PINNED, UNKNOWN, WEIGHT = range(4)
 
 _MOST_EXPOSED = 32
 
+WRITES_OUTSIDE = "it writes outside state"
 UNSEEN = "it was written, or its memory was handed out, where torch cannot see"
 
 
@@ -281,6 +282,8 @@ class Tracker:
         """Prepare for a declared write. Gives the storage, if a tape can replay such a write."""
         storage = tensor.untyped_storage()
         tracked = self.storages.get(ref(storage))
+        if tracked is None or tracked.cause is OUTSIDE:
+            self.tape.runs_once = WRITES_OUTSIDE
         if tracked is None or tracked.state != MADE:
             self.has_written_weights |= tracked is not None and tracked.state == WEIGHT
             for weight in live_weights():

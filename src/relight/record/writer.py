@@ -128,7 +128,9 @@ class Writer:
             for tensor in tensors:
                 before_write(tensor.untyped_storage())
         retry = op.kind not in (Kind.COLLECTIVE, Kind.BACKWARD) and not targets
-        return self._pin_afterwards(op, why, tensors, self.run(op, func, args, kwargs, retry))
+        outcome = self.run(op, func, args, kwargs, retry)
+        with private.without_transforms():
+            return self._pin_afterwards(op, why, tensors, outcome)
 
     def run(self, op: Op, func: Any, args: Arguments, kwargs: Keywords, retry: bool) -> Outcome:
         before: Draws = ()

@@ -116,6 +116,9 @@ class BlockRun(Request):
         rung = ledger.first_that_fits(options, step.limit).choice
         self.keeps, self.allowance = profile.rungs[rung].keeps, int(step.limit - ledger.used)
         self.rung = None if rung == len(peaks) - 1 else rung
+        if step.gauge.follows_all:  # Python may hold values past their last use: not measured yet
+            most = profile.least_forward_peak + profile.rungs[rung].nbytes
+            ledger.evict(scale * most, step.limit)
         step.make_room(scale * peaks[rung])
 
     def locate(self) -> str:
@@ -136,10 +139,11 @@ class BlockRun(Request):
         if self.labels:
             manager.call_modules.put((history.kind, layout.graph), tape.modules)
         tape.modules = self.log.modules = self._modules_of(layout) or ()
-        history.layout, history.input_bytes, history.log = layout, self.input_bytes, self.log
-        for key in (layout.graph, self.module_class):
-            if manager.layouts.get((key, self.signature)) is not layout:
-                manager.layouts.put((key, self.signature), layout)
+        if not self.has_failed:
+            history.layout, history.input_bytes, history.log = layout, self.input_bytes, self.log
+            for key in (layout.graph, self.module_class):
+                if manager.layouts.get((key, self.signature)) is not layout:
+                    manager.layouts.put((key, self.signature), layout)
         booking = tape.owner = Booking(tape, step, self.log, self.rung)
         if self.offloads:
             booking.offload(tape)

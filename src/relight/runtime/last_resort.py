@@ -15,9 +15,10 @@ from relight.runtime.block_run import BlockRun
 
 _LEAST_BYTES = 2**12
 _FAILED_TRIAL = (
-    "{name} keeps its pins, and takes more memory for it: in a trial of a second run, {why}. Its "
-    "gradients are right. If it has state that relight cannot reach, such as a C extension's, that "
-    "trial has moved it on by one call. relight.pin() on one of its tensors prevents the trial."
+    "{name} keeps its pins, and takes more memory for it: in a trial of a second run, {why}. If "
+    "that is for state which relight cannot reach, such as a C extension's generator, the trial "
+    "has moved it on, and from here on this run differs from one without relight. relight.pin() on "
+    "one of the block's tensors prevents the trial."
 )
 
 
@@ -48,7 +49,7 @@ def run_block(
     history.pins_much = _is_much(run, freed)
     if tape is None or not history.pins_much or _fits(run, tape, freed):
         return result
-    if why := second.obstacle(tape):
+    if why := second.obstacle(tape, result):
         run.log.runs_once = why
         return result
     second.prepare(result)

@@ -7,6 +7,7 @@ would go on seeing the changed one. So each object is noted, and mended in place
 import math
 import random
 import sys
+import threading
 from argparse import Namespace
 from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -14,8 +15,17 @@ from contextlib import suppress
 from functools import cache, partial
 from operator import is_
 from pathlib import Path
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
+from weakref import ProxyType, ReferenceType
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +49,8 @@ class State:
         self, roots: list[Any], left_out: Iterable[Any] = (), most_items: float = math.inf
     ) -> None:
         self.tensors: list[Tensor] = []
-        self.has_iterators = False  # which cannot be put back
+        self._has_hidden_state = False
+        self._noted: list[tuple[Any, frozenset[str]]] = []
         self._room = most_items
         self._repairs: list[Callable[[], object]] = [
             partial(generators.restore, generators.states_of(generators.default_generators())),
@@ -47,23 +58,33 @@ class State:
         ]
         if numpy := sys.modules.get("numpy"):
             self._repairs.append(partial(numpy.random.set_state, numpy.random.get_state()))
+        self._walk([(root, _packages_of(type(root))) for root in roots], left_out)
+
+    def _walk(self, waiting: list[tuple[Any, frozenset[str]]], left_out: Iterable[Any]) -> None:
         seen = {id(each): each for each in left_out}
-        waiting = [(root, _packages_of(type(root))) for root in roots]
-        while waiting and self.is_whole:
+        while waiting and self._room >= 0:
             item, packages = waiting.pop()
             if type(item) in CONSTANT_TYPES or id(item) in seen or _is_ours(item):
                 continue
             seen[id(item)] = item
-            self.has_iterators |= isinstance(item, Iterator)
+            self._has_hidden_state |= issubclass(type(item), Iterator | threading.local)
             if isinstance(item, nn.Module | Tensor):
                 packages |= _packages_of(type(item))
+            self._noted.append((item, packages))
             held = self._note(item, packages)
             self._room -= len(held)
-            waiting += [(each, packages) for each in held] if self.is_whole else []
+            waiting += [(each, packages) for each in held] if self._room >= 0 else []
 
     @property
-    def is_whole(self) -> bool:
-        return self._room >= 0
+    def can_mend(self) -> bool:
+        """Whether all that it has met can be put back."""
+        return self._room >= 0 and not self._has_hidden_state
+
+    def again(self) -> "State":
+        """The present state of all that `mend` would touch, reachable still or not."""
+        present = type(self)([])
+        present._walk(list(self._noted), ())
+        return present
 
     def _note(self, item: Any, packages: frozenset[str]) -> list[Any]:
         """Gives what `item` holds."""
@@ -101,7 +122,7 @@ class State:
             note(partial(setattr, item.bit_generator, "state", item.bit_generator.state))
         elif numpy and type(item) is numpy.ndarray and item.flags.writeable:
             self._room -= item.nbytes // _BYTES_PER_ITEM
-            if self.is_whole:
+            if self._room >= 0:
                 note(partial(numpy.copyto, item, item.copy()))
         return []
 
@@ -130,6 +151,9 @@ class StateOfCode(State):
     """Also what the user's functions and classes hold: closures, globals and class attributes."""
 
     def _note(self, item: Any, packages: frozenset[str]) -> list[Any]:
+        if type(item) is ProxyType:
+            self._has_hidden_state = True
+            return []
         if type(item) is FunctionType:
             return self._note_function(item) if _is_users(str(item.__module__)) else []
         if isinstance(item, type):
@@ -137,15 +161,32 @@ class StateOfCode(State):
         held = super()._note(item, packages)
         if isinstance(item, MethodType | staticmethod | classmethod):
             held.append(item.__func__)
+        elif isinstance(item, BuiltinMethodType):
+            held.append(item.__self__)
+        elif isinstance(item, ReferenceType):
+            held.append(item())
+        elif isinstance(item, property):
+            held += [item.fget, item.fset]
         elif isinstance(item, Tensor):
             held.append(modules.gradient_hooks(item))
+            if item.is_leaf:
+                self._repairs.append(partial(_reset_training, item, item.requires_grad))
         return held if type(item) in _CONTAINERS else [*held, type(item)]
 
     def _note_function(self, function: FunctionType) -> list[Any]:
-        scope = function.__globals__
-        used = {name: scope[name] for name in _names_in(function.__code__) if name in scope}
-        self._repairs.append(partial(scope.update, used))
-        held = [*used.values(), function.__defaults__, function.__kwdefaults__, vars(function)]
+        held = [function.__defaults__, function.__kwdefaults__, vars(function)]
+        names = set(_names_in(function.__code__))
+        scopes, found = [function.__globals__], [sys.modules.get(name) for name in names]
+        seen: set[ModuleType] = set()
+        while scopes:
+            scope = scopes.pop()
+            used = {name: scope[name] for name in names if name in scope}
+            self._repairs.append(partial(scope.update, used))
+            held += used.values()
+            # A module of the user's is a namespace like any other: `shared.losses`.
+            new = {x for x in (*found, *used.values()) if type(x) is ModuleType} - seen
+            seen |= new
+            scopes += [vars(each) for each in new if _is_users(each.__name__)]
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # its variable has no value yet
                 held.append(cell.cell_contents)
@@ -163,6 +204,11 @@ def _names_in(code: CodeType) -> Iterator[str]:
     for each in code.co_consts:
         if isinstance(each, CodeType):
             yield from _names_in(each)
+
+
+def _reset_training(tensor: Tensor, trains: bool) -> None:
+    if tensor.is_leaf and tensor.requires_grad != trains:
+        tensor.requires_grad = trains
 
 
 def _reset_class(kind: type, before: dict[str, Any]) -> None:

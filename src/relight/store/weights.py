@@ -33,7 +33,7 @@ _NARROW, _WIDE = 251, 4093  # primes, so that a matrix's own rows never line up 
 _MOST_HASHED = 2**14  # bytes
 
 
-def _checksum(tensor: Tensor, extent: range) -> Any:
+def checksum_of(tensor: Tensor, extent: range) -> Any:
     """Sums of rows and of columns, with no temporary of its size. On a GPU they need no sync."""
     if tensor.is_meta:
         return 0
@@ -90,7 +90,7 @@ class Weight:
             return
         watch = self.watch = arming.watch(tensor, storage)
         if not (known := watch and watch.checksums.get(span)):  # good for as long as the watch
-            known = extent_of(span), _checksum(tensor, extent_of(span))
+            known = extent_of(span), checksum_of(tensor, extent_of(span))
             if watch:
                 watch.checksums[span] = known
         self.extent, self.checksum = known
@@ -181,7 +181,7 @@ class Weight:
     def _matches(self, tensor: Tensor, extent: range) -> bool:
         if tensor.untyped_storage().nbytes() < extent.stop:
             return False
-        found = _checksum(tensor, extent)
+        found = checksum_of(tensor, extent)
         return (
             torch.equal(found, self.checksum) if type(found) is Tensor else found == self.checksum
         )
