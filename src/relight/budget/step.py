@@ -6,7 +6,6 @@ been measured it goes to the floor, which is always safe.
 """
 
 import math
-import sys
 from collections import Counter
 from dataclasses import dataclass
 from weakref import ReferenceType, WeakSet
@@ -132,10 +131,14 @@ class Step:
         self.arrive(FORWARD, name, size)
         self.gauge.resume() if self.gauge.follows_all else self.gauge.pause()
 
-    def stretch_has_no_estimate(self) -> None:
-        """As a block's first run, which says nothing about how far estimates are off."""
-        assert self._stretch is not None
-        self._stretch.booked = sys.maxsize
+    def book_afterwards(self, need: int) -> None:
+        """For a block's first run, whose estimate is known only once it has been recorded."""
+        if self._stretch is not None:
+            self._stretch.booked += need
+
+    def expects_more(self) -> bool:
+        """Whether the present stretch has been seen to rise beyond its estimate."""
+        return self._stretch is not None and self._stretch.expected > self._stretch.unseen
 
     def block_ends(self, name: str, size: int) -> None:
         """Makes room for the stretch that follows, and already for the largest late one.
@@ -186,7 +189,7 @@ class Step:
             self.account.steps_to_follow = 2
         if stretch.is_followed or is_surprise:
             is_first = self.log.is_careful or not self._is_whole
-            rise = 0 if stretch.booked == sys.maxsize else excess - stretch.unseen
+            rise = excess - stretch.unseen
             rise = max(rise, 0) if is_first else rise  # at the floor, estimates have more to spare
             found = Correction(stretch.unseen, rise, is_first)
             self._corrections.learn(stretch.point, stretch.size, found)

@@ -104,7 +104,12 @@ class Profile:
     def forward_peaks(self) -> tuple[int, ...]:
         """Of each rung."""
         most = peaks.forward_peak(self.layout, self.rungs[-1].keeps)
-        return tuple(min(most, self.least_forward_peak + rung.nbytes) for rung in self.rungs)
+        return tuple(min(most, peak) for peak in self.most_forward_peaks)
+
+    @cached_property
+    def most_forward_peaks(self) -> tuple[int, ...]:
+        """If Python holds values past their last use, so that the kept ones come on top."""
+        return tuple(self.least_forward_peak + rung.nbytes for rung in self.rungs)
 
     def staging_seconds(self, kept: frozenset[int]) -> float:
         (groups, carried), program = self.stages, self.graph.program

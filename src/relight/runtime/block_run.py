@@ -65,6 +65,7 @@ class BlockRun(Request):
         self.discrete_bytes = log.input_bytes or self.discrete_bytes
         self.priced_for, self.shared_weights = manager.priced_for, manager.shared_weights
         self.rung: int | None = 0
+        self._is_unbooked = False  # its first run, for which nothing could be estimated
         self.tape: Callable[[], Tape | None] = lambda: None
         device_type = step.ledger.device.type
         self.offloads = manager.options.offload and device_type in offload.DEVICE_TYPES
@@ -104,21 +105,18 @@ class BlockRun(Request):
             ledger.evict(need := policy.first_run_need(self.input_bytes), step.limit)
             self.allowance = int(step.limit - ledger.used - need)
             self.keeps, self.rung = (None, None) if self.allowance > 0 else (frozenset(), 0)
-            step.stretch_has_no_estimate()
+            self._is_unbooked = True
             return
         scale = 1.0 if expected else self.input_bytes / max(history.input_bytes, 1)
         profile = profile_of(layout)
         if step.limit <= 0:
             step.make_room(scale * profile.least_forward_peak)
             return
-        peaks = profile.forward_peaks
+        peaks = profile.most_forward_peaks if step.expects_more() else profile.forward_peaks
         options = policy.rungs_to_aim_at(peaks, scale, profile.forward_seconds, self.input_bytes)
         rung = ledger.first_that_fits(options, step.limit).choice
         self.keeps, self.allowance = profile.rungs[rung].keeps, int(step.limit - ledger.used)
         self.rung = None if rung == len(peaks) - 1 else rung
-        if step.gauge.follows_all:  # Python may hold values past their last use: not measured yet
-            most = profile.least_forward_peak + profile.rungs[rung].nbytes
-            ledger.evict(scale * most, step.limit)
         step.make_room(scale * peaks[rung])
 
     def locate(self) -> str:
@@ -144,6 +142,10 @@ class BlockRun(Request):
             for key in (layout.graph, self.module_class):
                 if manager.layouts.get((key, self.signature)) is not layout:
                     manager.layouts.put((key, self.signature), layout)
+        if self._is_unbooked:
+            kept = sum(layout.sizes[value] for value in tape.store.optional())
+            step.book_afterwards(profile_of(layout).least_forward_peak + kept)
+            self._is_unbooked = False
         booking = tape.owner = Booking(tape, step, self.log, self.rung)
         if self.offloads:
             booking.offload(tape)
