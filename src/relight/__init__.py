@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from relight.api import checkpoint, disable, enable, pin, replayable
     from relight.doctor import check
     from relight.errors import RelightWarning, ReplayError
-    from relight.reporting import report
+    from relight.reporting import log_to, report
     from relight.takeover import install
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "disable",
     "enable",
     "install",
+    "log_to",
     "pin",
     "replayable",
     "report",
@@ -28,6 +29,7 @@ _HOMES = {
     "ReplayError": "errors",
     "check": "doctor",
     "install": "takeover",
+    "log_to": "reporting",
     "report": "reporting",
 }
 

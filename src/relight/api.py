@@ -40,7 +40,7 @@ from relight.runtime.forward import (
 )
 from relight.runtime.model import Manager
 from relight.runtime.outer import OuterWrapper
-from relight.sizes import parse_budget
+from relight.sizes import parse_budget, warn_of_missing_unit
 from relight.store import arming
 from relight.store.kinds import tensors_in
 
@@ -53,30 +53,41 @@ latest_manager: Manager | None = None  # it holds no module
 on_use: Callable[[], object] = lambda: None  # noqa: E731
 
 
+class _Unnamed(int):
+    """A flag that the caller left out. It is false, and can be told from `False`."""
+
+    def __repr__(self) -> str:
+        return "False"
+
+
+_OFF: Any = _Unnamed()
+
+
 def enable(
     model: M,
     budget: int | str = "auto",
     *,
     blocks: Blocks | None = None,
-    chunk_loss: bool = False,
-    offload: bool = False,
+    chunk_loss: bool = _OFF,
+    offload: bool = _OFF,
 ) -> M:
     """Checkpoint `model` in place, within a budget, and return it. Then train as before.
 
     Args:
         budget: The most that a step may take *beyond* weights, gradients and optimizer state. It
-            is not the size of the card. Bytes, a size such as "20GiB", "min" for as little as
-            possible, or "auto" for the memory that is free.
+            is not the size of the card. Bytes, a size such as "20GiB", a share of the device such
+            as "80%", "min" for as little as possible, or "auto" for the memory that is free.
         blocks: The modules, or module classes, to checkpoint. By default the repeated ones.
         chunk_loss: Never hold the full logits of a transformers model in training.
             This is the one option that may change rounding.
         offload: Move kept tensors to host memory when the budget is short. CUDA only.
 
-    Calling it again changes the settings.
+    Calling it again changes the settings. An option that the new call leaves out is turned off.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"relight.enable takes a torch.nn.Module, not {type(model).__name__}")
-    for name, flag in (("chunk_loss", chunk_loss), ("offload", offload)):
+    flags = {"chunk_loss": chunk_loss, "offload": offload}
+    for name, flag in flags.items():
         if flag not in (True, False):
             raise TypeError(f"{name} takes True or False, not {flag!r}")
     options = Options(parse_budget(budget), bool(chunk_loss), bool(offload))
@@ -90,6 +101,9 @@ def enable(
     global latest_manager
     # Not that of an outer leaf, which two parts with settings of their own may share.
     known = wrapper_of(model) or next((wrapper for _, wrapper in blocks_in(model)), None)
+    warn_of_missing_unit(budget)
+    if known:
+        _warn_of_lost_options(known.manager.options, flags)
     manager = latest_manager = known.manager if known else Manager(options)
     manager.configure(options)
     earlier = {wrapper.manager for _, wrapper in wrappers_in(model)}
@@ -114,7 +128,20 @@ def enable(
         switches.recount(each)
     _take_over_switches()
     on_use()
+    # With a GPU at hand, weights on the CPU may be about to move. The first step looks again.
+    weight = next(model.parameters(), None)
+    if weight is not None and weight.is_cuda == torch.cuda.is_available():
+        manager.warn_if_too_large(weight.device)
     return model
+
+
+def _warn_of_lost_options(before: Options, flags: dict[str, bool]) -> None:
+    if lost := [name for name, flag in flags.items() if flag is _OFF and getattr(before, name)]:
+        again, off = (", ".join(f"{name}={value}" for name in lost) for value in (True, False))
+        warn(
+            f"this call of enable turns off {' and '.join(lost)}, because each call sets every "
+            f"option. Pass {again} again to go on as before, or {off} if that is what you want."
+        )
 
 
 def _take_over_switches() -> None:

@@ -1,14 +1,24 @@
 """Sizes in bytes, as people type and read them."""
 
+import math
 import numbers
 import re
+from collections.abc import Callable
 from decimal import Decimal
-from typing import Literal
 
-Budget = int | Literal["min", "auto"]
+from relight.errors import warn
+
+Budget = int | str  # bytes, "min", "auto", or a share of the device such as "80%"
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgt])(i?)(b?)|b|bytes?)?")
 _EXAMPLES = 'a number of bytes, or a size such as "20GiB" or "1.5 GB"'
+_SHARE = re.compile(r"(\d+\.?\d*|\.\d+)\s*%")
+_FRACTION = re.compile(r"0*\.0*[1-9]\d*")
+_FEW_BYTES = 1000  # no step fits in fewer, and no card has as many GiB
+_NOT_THE_CARD = (
+    "The budget is what a step may take beyond weights, gradients and optimizer state, not the "
+    "size of the card."
+)
 
 
 def parse_size(size: object) -> int:
@@ -34,18 +44,46 @@ def parse_size(size: object) -> int:
 
 
 def parse_budget(budget: object) -> Budget:
-    word = budget.strip().lower() if isinstance(budget, str) else None
-    if word == "min":
-        return "min"
-    if word == "auto":
-        return "auto"
+    word = str(budget).strip().lower() if isinstance(budget, str | numbers.Real) else ""
+    if word in ("min", "auto"):
+        return word
+    if match := _SHARE.fullmatch(word):
+        if not 0 < (percent := float(match[1])) <= 100:
+            raise ValueError(
+                f'budget {budget!r} is no share of a device: give one above 0 and up to "100%", or '
+                f'a size such as "20GiB". {_NOT_THE_CARD}'
+            )
+        return f"{percent:g}%"
+    if _FRACTION.fullmatch(word):
+        raise ValueError(
+            f'budget {budget!r} is a bare fraction: write "{100 * float(word):g}%" for a share of '
+            f'the device, or "{word}GiB" for a size. {_NOT_THE_CARD}'
+        )
     try:
         return parse_size(budget)
     except (TypeError, ValueError) as error:
         raise type(error)(
-            f'budget {error}; "min" and "auto" work too. The budget is what a step may take '
-            "beyond weights, gradients and optimizer state, not the size of the card."
+            f'budget {error}; "80%", "min" and "auto" work too. {_NOT_THE_CARD}'
         ) from None
+
+
+def warn_of_missing_unit(typed: object) -> None:
+    """`typed` is a budget that `parse_budget` takes."""
+    budget = parse_budget(typed)
+    if isinstance(budget, int) and 0 < budget < _FEW_BYTES and not str(typed).strip()[-1].isalpha():
+        warn(
+            f"a budget of {budget} means {budget} bytes, so every step runs at the floor. You "
+            f'probably meant "{budget}GiB". {_NOT_THE_CARD}'
+        )
+
+
+def with_unit(budget: Budget) -> str:
+    """To hand on a budget that has been warned of already."""
+    return f"{budget}B" if isinstance(budget, int) else budget
+
+
+def share_in(budget: Budget) -> float | None:
+    return float(budget[:-1]) / 100 if isinstance(budget, str) and budget.endswith("%") else None
 
 
 def format_size(size: float) -> str:
@@ -53,3 +91,20 @@ def format_size(size: float) -> str:
         if abs(size) >= 1024**power:
             return f"{size / 1024**power:.1f} {unit}"
     return f"{size:.0f} B"
+
+
+def rounded_up(size: int) -> str:
+    """As a budget to type. It has 2% to spare, since a step plans with a little less."""
+    return _to_type(size * 51 // 50, math.ceil)
+
+
+def rounded_down(size: int) -> str:
+    return _to_type(size, math.floor)
+
+
+def _to_type(size: int, to_whole: Callable[[float], int]) -> str:
+    """In the largest unit that leaves two digits."""
+    for power, unit in ((3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if size >= 10 * 1024**power:
+            return f"{to_whole(size / 1024**power)}{unit}"
+    return f"{size}B"

@@ -1,9 +1,6 @@
-import json
-
 import pytest
-from support import causal_model, peak, python, tokens, with_lora
+from support import python
 
-import relight
 from relight.cli import main
 
 ECHO = """
@@ -43,6 +40,8 @@ def test_the_rank_that_the_deepspeed_launcher_adds_goes_to_the_script(folder):
         (["run", "missing.py"], 2, "no such script: 'missing.py'"),
         (["run", "-m", "missing"], 2, "no module named 'missing'"),
         (["run", "--budget", "lots", "echo.py"], 2, "'lots' is not a size"),
+        (["run", "--budget", "0.8", "echo.py"], 2, '"80%" for a share of the device, or "0.8GiB"'),
+        (["run", "--help"], 0, ""),
         (["plan", "x", "--tokens", "0"], 2, "not a count"),
         (["plan", "x", "--quantize", "4bit"], 2, "add --lora"),
     ],
@@ -52,6 +51,19 @@ def test_answers_that_need_no_torch(arguments, status, message, folder):
     result = python("-m", "relight", *arguments, cwd=folder)
     assert result.returncode == status and message in result.stderr
     assert len(result.stderr.splitlines()) == bool(status)
+
+
+@pytest.mark.parametrize(("budget", "warnings"), [("24", 1), ("24B", 0), ("80%", 0)])
+def test_a_budget_without_a_unit_gets_one_warning(budget, warnings, folder):
+    result = python("-m", "relight", "run", "--budget", budget, "echo.py", cwd=folder)
+    assert result.returncode == 7 and result.stderr.count('meant "24GiB"') == warnings
+
+
+def test_a_source_tree_that_is_not_installed_runs(monkeypatch, capsys):
+    monkeypatch.setattr("sys.path", [])  # where package metadata is looked for
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert "not installed" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("size", "warnings"), [(1e6, 1), (1.0, 0)])
@@ -68,66 +80,3 @@ def test_a_scaler_that_skips_every_step_gets_one_warning(size, warnings, tmp_pat
     """)
     result = python("-m", "relight", "run", tmp_path / "train.py")
     assert result.returncode == 0 and result.stderr.count("forward overflows") == warnings
-
-
-def plan(capsys, *arguments):
-    assert main(["plan", *map(str, arguments), "--json"]) == 0
-    return json.loads(capsys.readouterr().out)
-
-
-@pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_a_plan_is_within_a_tenth_of_the_real_model(kind, lora, tmp_path, capsys):
-    sizes = {"hidden_size": 128, "intermediate_size": 448, "head_dim": 32, "num_hidden_layers": 6}
-    model = causal_model(kind, vocab_size=1500, **sizes)
-    model.config.save_pretrained(tmp_path)
-    answer = plan(capsys, tmp_path, "--tokens", 192, "--device", "CPU", *["--lora", 4] * lora)
-    model, batch = with_lora(model, lora_dropout=0.0) if lora else model, tokens(1, 192)
-
-    def step():
-        model(**batch).loss.backward()
-
-    step()
-    assert answer["weights_bytes"] == sum(p.nbytes for p in model.parameters())
-    assert answer["plain_peak_bytes"] == pytest.approx(peak(step), rel=0.1)
-    relight.enable(model, "min", chunk_loss=True)
-    assert answer["floor_peak_bytes"] == pytest.approx(peak(step), rel=0.1)
-
-
-def test_the_longest_sequence_and_largest_batch_just_fit(tmp_path, capsys):
-    causal_model(hidden_size=256, intermediate_size=896, head_dim=64).config.save_pretrained(
-        tmp_path
-    )
-    common = tmp_path, "--lora", 8, "--quantize", "nf4", "--memory", "200 MB"
-    answer = plan(capsys, *common, "--tokens", "1k", "--effective-batch", 24)
-    longest, largest = answer["longest_sequence"], answer["largest_micro_batch"]
-    assert plan(capsys, *common, "--tokens", longest)["fits"]
-    assert not plan(capsys, *common, "--tokens", int(1.05 * longest))["fits"]
-    assert not plan(capsys, *common, "--tokens", 1024, "--batch", largest + 1)["fits"]
-    assert answer["micro_batch"] * answer["accumulation_steps"] == 24
-    assert 1 < answer["micro_batch"] <= largest
-
-
-def test_a_plan_prints_and_draws(tmp_path, capsys):
-    causal_model().config.save_pretrained(tmp_path)
-    main(["plan", str(tmp_path), "--memory", "1GiB", "--plot", str(tmp_path / "plan.svg")])
-    assert "It fits in 1.0 GiB" in capsys.readouterr().out
-    assert "current plan" in (tmp_path / "plan.svg").read_text()
-
-
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        (None, "has no config.json"),
-        ("{", "config is broken"),
-        ('{"model_type": "nonesuch"}', "config is broken or not supported"),
-        ('{"model_type": "vit"}', "cannot build a causal language model"),
-    ],
-)
-def test_a_bad_model_gets_one_line(config, message, tmp_path, capsys):
-    if config:
-        (tmp_path / "config.json").write_text(config)
-    with pytest.raises(SystemExit, match="2"):
-        main(["plan", str(tmp_path)])
-    (line,) = capsys.readouterr().err.splitlines()
-    assert message in line

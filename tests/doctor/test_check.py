@@ -80,6 +80,20 @@ def test_gradients_differ():
     assert_silent(relight.enable(make(), "min"), loss_of)
 
 
+@pytest.mark.parametrize("setup", ["stock", "min"])
+def test_packed_rows_blame_the_cache_and_not_checkpointing(setup):
+    def loss(model):
+        return model(**tokens(1), position_ids=torch.arange(24)[None] % 8).loss
+
+    model = causal_model(use_cache=True)
+    model.gradient_checkpointing_enable() if setup == "stock" else relight.enable(model, setup)
+    assert "packed" in only_finding(model, loss, "cache-differs", "warning").cause
+    assert model.config.use_cache
+    assert_silent(model, language_loss)
+    model.config.use_cache = False
+    assert_silent(model, loss)
+
+
 def test_overflow():
     model = causal_model()
     model.model.layers[2].mlp.down_proj.weight.data *= 3e6

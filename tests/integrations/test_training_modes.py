@@ -35,6 +35,9 @@ def test_an_unedited_script(ranks, kinds, tmp_path):
     opening = [line for line in result.stderr.splitlines() if line.startswith("relight:")]
     assert len(opening) == len(kinds) + ("resumed" in kinds)  # one for each run, from rank 0
     assert all(f"effective batch {4 * ranks} " in x and "4 optimizer steps" in x for x in opening)
+    assert result.stderr.count("relight report: peak") == 1
+    assert ("worst of 2 ranks" in result.stderr) == (ranks == 2)
+    assert "relight/extra_compute" in result.stdout
 
 
 def test_check_and_report_on_a_trainer(tmp_path):

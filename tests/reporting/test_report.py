@@ -2,11 +2,22 @@ import json
 from collections import OrderedDict
 
 import pytest
-from support import Block, causal_model, flops, language_step, one_step, peak, stack, tokens
+from support import (
+    Block,
+    causal_model,
+    flops,
+    language_step,
+    one_step,
+    peak,
+    stack,
+    tokens,
+    with_lora,
+)
 from torch import nn
 
 import relight
 from relight.reporting.rows import fold_names
+from relight.sizes import format_size
 
 
 def test_the_figures_are_those_of_the_step():
@@ -31,6 +42,45 @@ def test_the_figures_are_those_of_the_step():
     assert "mlp.up_proj" in [item["module"] for item in facts["rows"][0]["replayed"]]
     relight.enable(model, "min", chunk_loss=True)
     assert facts["floor_bytes"] == pytest.approx(peak(step), rel=0.1)
+
+
+def test_the_opening_lines_the_dict_and_the_picture_agree_with_real_runs(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 224, "head_dim": 16, "vocab_size": 1000}
+    model, batch = with_lora(causal_model(num_hidden_layers=8, **sizes)), tokens(1, 128)
+
+    def step():
+        model(**batch).loss.backward()
+
+    step()
+    plain, plain_flops = peak(step), flops(step)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    stock, stock_extra = peak(step), flops(step) / plain_flops - 1
+    relight.enable(model, "3MiB", chunk_loss=True)
+    used = [peak(step) for _ in range(3)][-1]
+    report = relight.report(model)
+    facts, opening = report.to_dict(), report.summary()
+    assert facts["peak_bytes"] == pytest.approx(used, rel=0.03)
+    assert facts["plain_peak_bytes"] == pytest.approx(plain, rel=0.1)
+    assert facts["stock_peak_bytes"] == pytest.approx(stock, rel=0.1)
+    assert facts["stock_extra_compute"] == pytest.approx(stock_extra, abs=0.08)
+    assert len(opening.splitlines()) == 5 and str(report).startswith(opening)
+    report.plot(tmp_path / "step.svg")
+    for key in ("peak_bytes", "floor_bytes", "stock_peak_bytes", "plain_peak_bytes"):
+        assert (size := format_size(facts[key])) in opening
+        assert size in (tmp_path / "step.svg").read_text()
+
+
+def test_the_advice_is_the_setting_that_helps_most():
+    def advice(*budget, **options):
+        model = relight.enable(causal_model(vocab_size=4000), *budget, **options)
+        for _ in range(3):
+            model(**tokens(2, 64)).loss.backward()
+        return relight.report(model).summary().splitlines()[-1]
+
+    assert "chunk_loss=True" in advice("min")
+    assert "try a budget of" in advice("min", chunk_loss=True)
+    assert "larger or longer batch" in advice("1GiB")
+    assert "Step the optimizer" in advice()
 
 
 def test_a_pin_names_its_module_and_reason():

@@ -43,7 +43,8 @@ def test_budgets_are_read_as_people_type_them(typed, meant):
 
 
 @pytest.mark.parametrize(
-    "budget", ["", "lots", "-1GiB", -1, "1,5GB", "80%", 0.8, float("nan"), None, True, "1GiB 2"]
+    "budget",
+    ["", "lots", "-1GiB", -1, "1,5GB", "180%", "0%", 0.8, float("nan"), None, True, "1GiB 2"],
 )
 def test_a_bad_budget_names_the_fix_and_touches_nothing(budget):
     model = stack()

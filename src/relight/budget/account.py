@@ -41,6 +41,7 @@ class Account:
         self.block_count = 0
         self.modules: WeakSet[nn.Module] = WeakSet()  # every one that is wrapped
         self.log = StepLog()  # of the last step
+        self.largest_log = self.measured_log = self.log  # the last steps of those kinds
         self.weights_move = False  # between forward and backward, as when blocks are swapped
         self.corrections: dict[torch.device, Corrections] = {}
         self.latest: dict[torch.device, Any] = {}  # each device's present step
@@ -65,6 +66,13 @@ class Account:
                 b.untyped_storage() for b in buffers if b.layout is torch.strided
             )
         return storage in self._resident
+
+    def remember(self, log: StepLog) -> None:
+        """After a step's backward, for the report."""
+        if log.measured is not None:
+            self.measured_log = log
+        if log.input_bytes() >= self.largest_log.input_bytes():
+            self.largest_log = log
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self.warned:

@@ -32,6 +32,7 @@ class BlockLog:
 
 @dataclass(slots=True)
 class StepLog:
+    number: int = 0  # counted from 1
     budget: int = 0  # in force; 0 is the floor
     peak: int = 0  # estimated, with what the gauge has found on earlier steps
     measured: int | None = None  # None unless the gauge has followed all of the step
@@ -43,3 +44,6 @@ class StepLog:
     loss_chunks: int = 0
     batch: tuple[int, ...] = ()
     entries: list[BlockLog] = field(default_factory=list)
+
+    def input_bytes(self) -> int:
+        return sum(entry.input_bytes for entry in self.entries)

@@ -226,6 +226,7 @@ class Step:
         if self._is_whole and can_follow():
             log.measured = max(log.measured or 0, self._highest)
             account.measured = Measured(account.steps, log.measured, self.budget)
+        account.remember(log)
         if self._highest > account.worst.peak:
             account.worst = Measured(account.steps, self._highest, self.budget)
         if log.is_careful:

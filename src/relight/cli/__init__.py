@@ -3,7 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any, NoReturn
 
 from relight.cli import plan, run
@@ -17,12 +17,19 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {' '.join(message.split())}\n")
 
 
+def _version() -> str:
+    try:
+        return version("relight")
+    except PackageNotFoundError:
+        return "(a source tree that is not installed)"
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(
         prog="relight",
         description="Activation checkpointing with the same numbers, in a budget of bytes.",
     )
-    parser.add_argument("--version", action="version", version=f"relight {version('relight')}")
+    parser.add_argument("--version", action="version", version=f"relight {_version()}")
     # The deepspeed launcher puts this before everything else. It is meant for the script.
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True, metavar="{run,plan}")

@@ -2,10 +2,14 @@
 
 import argparse
 import json
+from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from relight.cli.arguments import explained
+from relight.cli.cards import find_card
+from relight.errors import warn
 from relight.sizes import parse_size
 
 _DTYPES = {
@@ -15,6 +19,13 @@ _DTYPES = {
 }
 _QUANTIZATIONS = {"4bit": ("4", "nf4", "int4"), "8bit": ("8", "int8")}
 _DEVICES = {"cuda": ("gpu", "cuda:0"), "cpu": ()}
+_SHARDS = {"ddp": (), "zero1": (), "zero2": (), "zero3": (), "fsdp": ("fsdp1", "fsdp2")}
+_OPTIMIZERS = {
+    "adamw": ("adam", "adamwtorch", "adamwtorchfused"),
+    "adamw-8bit": ("adamw8bit", "adam8bit", "adamwbnb8bit", "pagedadamw8bit"),
+    "adafactor": (),
+    "sgd": (),
+}
 
 
 def _count(text: str) -> int:
@@ -27,8 +38,14 @@ def _count(text: str) -> int:
     return int(digits) * factor
 
 
+def _memory(text: str) -> int:
+    if text.strip().isdecimal() and 0 < int(text) < 1000:
+        warn(f"--memory {text} means {text} bytes. You probably meant {text}GiB.")
+    return parse_size(text)
+
+
 def _one_of(spellings: dict[str, tuple[str, ...]], text: str) -> str:
-    word = text.strip().lower().removeprefix("torch.").replace("-", "")
+    word = text.strip().lower().removeprefix("torch.").replace("-", "").replace("_", "")
     for name, others in spellings.items():
         if word in (name, *others):
             return name
@@ -55,7 +72,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     device = explained(lambda text: _one_of(_DEVICES, text))
     add("--device", type=device, default="cuda", help="cuda (the default) or cpu")
-    add("--memory", type=explained(parse_size), help="all the memory of the device, such as 24GiB")
+    card = explained(find_card)
+    add("--gpu", type=card, metavar="CARD", help='such as H100, a100-40gb or "RTX 4090"')
+    add("--memory", type=explained(_memory), help="all the memory of one device, such as 24GiB")
+    add("--gpus", type=count, default=1, metavar="N", help="how many devices (default 1)")
+    add(
+        "--shard",
+        type=explained(lambda text: _one_of(_SHARDS, text)),
+        help="ddp (the default on several devices), zero1, zero2, zero3 or fsdp",
+    )
+    add(
+        "--optimizer",
+        type=explained(lambda text: _one_of(_OPTIMIZERS, text)),
+        default="adamw",
+        help="adamw (the default), adamw-8bit, adafactor or sgd",
+    )
     add("--effective-batch", type=count, metavar="N", help="give the accumulation that keeps N")
     add("--plot", type=Path, metavar="FILE", help="draw the frontier")
     add("--json", action="store_true", help="print JSON")
@@ -64,19 +95,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     if options.quantize and not options.lora:
         options.fail("quantised weights cannot be trained: add --lora RANK")
+    if options.gpu and options.device == "cpu":
+        options.fail("--gpu names a card, but --device is cpu: leave one of them out")
+    if options.effective_batch and options.effective_batch % options.gpus:
+        options.fail(f"--effective-batch must be a multiple of --gpus, which is {options.gpus}")
     if options.plot and not options.plot.parent.is_dir():
         options.fail(f"--plot: there is no folder {str(options.plot.parent)!r}")
     needs = ["transformers", *["peft"] * bool(options.lora), *["matplotlib"] * bool(options.plot)]
     if missing := [name for name in needs if find_spec(name) is None]:
         options.fail(f"this needs {' and '.join(missing)}: pip install {' '.join(missing)}")
 
-    from relight.forecast import Question, forecast
-    from relight.forecast.model import ModelError
+    from relight.forecast import ModelError, Question, forecast
 
-    dtype = options.dtype or ("float32" if options.device == "cpu" else "bfloat16")
-    names = "model", "tokens", "batch", "lora", "quantize", "device", "memory", "effective_batch"
+    settled: dict[str, Any] = vars(options) | {
+        "dtype": options.dtype or ("float32" if options.device == "cpu" else "bfloat16"),
+        "shard": options.shard or ("ddp" if options.gpus > 1 else None),
+        "gpu": options.gpu and options.gpu.name,
+        "memory": options.gpu.memory if options.gpu and not options.memory else options.memory,
+    }
     try:
-        answer = forecast(Question(dtype=dtype, **{name: vars(options)[name] for name in names}))
+        answer = forecast(Question(**{each.name: settled[each.name] for each in fields(Question)}))
     except ModelError as error:
         options.fail(str(error))
     if options.plot:

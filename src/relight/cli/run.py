@@ -12,20 +12,26 @@ from relight.sizes import parse_budget
 from relight.takeover import install
 
 
+def _budget_as_typed(text: str) -> str:
+    """`install` warns of a missing unit, which only the text shows."""
+    parse_budget(text)
+    return text
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "relight run [options] (SCRIPT | -m MODULE) [its arguments]"
     add = parser.add_argument
     add(
         "--budget",
-        type=explained(parse_budget),
+        type=explained(_budget_as_typed),
         default="auto",
         help="what a step may take beyond weights, gradients and optimizer state, not the size "
-        "of the card: a size such as 20GiB, min, or auto (the default)",
+        "of the card: a size such as 20GiB, a share such as 80%%, min, or auto (the default)",
     )
     add("--chunk-loss", "--chunk_loss", action="store_true", help="never hold the full logits")
     add("--offload", action="store_true", help="move kept tensors to host memory when short")
     add("--check", action="store_true", help="check a Trainer's first batch against plain training")
-    add("--report", action="store_true", help="print what the last step did, at the end")
+    add("--report", action="store_true", help="end with the whole report, not its summary")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     add("script", nargs=argparse.REMAINDER, help="the script, and its own arguments")
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from relight.doctor import diagnoses
 from relight.doctor.findings import Finding, Result
-from relight.doctor.runs import run_step
+from relight.doctor.runs import caching_configs, run_step, without_cache
 from relight.errors import is_out_of_memory
 from relight.store import engines
 
@@ -17,6 +17,15 @@ _DOES_NOT_FIT = Finding(
     "the plain run",
     "without checkpointing this batch does not fit in memory, so nothing was compared",
     "Check a shorter batch: a few dozen tokens show the same faults.",
+)
+_CACHE_DIFFERS = Finding(
+    "cache-differs",
+    "warning",
+    "config.use_cache",
+    "the gradients are those of plain training without a key-value cache, which checkpointing "
+    "turns off. With the cache they differ, as on packed rows, whose samples then attend to each "
+    "other",
+    "This run is right. Set model.config.use_cache = False, so that one without checkpointing is.",
 )
 
 
@@ -53,5 +62,12 @@ def check(model: nn.Module, loss_fn: Callable[[Any], Tensor]) -> Result:
     )
     if fault is not None and fault.code != "gradients-differ":
         return Result([fault])
+    if fault is not None and (configs := caching_configs(model)):
+        with without_cache(configs):
+            uncached = run_step(model, loss_fn, plainly=True)
+            fault = diagnoses.gradients_differ(
+                model, run, uncached, lambda: run_step(model, loss_fn, True)
+            )
+        fault, plain = fault or _CACHE_DIFFERS, uncached
     found = [fault, *diagnoses.state_differs(model, run, plain)]
     return Result([each for each in (*found, diagnoses.no_saving(model, run, plain)) if each])

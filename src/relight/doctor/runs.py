@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from relight.compat import patches, private
 from relight.doctor.snapshot import restored
 from relight.integrations.switches import STOCK_FLAGS
+from relight.integrations.transformers import is_pretrained_model
 from relight.record import recorder
 from relight.runtime.forward import wrappers_in
 from relight.store.kinds import bytes_of, is_dense
@@ -69,6 +70,23 @@ def run_step(model: nn.Module, loss_fn: LossFunction, plainly: bool) -> Run:
                 run.gradients[name] = gradient.detach().to_dense().cpu()
         run.buffers = {name: each.to("cpu", copy=True) for name, each in model.named_buffers()}
     return run
+
+
+def caching_configs(model: nn.Module) -> list[Any]:
+    """Those that ask for a key-value cache, which any checkpointing turns off in training."""
+    configs = [each.config for each in model.modules() if is_pretrained_model(each)]
+    return [each for each in configs if getattr(each, "use_cache", None) is True]
+
+
+@contextmanager
+def without_cache(configs: list[Any]) -> Iterator[None]:
+    for config in configs:
+        config.use_cache = False
+    try:
+        yield
+    finally:
+        for config in configs:
+            config.use_cache = True
 
 
 def _scalar(loss: Any) -> Tensor:

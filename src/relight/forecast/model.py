@@ -1,9 +1,9 @@
 """A model without weights, built from its config, and what a tape says of its blocks."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import nullcontext
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -13,56 +13,28 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from relight.api import enable
+from relight.budget.log import BlockLog
 from relight.compat import private
+from relight.forecast.config import ModelError, first_line
 from relight.ir.layout import Layout
-from relight.ir.records import OUTSIDE
+from relight.ir.op import Kind
+from relight.ir.rules import Rule
 from relight.plan.frontier import Link
-from relight.plan.profile import profile_of
-from relight.runtime.forward import manager_of, wrappers_in
+from relight.record import functions
+from relight.reporting.figures import link_of
+from relight.runtime.forward import blocks_in, manager_of
 
 
-class ModelError(Exception):
-    """The model cannot be planned for. The message is one line."""
+class _GroupedProduct(torch.autograd.Function):
+    """The shapes of a product with stacked experts, which meta has only for bfloat16."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, experts: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, experts)
+        return rows.new_empty((len(rows), experts.shape[-1]))
 
 
-def _first_line(error: BaseException) -> str:
-    return " ".join(str(error).split())[:200] or type(error).__name__
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
-
-
-def load_config(name: str) -> Any:
-    import transformers
-    from huggingface_hub import errors
-
-    path = Path(name).expanduser()
-    if path.is_dir() and not (path / "config.json").is_file():
-        raise ModelError(f"the folder {name!r} has no config.json")
-    if not path.exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-        raise ModelError(f"there is no folder {name!r}")
-    try:
-        source = str(path) if path.exists() else name.strip()
-        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:
-        causes = list(_causes(error))
-        statuses = {
-            getattr(getattr(each, "response", None), "status_code", None) for each in causes
-        }
-        if path.exists() or not isinstance(error, OSError):
-            why = f"its config is broken or not supported: {_first_line(error)}"
-        elif any(isinstance(each, errors.GatedRepoError) for each in causes):
-            why = "it is gated. Accept its licence on the hub and run `hf auth login`"
-        elif any(isinstance(each, errors.HFValidationError) for each in causes):
-            why = "it is neither a folder nor a hub name of the form owner/model"
-        elif statuses & {401, 403, 404}:
-            why = "the model is unknown, private or gated. Check the name, and `hf auth login`"
-        else:
-            why = "it is not a folder, and the hub cannot be reached. Give a folder with its config"
-        raise ModelError(f"cannot read {name!r}: {why}") from None
+functions.declare(_GroupedProduct, Rule(kind=Kind.PRODUCT))
 
 
 class _AsOnDevice(TorchFunctionMode):
@@ -74,7 +46,9 @@ class _AsOnDevice(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func is F.scaled_dot_product_attention:
-            if self.device == "cuda" or not kwargs.get("dropout_p"):
+            mask = kwargs.get("attn_mask")
+            is_fused_on_cpu = not (kwargs.get("dropout_p") or getattr(mask, "requires_grad", False))
+            if self.device == "cuda" or is_fused_on_cpu:
                 query, key, value = args[:3]
                 return private.flash_attention_on_meta(query, key, value, True)
         elif args and isinstance(args[0], Tensor) and args[0].is_meta:
@@ -83,7 +57,7 @@ class _AsOnDevice(TorchFunctionMode):
             if name == "__bool__":
                 return False
             if name in ("_grouped_mm", "grouped_mm") and args[0].dtype is not torch.bfloat16:
-                return args[0] @ args[1][0]  # the same result's shape, and the same saved input
+                return _GroupedProduct.apply(*args[:2])
         return func(*args, **kwargs)
 
 
@@ -96,71 +70,129 @@ class Shapes(NamedTuple):
 
 class Skeleton:
     def __init__(self, config: Any, dtype: torch.dtype, lora: int | None, device: str) -> None:
-        import transformers
-
-        self.device, self.dtype = device, dtype
+        self.config, self.device, self.dtype = config, device, dtype
         try:
             with torch.device("meta"):
-                base = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+                base = _auto_class(config).from_config(config, dtype=dtype)
                 self.model: Any = _with_adapters(base, lora) if lora else base
             enable(self.model.train(), "min")
         except Exception as error:
             raise ModelError(
-                f"cannot build a causal language model from this config: {_first_line(error)}"
+                "cannot build a causal language model, a vision-language or an encoder-decoder "
+                f"one from this config: {first_line(error)}"
             ) from None
         self.head: nn.Linear = base.get_output_embeddings()
         self.embedding: nn.Embedding = base.get_input_embeddings()
-        self.blocks = [
-            block for block, wrapper in wrappers_in(self.model) if wrapper.kind == "block"
-        ]
+        # A bias that is added after the head needs the whole logits.
+        self.chunks_loss = not hasattr(base, "final_logits_bias")
+        self._stacks = {
+            block: wrapper.name.rpartition(".")[0] for block, wrapper in blocks_in(self.model)
+        }
+        self.blocks = list(self._stacks)
+        firsts = {stack: block for block, stack in reversed(self._stacks.items())}
         self._alike = {
             block: (
                 type(block),
-                place == 0,
+                stack,
+                block is firsts[stack],
                 *((p.shape, p.requires_grad) for p in block.parameters()),
             )
-            for place, block in enumerate(self.blocks)
+            for block, stack in self._stacks.items()
         }
+        self.has_tower = getattr(config, "vision_config", None) is not None
+        self._tower = self._traceable_tower(base) if self.has_tower else None
+
+    @property
+    def image_size(self) -> int | None:
+        """Of the one image in each sample. None if no image is traced."""
+        return self.config.vision_config.image_size if self._tower is not None else None
+
+    def _traceable_tower(self, base: nn.Module) -> nn.Module | None:
+        """One that takes images of a fixed size. Others cut them up by their values."""
+        vision = self.config.vision_config
+        towers = (m for m in base.modules() if type(getattr(m, "config", None)) is type(vision))
+        if (tower := next(towers, None)) is not None and hasattr(vision, "image_size"):
+            with suppress(ModelError):
+                self._tape(partial(self._look, tower, 1))
+                return tower
+        return None
+
+    def _look(self, tower: nn.Module, batch: int) -> None:
+        vision = self.config.vision_config
+        shape = batch, getattr(vision, "num_channels", 3), vision.image_size, vision.image_size
+        tower(pixel_values=torch.empty(shape, dtype=self.dtype, device="meta"))
+
+    def _forward(self, batch: int, tokens: int) -> None:
+        config, ids = self.config, torch.zeros((batch, tokens), dtype=torch.long, device="meta")
+        if self._tower is not None:
+            self._look(self._tower, batch)
+        inputs = {"input_ids": ids}
+        if hasattr(config, "num_mel_bins"):  # speech comes in windows of one length
+            shape = batch, config.num_mel_bins, 2 * config.max_source_positions
+            inputs = {"input_features": torch.empty(shape, dtype=self.dtype, device="meta")}
+        if config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = ids
+        self.model(**inputs, use_cache=False)
 
     def trace(self, batch: int, tokens: int) -> Shapes:
-        """Tapes one block of each kind. Those that are alike only pass their input on."""
-        manager, results, order = manager_of(self.model), dict[Any, Any](), list[Any]()
+        ran = self._tape(partial(self._forward, batch, tokens))
+        links, seen, stack = [], set[Any](), None
+        for block, entry in ran:
+            link = link_of(entry)._replace(chained=stack == self._stacks[block])
+            if self._alike[block] in seen:  # a mask or a rotary table is pinned only once
+                link = link._replace(pinned_bytes=link.own_pinned_bytes)
+            elif self.config.is_encoder_decoder:  # its encoder's output and biases get gradients
+                link = link._replace(pinned_bytes=2 * link.pinned_bytes - link.own_pinned_bytes)
+            seen.add(self._alike[block])
+            stack = self._stacks[block]
+            links.append(link)
+        layouts = [entry.layout for _, entry in ran if entry.layout]
+        return Shapes(links, layouts, batch * tokens, links[-1].input_bytes)
+
+    def _tape(self, forward: Callable[[], None]) -> list[tuple[nn.Module, BlockLog]]:
+        """Tapes one block of each kind. Those that are alike only pass its result on."""
+        manager, results, order = manager_of(self.model), dict[Any, Any](), list[nn.Module]()
         assert manager is not None
         manager.priced_for = self.device
         forwards = {block: block.forward for block in self.blocks}
 
         def once(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            order.append(kind := self._alike[block])
-            if kind not in results:
+            order.append(block)
+            if (kind := self._alike[block]) not in results:
                 results[kind] = forwards[block](*args, **kwargs), manager.log.entries[-1]
             return results[kind][0]
 
-        ids = torch.zeros((batch, tokens), dtype=torch.long, device="meta")
         try:
             for block in self.blocks:
-                block.forward = lambda *args, block=block, **kwargs: once(block, *args, **kwargs)
+                block.forward = partial(once, block)
             # Layers switch autocast off for their device, and meta has no such switch.
             no_autocast = mock.patch("torch.autocast", lambda *_, **__: nullcontext())
             with _AsOnDevice(self.device), no_autocast, warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                self.model(input_ids=ids, use_cache=False)
+                forward()
+            ran = [(block, results[self._alike[block]][1]) for block in order]
         except Exception as error:
             raise ModelError(
-                f"this model cannot be traced without real values: {_first_line(error)}"
+                f"this model cannot be traced without real values: {first_line(error)}"
             ) from None
         finally:
-            for block, forward in forwards.items():
-                block.forward = forward
-        entries = [results[kind][1] for kind in order]
-        links = []
-        for place, entry in enumerate(entries):
-            # A mask or a rotary table is pinned once, by the first block that reads it.
-            own = sum(nbytes for cause, nbytes in entry.pins if cause is not OUTSIDE)
-            pinned = own if order[place] in order[:place] else entry.pinned_bytes
-            links.append(Link(profile_of(entry.layout), entry.input_bytes, pinned, place > 0))
-        layouts = [entry.layout for entry in entries]
-        results.clear()
-        return Shapes(links, layouts, batch * tokens, entries[-1].input_bytes)
+            results.clear()
+            for block, own in forwards.items():
+                block.forward = own
+        return [(block, entry) for block, entry in ran if entry.layout]
+
+
+def _auto_class(config: Any) -> Any:
+    """The whole model, where a causal class would build its language half or its decoder alone."""
+    import transformers
+
+    is_pair = getattr(config, "is_encoder_decoder", False)
+    if hasattr(config, "vision_config"):
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+    elif is_pair and hasattr(config, "num_mel_bins"):
+        return transformers.AutoModelForSpeechSeq2Seq
+    return transformers.AutoModelForSeq2SeqLM if is_pair else transformers.AutoModelForCausalLM
 
 
 def _with_adapters(model: nn.Module, rank: int) -> Any:

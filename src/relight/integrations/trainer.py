@@ -1,4 +1,4 @@
-"""transformers' Trainer under `relight run`: its opening line, and --check on its first batch."""
+"""transformers' Trainer under `relight run`: its opening line, its logs, and --check."""
 
 from functools import wraps
 from typing import Any
@@ -11,7 +11,7 @@ def patch(module: Any, takeover: Any) -> None:
     def first_step_speaks(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if vars(trainer).get("_relight_run") is not trainer.state:  # new for every train()
             trainer._relight_run = trainer.state
-            takeover.trainer_begins(trainer.model, _facts(trainer))
+            takeover.trainer_begins(trainer, _facts(trainer))
             if takeover.check:
                 _check_next_loss(trainer, takeover)
         return training_step(trainer, *args, **kwargs)

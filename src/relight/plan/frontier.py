@@ -14,6 +14,7 @@ class Link(NamedTuple):
     input_bytes: int
     pinned_bytes: int
     chained: bool
+    own_pinned_bytes: int = 0  # of those, what it made itself
 
 
 class Point(NamedTuple):
@@ -39,7 +40,8 @@ def floor(links: Sequence[Link], head_bytes: int) -> Point:
             held, run = held + link.pinned_bytes, run + link.input_bytes
         else:
             held, run = held + link.pinned_bytes + link.input_bytes, 0
-        work = max(profile.backward_peak(staged=True), profile.least_forward_peak)
+        # Backward replays the forward, and holds gradients besides.
+        work = profile.backward_peak(staged=True) if graph.saved else profile.least_forward_peak
         peak = max(peak, held + run + work)
     output = links[-1].input_bytes
     return Point(max(peak, held + 2 * output + head_bytes), flops / plain_flops(links))

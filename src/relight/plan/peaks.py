@@ -31,10 +31,11 @@ def _facts_of(layout: Layout) -> _Facts:
         graph, sizes, calls = layout.graph, layout.sizes, layout.calls
         # A gradient's buffer is shared by all values that an addition passed it on to.
         gradients = {value: _Buffer(sizes[value]) for value in graph.outputs}
+        splits = _splits(layout)
         facts = _facts[layout] = _Facts(
             [sum(sizes[value] for value in node.makes) for node in graph.nodes],
             [_scratch(layout, call) for call in calls],
-            [_backward_of(layout, call, gradients) for call in reversed(calls)][::-1],
+            [_backward_of(layout, call, gradients, splits) for call in reversed(calls)][::-1],
         )
     return facts
 
@@ -102,7 +103,19 @@ class _Buffer:
         return 0 if self.users else self.nbytes
 
 
-def _backward_of(layout: Layout, call: Call, gradients: dict[int, _Buffer]) -> _Change:
+def _splits(layout: Layout) -> set[int]:
+    """Values that are read in parts, each part once, as a fused projection's result is."""
+    parts: dict[int, list[int]] = {}
+    for call in layout.calls:
+        for read in call.reads:
+            if read.requires_grad and read.value in layout.graph.producer:
+                parts.setdefault(read.value, []).append(layout.geometry_of(read).nbytes)
+    return {v for v, sizes in parts.items() if sizes[1:] and sum(sizes) == layout.sizes[v]}
+
+
+def _backward_of(
+    layout: Layout, call: Call, gradients: dict[int, _Buffer], splits: Set[int]
+) -> _Change:
     (op, reads, makes), sizes = call, layout.sizes
     incoming = [gradients.pop(make.value) for make in makes if make.value in gradients]
     if not any(make.requires_grad for make in makes):
@@ -112,7 +125,8 @@ def _backward_of(layout: Layout, call: Call, gradients: dict[int, _Buffer]) -> _
     outgoing, change, largest = [], 0, 0
     for read in reads:
         if read.requires_grad:
-            nbytes = max(sizes[read.value], layout.geometry_of(read).nbytes)
+            whole = 0 if read.value in splits else sizes[read.value]
+            nbytes = max(whole, layout.geometry_of(read).nbytes)
             if op.backward is Backward.PASSES_ON and incoming and incoming[0].nbytes == nbytes:
                 incoming[0].users += 1
                 outgoing.append((read.value, incoming[0]))
@@ -122,6 +136,8 @@ def _backward_of(layout: Layout, call: Call, gradients: dict[int, _Buffer]) -> _
     result = max([buffer.nbytes for buffer in incoming], default=0)
     if op.kind is Kind.PRODUCT:
         rise += _saved_bytes(layout, call)  # each cast or copy has a gradient of its own
+    elif op.kind is Kind.ATTENTION and (scores := _saved_scores(layout, call)):
+        rise += scores  # the gradient of each such tensor comes as the one after it goes
     elif op.backward is Backward.SCRATCH or (op.backward is Backward.DIVIDES and outgoing[1:]):
         rise += 2 * max(largest, result)
     elif any(0 < buffer.nbytes < result for _, buffer in outgoing):
@@ -132,6 +148,9 @@ def _backward_of(layout: Layout, call: Call, gradients: dict[int, _Buffer]) -> _
             change -= buffer.leave()
         elif (earlier := gradients.get(value)) is None:
             gradients[value] = buffer
+        elif value in splits and (so_far := earlier.nbytes + buffer.nbytes) < sizes[value]:
+            gradients[value] = _Buffer(so_far)  # the parts wait, to be joined at once
+            change += so_far - earlier.leave() - buffer.leave()
         else:
             total = gradients[value] = _Buffer(layout.sizes[value])
             rise = max(rise, change + total.nbytes)
@@ -174,16 +193,22 @@ def _scratch(layout: Layout, call: Call) -> int:
     return max(0, converted * dtype.itemsize - _saved_bytes(layout, call))
 
 
+def _saved_scores(layout: Layout, call: Call) -> int:
+    """The bytes of the softmax that unfused attention saves. A fused kernel saves none."""
+    if len(call.reads) < 3 or len(keys := layout.geometry_of(call.reads[1]).size) < 2:
+        return 0
+    scores = prod(call.makes[0].geometry.size[:-1]) * keys[-2]
+    saved = [make.geometry for make in call.makes if make.origin is SAVED and make.requires_grad]
+    return max((each.nbytes for each in saved if prod(each.size) == scores), default=0)
+
+
 def _attention_scratch(layout: Layout, call: Call) -> int:
     """A fused kernel needs none. The unfused one works in float32, and saves its softmax."""
-    inputs = [layout.geometry_of(read).size for read in call.reads[:3]]
-    if len(inputs) < 3 or len(inputs[1]) < 2:
+    if not _saved_scores(layout, call):
         return 0
+    inputs = [layout.geometry_of(read).size for read in call.reads[:3]]
     size, _, _, dtype = call.makes[0].geometry
     scores, saved_bytes = prod(size[:-1]) * inputs[1][-2], _saved_bytes(layout, call)
-    saved = [make for make in call.makes if make.origin is SAVED and make.requires_grad]
-    if not any(prod(make.geometry.size) == scores for make in saved):
-        return 0
     # The scores before and after softmax and a mask of them are gone before dropout saves more.
     softmax = max(0, 9 * scores - saved_bytes)
     casts = 2 * scores + 8 * sum(map(prod, inputs)) if dtype.itemsize < 4 else 0

@@ -1,6 +1,6 @@
-"""What the last step kept, replayed and spent: as text, as a dict and as a picture."""
+"""What the last step gained, kept and replayed: as text, as a dict and as a picture."""
 
-from collections import Counter
+import html
 from dataclasses import asdict
 from os import PathLike
 from typing import Any
@@ -9,16 +9,14 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 from torch import nn
 
-from relight.plan import frontier
-from relight.plan.profile import profile_of
+from relight.reporting.figures import Figures
 from relight.reporting.picture import draw_frontier
-from relight.reporting.rows import Item, Row, fold_names, rows_of, tape_of
-from relight.reporting.text import Printable, printable, table
+from relight.reporting.rows import fold_names, kinds_of, rows_of, tape_of
+from relight.reporting.summary import summary_of
+from relight.reporting.tables import HEADERS, folded_cells, whole_cells
+from relight.reporting.text import Printable, Table
 from relight.runtime.forward import manager_of
 from relight.runtime.model import Manager
-from relight.sizes import format_size
-
-_MOST_LINES = 8
 
 
 def report(model: nn.Module) -> "Report":
@@ -27,6 +25,21 @@ def report(model: nn.Module) -> "Report":
     if manager is None:
         raise ValueError("relight is not enabled on this model: call relight.enable(model) first")
     return report_of(manager)
+
+
+def log_to(trainer: Any) -> None:
+    """Add the peak, the budget and the extra compute to a transformers or TRL trainer's logs.
+
+    Call it on every rank. `relight run` and `relight.install` do it by themselves.
+    """
+    if not hasattr(trainer, "callback_handler"):
+        raise TypeError(
+            f"relight.log_to takes a transformers or TRL trainer, not {type(trainer).__name__}. "
+            "In a loop of your own, log relight.report(model).to_dict()."
+        )
+    from relight.reporting.trainer_logs import attach  # it imports transformers
+
+    attach(trainer, lambda: None)
 
 
 def report_of(manager: Manager) -> "Report":
@@ -40,125 +53,80 @@ def report_of(manager: Manager) -> "Report":
 
 class Report(Printable):
     def __init__(self, manager: Manager) -> None:
-        log = manager.log
-        self._setting = manager.options.budget
-        self._budget = log.budget
-        self._peak = log.peak
-        self._head = log.least_head_bytes or log.head_bytes
-        self._measured, self._worst = manager.measured, manager.worst
-        self._steps, self._steps_over = manager.steps, manager.steps_over
-        self._is_careful = log.is_careful and log.budget > 0
-        self._chunks = log.loss_chunks
-        self._entries = list(log.entries)  # the profiles need their layouts
-        self._links = [
-            frontier.Link(profile_of(e.layout), e.input_bytes, e.pinned_bytes, e.chained)
-            for e in log.entries
-            if e.layout
-        ]
-        estimate = frontier.floor(self._links, self._head).peak_bytes if self._links else 0
-        self._floor = log.floor or min(estimate, log.peak)
-        self._rows = rows_of(log.entries)
-        replayed = sum(row.replayed_flops * len(row.blocks) for row in self._rows)
-        self._extra = replayed / frontier.plain_flops(self._links)
-        self._fallbacks = {e.name: e.untaped for e in log.entries if e.is_fallback}
+        log, measured, worst = manager.log, manager.measured, manager.worst
+        figures = self._figures = Figures(log, manager.measured_log)
+        self._lines = summary_of(figures, manager)
+        self._rows, self._kinds = rows_of(figures.entries), kinds_of(figures.entries)
+        floor, stock, plain = figures.floor.peak_bytes, figures.stock, figures.plain
+        self._facts = {
+            "budget": manager.options.budget,
+            "budget_bytes": log.budget or floor,
+            "floor_bytes": floor,
+            "peak_bytes": figures.point.peak_bytes,
+            "estimated_peak_bytes": log.peak,
+            "measured_peak_bytes": measured.peak or None,
+            "measured_step": measured.step or None,
+            "worst_peak_bytes": worst.peak or None,
+            "worst_step": worst.step or None,
+            "steps": manager.steps,
+            "steps_over_budget": manager.steps_over,
+            "extra_compute": figures.point.extra_compute,
+            "stock_peak_bytes": stock and stock.peak_bytes,
+            "stock_extra_compute": stock and stock.extra_compute,
+            "plain_peak_bytes": plain and plain.peak_bytes,
+            "loss_chunks": log.loss_chunks,
+        }
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, fit for JSON. Sizes are bytes."""
-        return {
-            "budget": self._setting,
-            "budget_bytes": self._budget or self._floor,
-            "floor_bytes": self._floor,
-            "estimated_peak_bytes": self._peak,
-            "measured_peak_bytes": self._measured.peak or None,
-            "measured_step": self._measured.step or None,
-            "worst_peak_bytes": self._worst.peak or None,
-            "worst_step": self._worst.step or None,
-            "steps": self._steps,
-            "steps_over_budget": self._steps_over,
-            "extra_compute": self._extra,
-            "loss_chunks": self._chunks,
-            "fallbacks": dict(self._fallbacks),
+        return self._facts | {
+            "fallbacks": {e.name: e.untaped for e in self._figures.entries if e.is_fallback},
             "rows": [asdict(row) for row in self._rows],
         }
 
+    def summary(self) -> str:
+        """The opening lines alone."""
+        return "\n".join(self._lines)
+
+    def table(self) -> Table:
+        """The whole table: a row for each group of blocks with the same plan, and every module."""
+        return Table(HEADERS, map(whole_cells, self._rows), "Sizes are for one block of a row.")
+
     def tape(self, block: str) -> str:
         """The calls of the block by this name, one on each line."""
-        names = [entry.name for entry in self._entries]
+        names = [entry.name for entry in self._figures.entries]
         if block not in names:
             raise ValueError(f"no block named {block!r} ran in this step, only {fold_names(names)}")
-        return tape_of(self._entries[names.index(block)])
+        return tape_of(self._figures.entries[names.index(block)])
 
     def plot(self, path: str | PathLike[str]) -> None:
         """Draw memory against compute, with this step marked. Needs matplotlib."""
-        if not self._links:
+        figures = self._figures
+        if not figures.links:
             raise ValueError("no block of this step was taped, so there is no frontier to draw")
-        names = fold_names([name for row in self._rows for name in row.blocks])
-        points = frontier.frontier(self._links, self._head)
-        draw_frontier(points, frontier.Point(self._peak, self._extra), names[:80], path)
+        marks = {
+            "floor": figures.floor,
+            f"current plan ({'measured' if figures.measured_in else 'estimate'})": figures.point,
+            "stock checkpointing (estimate)": figures.stock,
+            "no checkpointing (estimate)": figures.plain,
+        }
+        names = fold_names([entry.name for entry in figures.entries])
+        draw_frontier(figures.curve, marks, figures.log.budget, names[:80], path)
 
-    def _measurements(self) -> str:
-        measured, worst = self._measured, self._worst
-        if not measured.step:
-            return ""
-        careful = "This step ran at the floor, to measure a batch unlike those before.\n"
-        return (
-            f"Measured peak: {format_size(measured.peak)} in step {measured.step}. Worst: "
-            f"{format_size(worst.peak)} in step {worst.step}. Over budget: {self._steps_over} of "
-            f"{self._steps} steps.\n{careful * self._is_careful}"
-        )
+    def _folded(self) -> Table:
+        legend = "Sizes are sums over a row's blocks. report.table() has each block and module."
+        return Table(HEADERS, map(folded_cells, self._kinds), legend)
 
     def __rich__(self) -> RenderableType:
-        if isinstance(self._setting, int):
-            budget = format_size(self._setting)
-        elif self._budget:
-            budget = f"auto ({format_size(self._budget)})"
-        else:
-            budget = "min" if self._setting == "min" else "auto (at the floor for now)"
-        summary = (
-            f"relight: budget {budget}, floor {format_size(self._floor)}, estimated peak "
-            f"{format_size(self._peak)}, all beyond weights, gradients and optimizer state.\n"
-            f"{self._measurements()}"
-            f"Extra compute: {self._extra:.1%} of the blocks' FLOPs."
-            + (f" Loss chunks: {self._chunks}." if self._chunks else "")
+        return Group(Text(self.summary()), self._folded())
+
+    def __repr__(self) -> str:
+        # A terminal folds long lines by itself, and a log file should have them whole.
+        return f"{self.summary()}\n{self._folded()!r}"
+
+    def _repr_html_(self) -> str:
+        first, *rest = map(html.escape, self._lines)
+        return (
+            f"<div><p>{'<br>'.join([f'<b>{first}</b>', *rest])}</p>{self._folded()._repr_html_()}"
+            f"<details><summary>Each block</summary>{self.table()._repr_html_()}</details></div>"
         )
-        rows = table(("Blocks", "Kept", "Replayed", "Pinned"), map(_cells, self._rows), lines=True)
-        legend = "Sizes are per block. Kept is what saves most time per byte within the budget."
-        return Group(Text(summary), rows, Text(legend))
-
-
-def _cells(row: Row) -> list[str]:
-    kept: Counter[str] = Counter()
-    for item in row.kept:
-        kept[_module(item)] += item.bytes
-    kept_lines = [f"{format_size(size)} {name}" for name, size in kept.most_common()]
-    if len(kept) > 1:
-        kept_lines.insert(0, f"{format_size(kept.total())} in all")
-    replayed: dict[str, list[str]] = {}
-    for item in row.replayed:
-        replayed.setdefault(_module(item).partition(".")[0], []).append(item.call)
-    return [
-        "\n".join([printable(fold_names(row.blocks)) or "(the model)", *row.notes]),
-        _lines(kept_lines),
-        _lines([f"{name}: {_calls(calls)}" for name, calls in replayed.items()]),
-        _lines([_pin(item) for item in row.pinned]),
-    ]
-
-
-def _module(item: Item) -> str:
-    return printable(item.module) or "(block)"
-
-
-def _calls(calls: list[str]) -> str:
-    counts = Counter(call.replace("scaled_dot_product_", "") for call in calls)
-    return ", ".join(call if n == 1 else f"{n} {call}" for call, n in counts.items())
-
-
-def _pin(item: Item) -> str:
-    place = f"{printable(item.module)} " if item.module else ""
-    return f"{format_size(item.bytes)} {place}{printable(item.call)}: {item.reason}"
-
-
-def _lines(lines: list[str]) -> str:
-    if len(lines) > _MOST_LINES:
-        lines = [*lines[: _MOST_LINES - 1], f"and {len(lines) - _MOST_LINES + 1} more"]
-    return "\n".join(lines) or "nothing"

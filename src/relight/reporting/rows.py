@@ -50,6 +50,15 @@ def rows_of(entries: list[BlockLog]) -> list[Row]:
     return list(rows.values())
 
 
+def kinds_of(entries: list[BlockLog]) -> list[list[Row]]:
+    """The rows, by kind of block: those whose modules make the same calls."""
+    kinds: dict[object, list[BlockLog]] = {}
+    for entry in entries:
+        calls = tuple(node.name for node in entry.layout.graph.nodes) if entry.layout else ()
+        kinds.setdefault((calls, tuple(entry.modules)), []).append(entry)
+    return [rows_of(alike) for alike in kinds.values()]
+
+
 def _notes(entry: BlockLog) -> list[str]:
     notes = {
         entry.untaped: entry.untaped,

@@ -6,23 +6,14 @@ import shutil
 from collections.abc import Iterable, Sequence
 
 from rich import box
-from rich.console import Console, RenderableType
-from rich.table import Table
+from rich.console import Console, Group, RenderableType
+from rich.table import Table as RichTable
 from rich.text import Text
 
 
 def printable(name: str) -> str:
     """A module may be called anything, but must not steer the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
-
-
-def table(headers: Sequence[str], rows: Iterable[Sequence[str]], lines: bool = False) -> Table:
-    made = Table(box=box.ROUNDED, show_lines=lines)
-    for header in headers:
-        made.add_column(header, overflow="fold")
-    for row in rows:
-        made.add_row(*map(Text, row))
-    return made
 
 
 def as_text(renderable: RenderableType) -> str:
@@ -42,3 +33,30 @@ class Printable:
 
     def _repr_html_(self) -> str:
         return f'<pre style="line-height: 1.2; overflow-x: auto">{html.escape(repr(self))}</pre>'
+
+
+class Table(Printable):
+    def __init__(
+        self, headers: Sequence[str], rows: Iterable[Sequence[str]], legend: str = ""
+    ) -> None:
+        self._headers, self._rows, self._legend = headers, list(rows), legend
+
+    def __rich__(self) -> RenderableType:
+        is_tall = any("\n" in cell for row in self._rows for cell in row)
+        table = RichTable(box=box.ROUNDED, show_lines=is_tall)
+        for header in self._headers:
+            table.add_column(header, overflow="fold")
+        for row in self._rows:
+            table.add_row(*map(Text, row))
+        return Group(table, Text(self._legend)) if self._legend else table
+
+    def _repr_html_(self) -> str:
+        rows = [_html_row("th", self._headers), *(_html_row("td", row) for row in self._rows)]
+        return f"<table>{''.join(rows)}</table><p>{html.escape(self._legend)}</p>"
+
+
+def _html_row(tag: str, cells: Sequence[str]) -> str:
+    # Notebooks would typeset what lies between dollar signs, except in code.
+    opening = f'<{tag} style="text-align: left; vertical-align: top"><code>'
+    texts = (html.escape(cell).replace("\n", "<br>") for cell in cells)
+    return f"<tr>{''.join(f'{opening}{text}</code></{tag}>' for text in texts)}</tr>"

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from relight.budget.account import Account, Options
 from relight.budget.auto import AutoBudget
+from relight.budget.device import share_of, too_large
 from relight.budget.ledger import Ledger, ledger_of
 from relight.budget.log import StepLog
 from relight.budget.step import Step
@@ -19,6 +20,7 @@ from relight.execute import audit
 from relight.ir.layout import Layout
 from relight.plan.profile import profile_of
 from relight.record import selftest
+from relight.sizes import share_in
 from relight.store.kinds import is_dense
 
 
@@ -102,7 +104,7 @@ class Manager(Account):
             )
         if step is None or step.number != ledger.step:
             if step is None or step.log is self.log:
-                self.log = StepLog()
+                self.log = StepLog(self.steps + 1)
                 self.steps += 1
                 self.steps_to_follow -= self.steps > 1 and self.steps_to_follow > 0
             if audit.is_due(self.steps):
@@ -127,7 +129,17 @@ class Manager(Account):
         self._auto = self._auto or AutoBudget(self.parameters)
         if budget == "auto":
             return self._auto.budget(ledger.device, ledger.used)
-        return 0 if budget == "min" else budget
+        if (share := share_in(budget)) is not None:
+            claimed = self._auto.still_to_come(ledger.device) - ledger.used
+            return share_of(ledger.device, share, claimed)
+        if self.steps_to_follow:  # as after every change of the settings
+            self.warn_if_too_large(ledger.device)
+        return budget if isinstance(budget, int) else 0
+
+    def warn_if_too_large(self, device: torch.device) -> None:
+        budget = self.options.budget
+        if isinstance(budget, int) and (message := too_large(budget, device)):
+            self.warn_once(f"larger than the device: {budget}", message)
 
     def _find_shared_weights(self) -> None:
         leaves = [each for each in list(self.modules) if next(each.children(), None) is None]

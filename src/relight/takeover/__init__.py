@@ -6,7 +6,7 @@ environment variables that a script sets first still take effect.
 
 import atexit
 
-from relight.sizes import parse_budget
+from relight.sizes import parse_budget, warn_of_missing_unit
 from relight.takeover import libraries, workers
 from relight.takeover.state import Takeover
 from relight.takeover.workers import Board, Settings
@@ -25,11 +25,12 @@ def install(
     """From now on, use relight wherever checkpointing is turned on, here and in new workers.
 
     This is `relight run` as one call, for notebooks. `check` runs `relight.check` on a Trainer's
-    first batch, and `report` prints the report at exit. The rest is as for `relight.enable`.
+    first batch, and `report` adds its table to the summary at exit. The rest is as for `enable`.
     Calling it again changes the settings for the models still to come.
     """
     flags = map(bool, (chunk_loss, offload, check, report))
     settings = Settings(parse_budget(budget), *flags)
+    warn_of_missing_unit(budget)
     if _takeover is not None:
         _takeover.settings = settings
     takeover = _takeover or _begin(settings, Board.new())

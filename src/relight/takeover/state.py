@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
-from relight.sizes import format_size
+from relight.sizes import format_size, with_unit
 from relight.takeover.workers import Board, Settings
 
 # With these loaded, the opening line waits for the first step. A Trainer will have more to say,
@@ -24,6 +24,7 @@ class Takeover:
         self.unannounced: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # by manager
         self.reasons: set[str] = set()  # why something was left as it is
         self.is_echo = False  # another worker has said the same, and will report
+        self.trainer_logs: Any = None  # of the last trainer
         self.finished_in: int | None = None
 
     @property
@@ -64,7 +65,7 @@ class Takeover:
         try:
             enable(
                 model,
-                had.budget,
+                with_unit(had.budget),
                 blocks=[*known, *bare] or None,
                 chunk_loss=(had.chunk_loss or own.chunk_loss) and has_head(model),
                 offload=had.offload or own.offload or offload,
@@ -136,9 +137,11 @@ class Takeover:
             f"{', chunked loss' * options.chunk_loss}{', offload' * options.offload}{facts}."
         )
 
-    def trainer_begins(self, model: Any, facts: str) -> None:
+    def trainer_begins(self, trainer: Any, facts: str) -> None:
+        from relight.reporting.trainer_logs import attach
         from relight.runtime.forward import blocks_in
 
+        model, self.trainer_logs = trainer.model, attach(trainer, lambda: self.last_manager)
         on = [each.manager for _, each in blocks_in(model) if not each.off]
         for manager in set(on):
             self.unannounced.pop(manager, None)
@@ -164,18 +167,22 @@ class Takeover:
         manager: Any = self.last_manager or getattr(api, "latest_manager", None)
         if self.board.is_owner and manager is None and not self.board.has(_TOOK_OVER):
             self.say(self._why_not())
-        if self.settings.report and manager is not None and not self.is_echo:
+        if manager is not None and not self.is_echo:
             self._report(manager)
         if self.board.is_owner:
             self.board.remove()
 
     def _report(self, manager: Any) -> None:
+        if not manager.log.entries:
+            if self.settings.report and self.board.is_owner:
+                self.say("relight: no step ran in this process.")
+            return
         from relight.reporting import report_of
 
-        if manager.log.entries:
-            self.say(str(report_of(manager)))
-        elif self.board.is_owner:
-            self.say("relight: no step ran in this process.")
+        report = report_of(manager)
+        self.say(str(report) if self.settings.report else report.summary())
+        if self.trainer_logs and (whole_run := self.trainer_logs.whole_run()):
+            self.say(whole_run)
 
     def _why_not(self) -> str:
         """Only what is known: a script may checkpoint in ways and places that cannot be seen."""

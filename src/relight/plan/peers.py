@@ -1,0 +1,45 @@
+"""What the same blocks would take under stock checkpointing, and under none."""
+
+from collections.abc import Sequence
+
+from relight.plan.frontier import Link, Point, plain_flops
+from relight.plan.profile import Profile
+
+
+def plain(links: Sequence[Link], head_bytes: int) -> Point:
+    """`head_bytes` is the most that is taken after the last block, besides its output."""
+    held = peak = 0
+    for link in links:
+        profile = link.profile
+        held += link.pinned_bytes + link.input_bytes * _saves_input(link)
+        peak = max(peak, held + profile.backward_peak(profile.graph.saved))
+        held += profile.saved_bytes
+    return Point(max(peak, held + links[-1].input_bytes + head_bytes), 0.0)
+
+
+def stock(links: Sequence[Link], head_bytes: int) -> Point:
+    """Each block holds its inputs alone, and runs again as far as the last tensor that it saves."""
+    held = peak = 0
+    for link in links:
+        profile = link.profile
+        held += link.input_bytes + link.pinned_bytes - link.own_pinned_bytes
+        peak = max(peak, held + link.own_pinned_bytes + profile.backward_peak(profile.graph.saved))
+    extra = sum(_second_run_flops(link.profile) for link in links) / plain_flops(links)
+    return Point(max(peak, held + links[-1].input_bytes + head_bytes), extra)
+
+
+def _saves_input(link: Link) -> bool:
+    graph, sizes = link.profile.graph, link.profile.layout.sizes
+    outside = {value for _, value in graph.saves} - graph.saved - link.profile.layout.weights
+    return any(sizes[value] == link.input_bytes for value in outside)
+
+
+def _second_run_flops(profile: Profile) -> float:
+    graph = profile.graph
+    if not graph.saves:
+        return 0.0
+    calls, value = graph.saves[-1]
+    last = graph.nodes[calls - 1]
+    # A call saves its inputs before its kernel starts.
+    runs_last = value in last.makes and value not in last.early
+    return sum(cost.flops for cost in profile.costs[: max(0, calls - 1 + runs_last)])

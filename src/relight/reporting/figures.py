@@ -1,0 +1,98 @@
+"""One step in numbers. The text, the dict, the picture and a trainer's logs all show these."""
+
+from functools import cached_property
+
+from relight.budget.log import BlockLog, StepLog
+from relight.budget.loss_room import LOSS_BYTES_PER_LOGIT
+from relight.ir.records import OUTSIDE
+from relight.plan import frontier, peers
+from relight.plan.frontier import Link, Point
+from relight.plan.profile import profile_of
+
+_ALIKE = 0.05  # estimated peaks this close, on one shape, belong to the same plan
+
+
+def link_of(entry: BlockLog) -> Link:
+    assert entry.layout is not None
+    own = sum(nbytes for cause, nbytes in entry.pins if cause is not OUTSIDE)
+    pinned = entry.pinned_bytes
+    return Link(
+        profile_of(entry.layout), entry.input_bytes, pinned, entry.chained, min(own, pinned)
+    )
+
+
+class Figures:
+    def __init__(self, log: StepLog, last_measured: StepLog | None) -> None:
+        """Only some steps are measured. One that repeats the last of them has its peak."""
+        self.log = log
+        self.entries = list(log.entries)  # the profiles need their layouts
+        self.links = [link_of(entry) for entry in self.entries if entry.layout]
+        source = last_measured if log.measured is None and _repeats(log, last_measured) else log
+        self.measured_in = source.number if source and source.measured is not None else 0
+        self.plain_flops = frontier.plain_flops(self.links)
+        self.replayed_flops = sum(
+            profile_of(entry.layout).flops_of(program)
+            for entry in self.entries
+            if entry.layout
+            for program in entry.programs
+        )
+        peak = (source and source.measured) or log.peak
+        if self.links and not (self.measured_in or _replays(log)):
+            # With room to spare, the ledger books more than the blocks can take.
+            peak = min(peak, peers.plain(self.links, log.head_bytes).peak_bytes)
+        self.point = Point(peak, self.replayed_flops / self.plain_flops)
+
+    @cached_property
+    def whole_loss_bytes(self) -> int:
+        """What the work after the blocks takes without relight's chunked loss."""
+        log = self.log
+        logits = log.logits_bytes // 4 * LOSS_BYTES_PER_LOGIT if log.loss_chunks else 0
+        return max(log.head_bytes, logits)
+
+    @cached_property
+    def stock(self) -> Point | None:
+        return peers.stock(self.links, self.whole_loss_bytes) if self.links else None
+
+    @cached_property
+    def plain(self) -> Point | None:
+        return peers.plain(self.links, self.whole_loss_bytes) if self.links else None
+
+    @property
+    def _least_head_bytes(self) -> int:
+        return self.log.least_head_bytes or self.log.head_bytes
+
+    @cached_property
+    def floor(self) -> Point:
+        if self.log.floor or not self.links:  # the step ran at it
+            return self.point
+        estimate = frontier.floor(self.links, self._least_head_bytes)
+        return Point(
+            min(estimate.peak_bytes, self.point.peak_bytes),
+            max(estimate.extra_compute, self.point.extra_compute),
+        )
+
+    @cached_property
+    def curve(self) -> list[Point]:
+        """What other budgets would give. Estimates that this very step refutes are left out."""
+        own, (least, _) = self.point, self.floor
+        estimates = frontier.frontier(self.links, self._least_head_bytes)[1:] if self.links else []
+        below = [p for p in estimates if least < p[0] < own[0] and p[1] >= own[1]]
+        above = [p for p in estimates if p[0] > own[0] and p[1] < own[1]]
+        points = [self.floor, *sorted(below), own, *sorted(above)]
+        curve = points[:1]
+        for point in points[1:]:
+            if point != curve[-1] and point.extra_compute <= curve[-1].extra_compute:
+                curve.append(point)
+        return curve
+
+
+def _repeats(log: StepLog, other: StepLog | None) -> bool:
+    if other is None or (log.batch, log.input_bytes()) != (other.batch, other.input_bytes()):
+        return False
+    same_limit = (log.budget, log.is_careful) == (other.budget, other.is_careful)
+    keep_all = not (_replays(log) or _replays(other))
+    return same_limit or keep_all or abs(log.peak - other.peak) <= _ALIKE * other.peak
+
+
+def _replays(log: StepLog) -> bool:
+    return any(program.instructions for entry in log.entries for program in entry.programs)
