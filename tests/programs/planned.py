@@ -1,12 +1,12 @@
 """What `relight plan` says that each of two ranks holds, beside what they do hold."""
 
+import gc
 import io
 import json
 import sys
 from contextlib import redirect_stdout
 
 import deepspeed
-import measure
 import torch
 import torch.distributed as dist
 from support import causal_model, tokens
@@ -14,9 +14,11 @@ from torch.distributed import fsdp
 
 import relight
 from relight.cli import main
+from relight.store.kinds import storages_in
 
 WIDTH, TOKENS = 256, 256
-PARTS = "weights", "gradients", "optimizer", "master", "engine", "floor_peak"
+PARTS = "weights", "gradients", "optimizer", "master"
+MOST = {"zero1": 1.2}  # by then it has let go of the other rank's part of the gradients
 
 
 def build():
@@ -24,7 +26,16 @@ def build():
     return causal_model(num_hidden_layers=8, **sizes)
 
 
-def train(shard):
+def bytes_in_tensors():
+    """The profiler misses what gloo's threads free."""
+    gc.collect()
+    tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    tensors += [each.grad for each in tensors if each.is_leaf]
+    return sum(each.nbytes() for each in set(storages_in(tensors)) if each.device.type == "cpu")
+
+
+def held_after_backward(shard):
+    before = bytes_in_tensors()
     model = relight.enable(build(), "min", chunk_loss=True)
     if shard == "fsdp":
         mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
@@ -40,15 +51,13 @@ def train(shard):
         model, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     elif shard == "ddp":
         model = torch.nn.parallel.DistributedDataParallel(model)
-    for _ in range(3):
+    is_zero = shard.startswith("zero")
+    for _ in range(2):
         loss = model(**tokens(1, TOKENS)).loss
-        if shard.startswith("zero"):
-            model.backward(loss)
-            model.step()
-        else:
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+        model.backward(loss) if is_zero else loss.backward()
+        held = bytes_in_tensors() - before
+        model.step() if is_zero else (optimizer.step(), optimizer.zero_grad())
+    return held
 
 
 def planned(folder, shard):
@@ -59,15 +68,17 @@ def planned(folder, shard):
 
 
 def run(folder):
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it would be compiled
     dist.init_process_group("gloo")
     build().config.save_pretrained(folder := f"{folder}/{dist.get_rank()}")
     ratios = {}
     for shard in ("ddp", "zero1", "zero2", "zero3", "fsdp"):
-        held = measure.allocations(lambda shard=shard: train(shard))
         answer = planned(folder, shard)
-        ratios[shard] = sum(answer[f"{x}_bytes"] for x in PARTS) / max(held[2 * len(held) // 3 :])
+        state = sum(answer[f"{x}_bytes"] for x in PARTS)
+        state += answer["engine_bytes"] * (shard == "ddp")  # the others' come and go in backward
+        ratios[shard] = state / held_after_backward(shard)
     print(ratios)
-    assert all(0.9 < each < 1.1 for each in ratios.values()), ratios
+    assert all(0.95 < ratio < MOST.get(shard, 1.05) for shard, ratio in ratios.items()), ratios
     dist.destroy_process_group()
 
 

@@ -73,6 +73,22 @@ class Iterates(nn.Module):
         return through_numpy(h, next(self.count))
 
 
+class Touchy(nn.Module):
+    class Lazy:
+        def __getattribute__(self, name):
+            raise OSError("not connected yet")
+
+    def __init__(self):
+        super().__init__()
+        self.client = [self.Lazy()]
+
+    def __deepcopy__(self, _):
+        return self
+
+    def forward(self, h):
+        return through_numpy(h)
+
+
 def hooks_its_input(_):
     block = Block(through_numpy)
     forward = block.forward
@@ -203,6 +219,7 @@ def test_a_hook_on_the_input_is_not_added_twice():
     ("middle", "why"),
     [
         (RawState(), "in a trial it wrote outside state"),
+        (Touchy(), "its state cannot be put back"),
         (Iterates(), "its state cannot be put back"),
         (nn.Sequential(nn.BatchNorm1d(WIDE), Counts()), "it writes outside state"),
         (lambda h: relight.pin(through_numpy(h)), "it calls relight.pin"),

@@ -17,24 +17,16 @@ from relight.budget.log import BlockLog
 from relight.compat import private
 from relight.forecast.config import ModelError, first_line
 from relight.ir.layout import Layout
-from relight.ir.op import Kind
-from relight.ir.rules import Rule
 from relight.plan.frontier import Link
-from relight.record import functions
 from relight.reporting.figures import link_of
 from relight.runtime.forward import blocks_in, manager_of
 
 
-class _GroupedProduct(torch.autograd.Function):
-    """The shapes of a product with stacked experts, which meta has only for bfloat16."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, experts: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, experts)
-        return rows.new_empty((len(rows), experts.shape[-1]))
-
-
-functions.declare(_GroupedProduct, Rule(kind=Kind.PRODUCT))
+def _grouped_product(rows: Tensor, experts: Tensor) -> Tensor:
+    """The sizes and FLOPs of a product with stacked experts, which meta has only for bfloat16."""
+    size = len(experts), -(-len(rows) // len(experts)), rows.shape[1]
+    groups = rows.as_strided(size, (0, *rows.stride()))
+    return torch.bmm(groups, experts).flatten(0, 1)[: len(rows)]
 
 
 class _AsOnDevice(TorchFunctionMode):
@@ -54,10 +46,10 @@ class _AsOnDevice(TorchFunctionMode):
         elif args and isinstance(args[0], Tensor) and args[0].is_meta:
             if name == "all" and len(args) == 1 and not kwargs:
                 return torch.ones((), dtype=torch.bool, device="cpu")
-            if name == "__bool__":
+            if name in ("__bool__", "__contains__"):
                 return False
             if name in ("_grouped_mm", "grouped_mm") and args[0].dtype is not torch.bfloat16:
-                return _GroupedProduct.apply(*args[:2])
+                return _grouped_product(*args[:2])
         return func(*args, **kwargs)
 
 

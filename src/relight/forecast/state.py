@@ -60,8 +60,9 @@ def state_of(skeleton: Skeleton, question: Question) -> State:
     weights, gradients = sum(sizes.values()), sum(each.nbytes for each in trained)
     in_float32 = 4 * sum(each.numel() for each in trained)
     optimizer = sum(_optimizer_bytes(each, question) for each in trained)
-    # DeepSpeed always copies its part. For FSDP, accelerate widens the weights and gradients.
+    # DeepSpeed copies its part, but ZeRO-3 no float32 one. For FSDP, accelerate widens the weights.
     master = in_float32 if shard in _ZERO else 2 * (in_float32 - gradients) * (shard == "fsdp")
+    master *= shard != "zero3" or in_float32 != gradients
     return State(
         weights // (ranks if shard in _SHARDS_WEIGHTS else 1),
         gradients // (ranks if shard in ("zero2", *_SHARDS_WEIGHTS) else 1),

@@ -68,7 +68,7 @@ class State:
                 continue
             seen[id(item)] = item
             self._has_hidden_state |= issubclass(type(item), Iterator | threading.local)
-            if isinstance(item, nn.Module | Tensor):
+            if issubclass(type(item), nn.Module | Tensor):
                 packages |= _packages_of(type(item))
             self._noted.append((item, packages))
             held = self._note(item, packages)
@@ -151,6 +151,13 @@ class StateOfCode(State):
     """Also what the user's functions and classes hold: closures, globals and class attributes."""
 
     def _note(self, item: Any, packages: frozenset[str]) -> list[Any]:
+        try:
+            return self._note_with_code(item, packages)
+        except Exception:  # any object may be met, and training must not stop for its sake
+            self._has_hidden_state = True
+            return []
+
+    def _note_with_code(self, item: Any, packages: frozenset[str]) -> list[Any]:
         if type(item) is ProxyType:
             self._has_hidden_state = True
             return []
@@ -169,7 +176,7 @@ class StateOfCode(State):
             held += [item.fget, item.fset]
         elif isinstance(item, Tensor):
             held.append(modules.gradient_hooks(item))
-            if item.is_leaf:
+            if isinstance(item, nn.Parameter):
                 self._repairs.append(partial(_reset_training, item, item.requires_grad))
         return held if type(item) in _CONTAINERS else [*held, type(item)]
 
@@ -207,7 +214,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _reset_training(tensor: Tensor, trains: bool) -> None:
-    if tensor.is_leaf and tensor.requires_grad != trains:
+    if tensor.requires_grad != trains:
         tensor.requires_grad = trains
 
 
