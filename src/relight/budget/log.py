@@ -39,6 +39,7 @@ class StepLog:
     floor: int = 0  # known only if the step ran at it
     is_careful: bool = False  # it ran at the floor, because the gauge had not seen its like
     logits_bytes: int = 0  # of a head that gave whole logits
+    own_tiles_bytes: int = 0  # what a trainer's tiles would take, had the budget not narrowed them
     head_bytes: int = 0  # for the most work in one stretch outside the blocks
     least_head_bytes: int = 0
     loss_chunks: int = 0

@@ -18,7 +18,8 @@ from relight.record import recorder
 from relight.runtime.model import Manager
 
 _NAME = "ChunkedLogProbFunction"
-_TORCH_COPIES = 11  # of a tile, in float32, where no Triton kernel works on it in place
+# Of a tile, in float32, where no Triton kernel works on it in place.
+_USUAL_COPIES, _MOST_COPIES = 8, 11
 _ALIGNMENT = 8  # of a tile's width, for tensor cores
 
 
@@ -53,14 +54,15 @@ def _with_narrower_tiles(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...
         return args
     tokens = min(len(hidden), getattr(sys.modules[function.__module__], "TOKEN_CHUNK_SIZE", 4096))
     words = len(weight)
+    tile = 4 * tokens * min(words, given["chunk_size"])
     if not step.account.options.chunk_loss:
-        tile = 4 * tokens * min(words, given["chunk_size"])
         step.log.logits_bytes = max(step.log.logits_bytes, tile)  # so that the advice is right
         return args
+    step.log.own_tiles_bytes = tile * (1 if hidden.is_cuda else _USUAL_COPIES)
     trained = [each for each in (hidden, weight) if each.requires_grad and torch.is_grad_enabled()]
     count = LossRoom(step, hidden.nbytes).chunks(
         rows=words,
-        row_bytes=4 * tokens * (1 if hidden.is_cuda else _TORCH_COPIES),
+        row_bytes=4 * tokens * (1 if hidden.is_cuda else _MOST_COPIES),
         fixed_bytes=sum(4 * each.numel() for each in trained),
         weight_bytes=hidden.nbytes,  # what every tile reads again
     )

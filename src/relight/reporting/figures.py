@@ -47,7 +47,7 @@ class Figures:
         """What the work after the blocks takes without relight's chunked loss."""
         log = self.log
         logits = log.logits_bytes // 4 * LOSS_BYTES_PER_LOGIT if log.loss_chunks else 0
-        return max(log.head_bytes, logits)
+        return max(log.head_bytes, logits, log.own_tiles_bytes)
 
     @cached_property
     def stock(self) -> Point | None:
