@@ -1,4 +1,5 @@
 import re
+import shlex
 
 import pytest
 from support import ROOT, python
@@ -18,6 +19,21 @@ def test_the_examples_run(page):
     result = python("-W", "error::UserWarning", "-c", EXAMPLES[page])
     assert result.returncode == 0, result.stderr
     assert ("relight check: ok." in result.stdout) == ("relight.check(" in EXAMPLES[page])
+
+
+COMMANDS = re.findall(r"```sh\n(relight .*)\n```\n\n```\n([^`]*)```", PAGES[0].read_text())
+
+
+@pytest.mark.parametrize(("command", "shown"), COMMANDS, ids=["plan", "run"])
+def test_the_commands_of_the_readme_print_what_it_shows(command, shown):
+    def outline(text):
+        return re.sub(r"[\d.]+|\s", "", text)
+
+    result = python("-m", *shlex.split(command), cwd=ROOT, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert result.returncode == 0, result.stderr
+    for piece in re.split(r"\n|, \.\.\.,?}?", shown):
+        assert outline(piece) in outline(result.stdout + result.stderr)
+    assert "Over budget: 0 of" in result.stderr or command.startswith("relight plan")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -528,6 +528,12 @@ def test_compile_around_the_blocks_saves_memory():
     assert held_bytes(lambda: whole(x).sum()) < plain / 3
 
 
+def test_a_budget_that_the_compiler_takes_away_is_not_lost_in_silence():
+    whole = compiled(relight.enable(stack(depth=3), "1MiB"), fullgraph=True)
+    with pytest.warns(relight.RelightWarning, match="neither the budget"):
+        loss_of(whole).backward()
+
+
 def test_a_block_that_the_compiler_gives_up_on_still_runs_once():
     calls = []
 

@@ -193,6 +193,12 @@ def hide_from_dynamo(*functions: Any) -> None:
         _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
 
 
+def run_while_compiling(function: Callable[[], None]) -> Callable[[], None]:
+    """dynamo calls it and does not trace it. `assume_constant_result` would import dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def profiler_running() -> bool:
     return bool(_C._autograd._profiler_enabled())
 

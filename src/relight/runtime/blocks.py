@@ -34,6 +34,9 @@ class BlockWrapper(Wrapper):
         self.history = BlockHistory(name)
 
     def compiled(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        options = self.manager.options
+        if options.budget not in ("min", "auto") or options.chunk_loss:
+            fallbacks.warn_of_compiler()
         return compiled_checkpoint(forward, partial(self.run, module, forward), args, kwargs)
 
     def untaped(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -6,6 +6,7 @@ import torch
 import torch.utils.checkpoint
 
 from relight.compat import private
+from relight.errors import warn
 
 DEVICE_TYPES = ("cpu", "cuda", "meta")
 
@@ -35,6 +36,15 @@ def stock_checkpoint(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
 
     return torch.utils.checkpoint.checkpoint(inside, *args, use_reentrant=False)
+
+
+@private.run_while_compiling
+def warn_of_compiler() -> None:
+    warn(
+        "under torch.compile, each block gets torch's own checkpointing, so neither the budget nor "
+        "chunk_loss applies. Leave torch.compile out to have them, or compile only functions "
+        "inside the blocks."
+    )
 
 
 def compiled_checkpoint(forward: Any, taped: Any, args: Any, kwargs: dict[str, Any]) -> Any:
