@@ -8,7 +8,7 @@ been measured it goes to the floor, which is always safe.
 import math
 from collections import Counter
 from dataclasses import dataclass
-from weakref import ReferenceType, WeakSet
+from weakref import ReferenceType, WeakSet, ref
 
 import torch
 from torch import Tensor
@@ -57,6 +57,7 @@ class Step:
         self._stretch: _Stretch | None = None
         self._highest, self._highest_at, self._most_outside = 0, Point("", "", 0), 0
         self._reviewing = -1
+        self._trained: list[ReferenceType[Tensor]] | None = None
         self._is_over = False
         self._is_whole = account.steps_to_follow > 0  # followed from its start
         if self._is_whole:
@@ -176,7 +177,7 @@ class Step:
         ledger, stretch, self._stretch = self.ledger, self._stretch, None
         in_backward, fresh = ledger.backward_seen, 0
         if in_backward and self.gauge.follows_all:
-            fresh = self.gauge.leave_out_gradients(self.account.parameters(), ledger.forget)
+            fresh = self.gauge.leave_out_gradients(self._trained_weights(), ledger.forget)
         unseen, high = self.gauge.read(ledger.counted, not in_backward or self.gauge.follows_all)
         if stretch is None:
             self._highest = max(self._highest, high)
@@ -199,6 +200,12 @@ class Step:
                 self.account.late_work = LateWork(stretch.point, stretch.size, dict(self._sizes))
         return unseen
 
+    def _trained_weights(self) -> list[Tensor]:
+        """Walking the model for each block's backward would be quadratic."""
+        if self._trained is None:
+            self._trained = [ref(each) for each in self.account.parameters() if each.requires_grad]
+        return [weight for each in self._trained if (weight := each()) is not None]
+
     # Backward, and the verdict after it.
 
     def backward_begins(self) -> None:
@@ -217,7 +224,7 @@ class Step:
         if ledger.step != self.number:
             return
         if ledger.end_stretch is not None and gauge.follows_all:
-            point = self._stretch
+            point, self._trained = self._stretch, None  # an engine may have swapped them
             ledger.end_stretch()
             self._stretch = point  # another backward may come, and goes on with this stretch
         else:

@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, count = parser.add_argument, explained(_count)
     add("model", help="a hub name, or a folder with a config.json")
     add("--tokens", type=count, default=2048, help="sequence length (default 2048)")
-    add("--batch", type=count, default=1, help="micro-batch (default 1)")
+    add("--batch", type=count, default=1, help="micro-batch of each device (default 1)")
     add("--lora", type=count, metavar="RANK", help="train LoRA on all linear layers")
     add(
         "--quantize",

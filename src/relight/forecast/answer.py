@@ -75,8 +75,9 @@ class Answer:
         asked = self.question
         tuning = f"LoRA rank {asked.lora}" if asked.lora else "full tuning"
         devices = f"{asked.gpus} x " * (asked.gpus > 1) + (asked.gpu or asked.device)
+        each = " on each device" * (asked.gpus > 1)
         words = filter(None, (tuning, asked.quantize, asked.dtype, devices, asked.shard))
-        return f"{asked.model}: {asked.batch} x {asked.tokens} tokens, {', '.join(words)}"
+        return f"{asked.model}: {asked.batch} x {asked.tokens} tokens{each}, {', '.join(words)}"
 
     def __str__(self) -> str:
         parts = self._title(), self._memory(), self._budgets(), self._beside_stock()
@@ -94,10 +95,13 @@ class Answer:
             "Master copies in float32": self.master_bytes,
             "The engine's buffers": self.engine_bytes,
             context: self.context_bytes,
-            "Left as a budget"
-            + ", after the allocator's holes" * bool(asked.gpu): self.budget_bytes,
         }
         rows = always | {name: size for name, size in if_any.items() if size}
+        if asked.memory and self.budget_bytes:
+            if asked.gpu:
+                unused = asked.memory - sum(rows.values()) - self.budget_bytes
+                rows["Gaps between tensors, in CUDA's allocator"] = unused
+            rows["Left as a budget"] = self.budget_bytes
         size = f"Of {format_size(asked.memory)}" if asked.memory else "Size"
         return Table(("Per device", size), [(k, format_size(v)) for k, v in rows.items()])
 
@@ -136,6 +140,8 @@ class Answer:
                 ),
             ]
         legend = f"Without checkpointing, a step takes {format_size(self.plain_peak_bytes)}."
+        if stock.fits and stock.peak_bytes > (self.budget_bytes or 0):
+            legend += " Stock checkpointing fits in more than the budget, as it leaves fewer gaps."
         if (limit := self.position_limit) and max(self.longest_sequence or 0, asked.tokens) > limit:
             legend += f" The model's own limit is {limit} tokens."
         return Table(("Estimates", "Stock checkpointing", "relight"), rows, legend)
