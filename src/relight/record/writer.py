@@ -22,7 +22,8 @@ from relight.ir.ops import COLLECTIVE
 from relight.ir.records import RESULT, SAVED, WRITTEN, Call, Geometry, Make, Origin, Read
 from relight.record.collectives import CollectiveWatch
 from relight.record.request import Request
-from relight.record.tracker import MADE, PINNED, UNKNOWN, WEIGHT, Tracked, Tracker, relative
+from relight.record.saves import SavingTracker
+from relight.record.tracker import MADE, PINNED, UNKNOWN, WEIGHT, Tracked, relative
 from relight.store.arming import rearm
 from relight.store.kinds import (
     Positional,
@@ -54,7 +55,7 @@ class Outcome(NamedTuple):
 
 class Writer:
     def __init__(self, request: Request, device: torch.device) -> None:
-        self.tracker = Tracker(request, device)
+        self.tracker = SavingTracker(request, device)
         self.stream = private.cuda_stream_id() if device.type == "cuda" else None
         self.settings: Settings = ()
         # While a call runs: what it has saved so far. Its results are not known yet.
