@@ -34,7 +34,7 @@ class Booking(Owner):
             top = len(self.profile.rungs) - 1
             self.rung = top if rung is None else min(rung, top)
             self._drop(tape, optional - self.profile.rungs[self.rung].keeps)
-        log.kept = tape.store.optional()
+        log.kept, log.rung = tape.store.optional(), self.rung
         self._count(tape)
         self.ledger.waiting.add(self)
 
@@ -79,7 +79,7 @@ class Booking(Owner):
 
     def step_down(self) -> None:
         rungs = self.profile.rungs
-        self.rung -= 1
+        self.rung = self.log.rung = self.rung - 1
         going = rungs[self.rung + 1].keeps - rungs[self.rung].keeps
         self.log.kept -= going
         if (tape := self.tape()) is not None:

@@ -25,6 +25,7 @@ from relight.store import engines
 _LONG_TAPE = 256  # calls
 _LEAST_PINS_TO_WARN = 2**12
 _MOST_EXTRA_AUDITS = 8
+_STEPS_BETWEEN_TRIES = 16
 
 
 class BlockHistory:
@@ -33,6 +34,7 @@ class BlockHistory:
     def __init__(self, name: str) -> None:
         self.layout: Layout | None = None  # of its last run
         self.input_bytes = 0
+        self.limit = 0.0  # of the step of its last run
         self.log = BlockLog(name)  # of its last run that was recorded, or planned as plain
         self.audits = audit.Schedule()
         self.extra_audits = 0
@@ -113,11 +115,19 @@ class BlockRun(Request):
             step.make_room(scale * profile.least_forward_peak)
             return
         peaks = profile.most_forward_peaks if step.expects_more() else profile.forward_peaks
-        options = policy.rungs_to_aim_at(peaks, scale, profile.forward_seconds, self.input_bytes)
+        within = peaks[: history.log.rung + 1] if self._repeats_last_step(expected) else peaks
+        options = policy.rungs_to_aim_at(within, scale, profile.forward_seconds, self.input_bytes)
         rung = ledger.first_that_fits(options, step.limit).choice
         self.keeps, self.allowance = profile.rungs[rung].keeps, int(step.limit - ledger.used)
         self.rung = None if rung == len(peaks) - 1 else rung
         step.make_room(scale * peaks[rung])
+
+    def _repeats_last_step(self, expected: Layout | None) -> bool:
+        """Then what it gave up would be kept only to be dropped again. Now and then it tries."""
+        history, manager, step = self.history, self.manager, self.step
+        is_same = expected is history.layout and step.limit == history.limit
+        is_settled = manager.most_forwards == 1 and not step.gauge.follows_all
+        return is_same and is_settled and manager.steps % _STEPS_BETWEEN_TRIES > 0
 
     def locate(self) -> str:
         if not self._names and (module := self.module()) is not None:
@@ -139,6 +149,7 @@ class BlockRun(Request):
         tape.modules = self.log.modules = self._modules_of(layout) or ()
         if not self.has_failed:
             history.layout, history.input_bytes, history.log = layout, self.input_bytes, self.log
+            history.limit = step.limit
             for key in (layout.graph, self.module_class):
                 if manager.layouts.get((key, self.signature)) is not layout:
                     manager.layouts.put((key, self.signature), layout)
