@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import fields
 from functools import partial
 from typing import Any, TypeVar
 
@@ -70,6 +71,7 @@ def enable(
     blocks: Blocks | None = None,
     chunk_loss: bool = _OFF,
     offload: bool = _OFF,
+    compile: bool = _OFF,
 ) -> M:
     """Checkpoint `model` in place, within a budget, and return it. Then train as before.
 
@@ -79,18 +81,20 @@ def enable(
             as "80%", "min" for as little as possible, or "auto" for the memory that is free.
         blocks: The modules, or module classes, to checkpoint. By default the repeated ones.
         chunk_loss: Never hold the full logits of a transformers model in training.
-            This is the one option that may change rounding.
+            It may change rounding.
         offload: Move kept tensors to host memory when the budget is short. CUDA only.
+        compile: Fuse each block's pointwise work with torch's compiler. It changes rounding, in
+            the same way at every budget.
 
     Calling it again changes the settings. An option that the new call leaves out is turned off.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"relight.enable takes a torch.nn.Module, not {type(model).__name__}")
-    flags = {"chunk_loss": chunk_loss, "offload": offload}
+    flags = {"chunk_loss": chunk_loss, "offload": offload, "compile": compile}
     for name, flag in flags.items():
         if flag not in (True, False):
             raise TypeError(f"{name} takes True or False, not {flag!r}")
-    options = Options(parse_budget(budget), bool(chunk_loss), bool(offload))
+    options = Options(parse_budget(budget), *map(bool, flags.values()))
     found = discovery.find_blocks(model, blocks)
     if options.chunk_loss and not has_head(model):
         warn(
@@ -158,7 +162,7 @@ def _restore_forward(module: nn.Module, inner: Any, state: dict[str, Any] | None
         return Forward(module, None, inner)
     saved = state["settings"]
     if "manager" not in saved:
-        options = Options(saved["budget"], saved["chunk_loss"], saved["offload"])
+        options = Options(**{f.name: saved.get(f.name, f.default) for f in fields(Options)})
         manager = saved["manager"] = Manager(options)
         manager.paused, manager.block_count = saved["paused"], saved["block_count"]
         latest_manager = latest_manager or manager

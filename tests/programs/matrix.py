@@ -44,10 +44,12 @@ CELLS += [
 ]
 CELLS += [Cell("full", extra=x) for x in ("enable last", "accumulate", "bf16", "tied chunks")]
 CELLS += [Cell("lora head", budget=1_200_000, extra="chunks"), Cell("lora", extra="chunks")]
+COMPILED = Cell("full", budget=1_200_000, extra="compiled")
 ONLY = {
     "single": [Cell("lora", extra="fp16 scaler"), Cell("full", extra="fp16 scaler, chunks")],
-    "ddp": [Cell("lora", extra="fp16 scaler")],
+    "ddp": [Cell("lora", extra="fp16 scaler"), COMPILED],
     "fsdp2": [
+        COMPILED,
         Cell("full", extra="mixed precision"),
         Cell("full", budget=1_200_000, extra="own head, chunks"),
         Cell("full", extra="inner units"),
@@ -179,7 +181,8 @@ def train(engine, cell, checkpointed):
     gc.collect()
     model, is_zero = build(cell), engine.startswith("zero")
     if checkpointed and "enable last" not in cell.extra:
-        relight.enable(model, cell.budget, chunk_loss="chunks" in cell.extra)
+        options = {"chunk_loss": "chunks" in cell.extra, "compile": cell is COMPILED}
+        relight.enable(model, cell.budget, **options)
     runner = start_zero(model, int(engine[-1]), cell) if is_zero else Plain(model, engine, cell)
     if checkpointed and "enable last" in cell.extra:
         relight.enable(runner.model, cell.budget)
@@ -197,6 +200,10 @@ def train(engine, cell, checkpointed):
         runner.step()
         if checkpointed and "chunks" in cell.extra:
             assert relight.report(model).to_dict()["loss_chunks"], cell
+        if checkpointed and cell is COMPILED:
+            assert all(
+                "compiled" in row["notes"] for row in relight.report(model).to_dict()["rows"]
+            )
     return own_weights(model) - start, max(held[0], held[-1])  # DDP makes its buckets in step 2
 
 
@@ -213,7 +220,8 @@ def main(engines):
                 continue  # FSDP2 cannot train 8-bit weights at all
             (want, plain_held), (got, held) = train(engine, cell, False), train(engine, cell, True)
             error = float((got - want).norm() / want.norm())
-            allowed = (2e-3 if "16" in cell.extra else 2e-5) * ("chunks" in cell.extra)
+            rounds = "chunks" in cell.extra or cell is COMPILED
+            allowed = (2e-3 if "16" in cell.extra else 2e-5) * rounds
             assert error <= allowed, (engine, cell, error)
             limit = plain_held * (0.8 if "gradients only" in cell.extra else 0.5)
             assert held <= (limit if cell.budget == "min" else cell.budget), (engine, cell, held)

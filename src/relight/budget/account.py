@@ -19,6 +19,7 @@ class Options:
     budget: Budget = "auto"
     chunk_loss: bool = False
     offload: bool = False
+    compile: bool = False
 
 
 class Measured(NamedTuple):

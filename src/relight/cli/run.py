@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--chunk-loss", "--chunk_loss", action="store_true", help="never hold the full logits")
     add("--offload", action="store_true", help="move kept tensors to host memory when short")
+    add("--compile", action="store_true", help="fuse each block's work with torch's compiler")
     add("--check", action="store_true", help="check a Trainer's first batch against plain training")
     add("--report", action="store_true", help="end with the whole report, not its summary")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
@@ -60,6 +61,7 @@ def execute(options: argparse.Namespace) -> int:
         options.budget,
         chunk_loss=options.chunk_loss,
         offload=options.offload,
+        compile=options.compile,
         check=options.check,
         report=options.report,
     )

@@ -7,7 +7,8 @@ backward inherits, and costs nothing while that is off. A second key shows a ker
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -25,6 +26,7 @@ _VIEWS = (
     "unbind.int unsafe_split.Tensor unsafe_split_with_sizes unsqueeze view view.dtype"
 )
 _ALLOCATIONS = "empty.memory_format", "empty_strided", "resize_"
+_COMPILED_ALLOCATIONS = "_empty_strided_cpu", "_empty_strided_cuda"  # these skip the dispatcher
 
 Listener = Callable[[Any, bool], None]  # takes an op's results, and whether they alias its inputs
 Interceptor = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # makes the call itself
@@ -75,6 +77,21 @@ class Observer:
             self._register(name, _OUTER, kernel)
         for name in _ALLOCATIONS:
             self._register(f"aten::{name}", _INNER, allocate)
+        for name in _COMPILED_ALLOCATIONS:
+            setattr(_C._dynamo.guards, name, self._seen(getattr(_C._dynamo.guards, name)))
+
+    def _seen(self, allocate: Callable[..., Any]) -> Callable[..., Any]:
+        key, is_on = self._key, _C._dispatch_tls_is_dispatch_key_included
+
+        def seen(*args: Any) -> Any:
+            result = allocate(*args)
+            if is_on(key):
+                with without_torch_function():
+                    self.listener(result, False)
+            return result
+
+        private.hide_from_dynamo(seen)
+        return seen
 
     def _register(self, name: str, key: str, kernel: Callable[..., Any]) -> None:
         """Past `Library.impl`, whose checks would take ten times as long."""
@@ -109,6 +126,18 @@ def observer() -> Observer | None:
         return Observer()
     except (AttributeError, RuntimeError):
         return None
+
+
+@contextmanager
+def hidden(is_hidden: bool) -> Iterator[None]:
+    """The compiler's guards take a dispatch key that is switched on for a part of each tensor."""
+    key = _C._dispatch_key_parse(_OUTER)
+    before = _C._dispatch_tls_is_dispatch_key_excluded(key)
+    _C._dispatch_tls_set_dispatch_key_excluded(key, is_hidden)
+    try:
+        yield
+    finally:
+        _C._dispatch_tls_set_dispatch_key_excluded(key, before)
 
 
 @cache

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, reduce
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.utils._device
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+T = TypeVar("T")
 
 _torch: Any = torch
 _C: Any = torch._C
@@ -193,7 +195,7 @@ def hide_from_dynamo(*functions: Any) -> None:
         _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
 
 
-def run_while_compiling(function: Callable[[], None]) -> Callable[[], None]:
+def run_while_compiling(function: Callable[[], T]) -> Callable[[], T]:
     """dynamo calls it and does not trace it. `assume_constant_result` would import dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
     return function

@@ -62,6 +62,11 @@ class Layout:
         """The weights that raw kernels read, which disarms them."""
         return self.weights & {r.value for call in self.calls if call.op.raw for r in call.reads}
 
+    @property
+    def is_compiled(self) -> bool:
+        """Then autograd sees one call, which saves all at its end and has one backward."""
+        return bool(self.calls) and self.calls[-1].op.gradients is not None
+
     def geometry_of(self, read: Read) -> Geometry:
         return read.view or self.geometries[read.value]
 

@@ -87,6 +87,7 @@ class Op:
     priced_by: Callable[[Sequence[Any], dict[str, Any]], Constants] | None = None  # for `flops`
     backward: Backward = Backward.SCRATCH
     rows: Rows = Rows.MIXES
+    gradients: int | None = None  # in a compiled block: how many of its inputs get one
 
     def as_called(self, args: Sequence[Any], kwargs: dict[str, Any]) -> "Op":
         """With the constants that its price depends on, which a layout does not hold."""

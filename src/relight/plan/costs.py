@@ -50,7 +50,8 @@ def price(layout: Layout, call: Call) -> Cost:
     read = sum(min(layout.geometry_of(each).nbytes, sizes[each.value]) for each in call.reads)
     made = sum(sizes[make.value] for make in call.makes)
     copies = made - sum(sizes[make.value] for make in results)
-    speeds, gradients = speeds_of(layout.device_type), sum(r.requires_grad for r in call.reads)
+    speeds = speeds_of(layout.device_type)
+    gradients = sum(r.requires_grad for r in call.reads) if op.gradients is None else op.gradients
     # Whatever is neither a product nor known to be simple usually takes a few passes.
     passes = 3 if op.kind is Kind.OTHER else 1
     efficiency = _ATTENTION_EFFICIENCY if op.kind is Kind.ATTENTION else 1

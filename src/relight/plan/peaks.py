@@ -37,6 +37,8 @@ def _facts_of(layout: Layout) -> _Facts:
             [_scratch(layout, call) for call in calls],
             [_backward_of(layout, call, gradients, splits) for call in reversed(calls)][::-1],
         )
+        if layout.is_compiled:  # a guess, which the gauge corrects
+            facts.backward[-1] = _Change(2 * max(sizes[value] for value in graph.producer), 0)
     return facts
 
 
@@ -44,7 +46,7 @@ def forward_peak(layout: Layout, kept: Set[int]) -> int:
     graph, sizes, facts = layout.graph, layout.sizes, _facts_of(layout)
     last_use = {v: call for call, node in enumerate(graph.nodes) for v in node.makes + node.reads}
     live = peak = largest = 0
-    kept = kept | _cached_casts(layout)
+    kept = kept | (graph.saved if layout.is_compiled else _cached_casts(layout))
     for call, node in enumerate(graph.nodes):
         live += facts.made[call]
         largest = max([largest, *[sizes[value] for value in node.makes]])

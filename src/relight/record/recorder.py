@@ -196,6 +196,19 @@ class Recorder(TorchFunctionMode):
         self.request.listens_below |= len(self.writer.tracker.calls) > before
         return result
 
+    def compiled_call(
+        self, op: Op, func: Any, args: Arguments, kwargs: Keywords, module: str
+    ) -> Any:
+        """A piece of a compiled block, which comes while the recorder is paused."""
+        writer, kwargs = self.writer, kwargs or NO_KEYWORDS
+        if self.script and op.scriptable and op not in takes_pointers:
+            return script.follow(writer, self.script, op, func, args, kwargs)
+        before = len(writer.tracker.modules)
+        result = (writer.nested_call if op.raw else writer.call)(op, func, args, kwargs)
+        if len(writer.tracker.modules) > before:
+            writer.tracker.modules[-1] = module
+        return result
+
     def _record(self, func: Any, *args: Any) -> Any:
         return self.__torch_function__(func, (), args)
 

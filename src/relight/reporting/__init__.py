@@ -46,7 +46,7 @@ def report_of(manager: Manager) -> "Report":
     if not manager.log.entries:
         raise ValueError(
             "relight has no step to report yet: run a forward with gradients, and its backward. "
-            "Blocks that torch.compile has taken whole are not recorded."
+            "Under torch.compile with fullgraph=True, blocks are not recorded."
         )
     return Report(manager)
 
@@ -75,6 +75,7 @@ class Report(Printable):
             "stock_extra_compute": stock and stock.extra_compute,
             "plain_peak_bytes": plain and plain.peak_bytes,
             "loss_chunks": log.loss_chunks,
+            "not_compiled": dict(manager.compiler.failures),
         }
 
     def to_dict(self) -> dict[str, Any]:

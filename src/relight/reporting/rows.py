@@ -62,6 +62,7 @@ def kinds_of(entries: list[BlockLog]) -> list[list[Row]]:
 def _notes(entry: BlockLog) -> list[str]:
     notes = {
         entry.untaped: entry.untaped,
+        "compiled": entry.layout and entry.layout.is_compiled,
         "replayed in stages": entry.staged,
         "input dropped, and rebuilt by the block before": entry.input_dropped,
         "its Python runs a second time, and so do its hooks": entry.second_run_bytes,

@@ -3,6 +3,7 @@
 from relight.plan.frontier import Point
 from relight.reporting.advice import best_change
 from relight.reporting.figures import Figures
+from relight.reporting.rows import fold_names
 from relight.reporting.text import printable
 from relight.runtime.model import Manager
 from relight.sizes import Budget, format_size
@@ -22,6 +23,7 @@ def summary_of(figures: Figures, manager: Manager) -> list[str]:
         f"Extra compute: {figures.point.extra_compute:.1%} of the blocks' FLOPs.{chunks}",
         _peers("Estimates for this batch", figures),
         _largest(figures, manager),
+        *_not_compiled(manager.compiler.failures),
         best_change(figures, manager),
     ]
     return [printable(line) for line in lines if line]
@@ -46,6 +48,13 @@ def _peers(opening: str, figures: Figures) -> str:
         f"{opening}: stock checkpointing {cost(figures.stock)} extra, "
         f"no checkpointing {format_size(figures.plain.peak_bytes)}."
     )
+
+
+def _not_compiled(failures: dict[str, str]) -> list[str]:
+    blocks: dict[str, list[str]] = {}
+    for name, why in failures.items():
+        blocks.setdefault(why, []).append(name)
+    return [f"Not compiled: {fold_names(names)}: {why}." for why, names in blocks.items()]
 
 
 def _largest(last: Figures, manager: Manager) -> str:

@@ -17,6 +17,7 @@ from relight.plan.profile import profile_of
 from relight.record import casts, recorder
 from relight.runtime import fallbacks, last_resort
 from relight.runtime.block_run import BlockHistory, BlockRun
+from relight.runtime.compiling import around
 from relight.runtime.fallbacks import compiled_checkpoint, obstacle, stock_checkpoint
 from relight.runtime.forward import Wrapper, first_tensor
 from relight.runtime.model import Manager, PlainRun
@@ -51,6 +52,10 @@ class BlockWrapper(Wrapper):
             return forward(*args, **kwargs)  # it is part of an outer block
         manager, history = self.manager, self.history
         hidden = args[0] if args and type(args[0]) is Tensor else first_tensor((args, kwargs))
+        eager = forward
+        compiles = (manager.options.compile or around.is_inductor) and self._may_compile(hidden)
+        if compiles:
+            forward = partial(manager.compiler.run, self.name, module, forward)
         if (plain := manager.plain_run) is not None:
             if plain.covers(history.layout, hidden) and not history.gathers:
                 plain.blocks_left -= 1
@@ -74,11 +79,11 @@ class BlockWrapper(Wrapper):
             return forward(*args, **kwargs)
         if device.type not in fallbacks.DEVICE_TYPES:
             self._fall_back(log, f"it is on {device.type}, so torch's checkpoint runs it twice")
-            return stock_checkpoint(forward, args, kwargs)
+            return stock_checkpoint(eager, args, kwargs)
 
         engines.prepare()
         nbytes = log.input_bytes = 0 if hidden is None else bytes_of(hidden)
-        signature = _signature(module, args, kwargs)
+        signature = _signature(module, args, kwargs), compiles
         if nbytes and hidden is not None and not hidden.is_nested:
             step.log.batch = step.log.batch or tuple(hidden.shape)
         step.block_begins(self.name, nbytes)
@@ -90,7 +95,11 @@ class BlockWrapper(Wrapper):
         run = BlockRun(manager, history, module, step, log, signature)
         run.prepare(exact or manager.layouts.get((type(module), signature)))
         record = partial(recorder.record, run, device, partial(forward, *args, **kwargs))
-        return last_resort.run_block(run, record, module, forward, args, kwargs)
+        return last_resort.run_block(run, record, module, eager, args, kwargs)
+
+    def _may_compile(self, hidden: Tensor | None) -> bool:
+        is_real = hidden is None or not hidden.is_meta
+        return is_real and self.name not in self.manager.compiler.failures and not obstacle()
 
     def _is_frozen(self, module: nn.Module, hidden: Tensor | None, args: Any, kwargs: Any) -> bool:
         """It may use trained weights from elsewhere, so it must have been seen to save nothing."""

@@ -41,9 +41,8 @@ def stock_checkpoint(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 @private.run_while_compiling
 def warn_of_compiler() -> None:
     warn(
-        "under torch.compile, each block gets torch's own checkpointing, so neither the budget nor "
-        "chunk_loss applies. Leave torch.compile out to have them, or compile only functions "
-        "inside the blocks."
+        "under torch.compile with fullgraph=True, each block gets torch's own checkpointing, so "
+        "neither the budget nor chunk_loss applies. Leave fullgraph out to have them."
     )
 
 

@@ -11,8 +11,10 @@ from weakref import ref
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from relight.compat import modules
+from relight.compat import dynamo, modules
+from relight.runtime.compiling import around
 from relight.runtime.model import Manager
 from relight.saved import FORMAT, restore
 
@@ -33,7 +35,7 @@ class Wrapper:
         raise NotImplementedError
 
     def compiled(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Stands in for `run` while torch.compile traces."""
+        """Stands in for `run` while torch.compile traces, and allows no graph break."""
         return forward(*args, **kwargs)
 
     def untaped(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -71,14 +73,21 @@ class Forward:
         return Unbound(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        wrapper, forward = self.wrapper, self.__wrapped__
+        wrapper = self.wrapper
         if wrapper is None or wrapper.off or wrapper.manager.paused or not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
+            return self.__wrapped__(*args, **kwargs)
         if wrapper.manager.failure:
-            return wrapper.untaped(self.module(), forward, args, kwargs)
+            return wrapper.untaped(self.module(), self.__wrapped__, args, kwargs)
         if torch.compiler.is_compiling():
-            return wrapper.compiled(self.module(), forward, args, kwargs)
-        return wrapper.run(self.module(), forward, args, kwargs)
+            backend = dynamo.tracing_for() if is_dynamo_compiling() else dynamo.WHOLE
+            if backend == dynamo.OWN_BACKEND:
+                return self.__wrapped__(*args, **kwargs)
+            if backend == dynamo.WHOLE:
+                return wrapper.compiled(self.module(), self.__wrapped__, args, kwargs)
+            return _run_outside_compiler(self, wrapper, backend, args, kwargs)
+        if dynamo.watcher() is not None:  # it has given up on this frame, but not on the next
+            return _run_outside_compiler(self, wrapper, wrapper.manager.user_backend, args, kwargs)
+        return wrapper.run(self.module(), self.__wrapped__, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = None
@@ -86,6 +95,19 @@ class Forward:
             settings = own.manager.saved_state()
             state = {"kind": own.kind, "name": own.name, "off": own.off, "settings": settings}
         return restore, (FORMAT, "forward", self.module(), self.inner, state)
+
+
+@dynamo.outside
+def _run_outside_compiler(
+    forward: Forward, wrapper: Wrapper, backend: str, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """A plan changes from step to step, so no graph can hold it. relight compiles the blocks."""
+    wrapper.manager.user_backend = backend
+    before, around.is_inductor = around.is_inductor, backend == dynamo.INDUCTOR
+    try:
+        return wrapper.run(forward.module(), forward.__wrapped__, args, kwargs)
+    finally:
+        around.is_inductor = before
 
 
 class Unbound:

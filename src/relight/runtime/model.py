@@ -1,7 +1,7 @@
 """One manager for each enabled model, and the course of its steps."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 from weakref import ReferenceType
 
@@ -20,6 +20,7 @@ from relight.execute import audit
 from relight.ir.layout import Layout
 from relight.plan.profile import profile_of
 from relight.record import selftest
+from relight.runtime.compiling import Compiler
 from relight.sizes import share_in
 from relight.store.kinds import is_dense
 
@@ -62,6 +63,8 @@ class Manager(Account):
         self.layouts: Cache[Layout] = Cache(256)
         self.call_modules: Cache[Sequence[str]] = Cache(256)  # by kind of block and graph
         self.shared_weights: set[int] | None = set()  # see `Request`
+        self.compiler = Compiler(self.warn_once)
+        self.user_backend = ""  # of the last `torch.compile` around the model
         self.plain_run: PlainRun | None = None
         self.on_step: Callable[[], None] | None = None
         self._first: object = None
@@ -80,8 +83,9 @@ class Manager(Account):
             before, self.options = self.options, options
             self.plain_run = None
             self.latest.clear()
-            if options.chunk_loss != before.chunk_loss or options.offload != before.offload:
+            if replace(before, budget=options.budget) != options:
                 self.corrections.clear()
+                self.compiler = Compiler(self.warn_once)
             self.steps_to_follow = 2
             self.warned.discard("over")
             self.warned.discard("floor")

@@ -21,6 +21,7 @@ def install(
     offload: bool = False,
     check: bool = False,
     report: bool = False,
+    compile: bool = False,
 ) -> None:
     """From now on, use relight wherever checkpointing is turned on, here and in new workers.
 
@@ -28,7 +29,7 @@ def install(
     first batch, and `report` adds its table to the summary at exit. The rest is as for `enable`.
     Calling it again changes the settings for the models still to come.
     """
-    flags = map(bool, (chunk_loss, offload, check, report))
+    flags = map(bool, (chunk_loss, offload, check, report, compile))
     settings = Settings(parse_budget(budget), *flags)
     warn_of_missing_unit(budget)
     if _takeover is not None:

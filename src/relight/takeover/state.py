@@ -69,6 +69,7 @@ class Takeover:
                 blocks=[*known, *bare] or None,
                 chunk_loss=(had.chunk_loss or own.chunk_loss) and has_head(model),
                 offload=had.offload or own.offload or offload,
+                compile=had.compile or own.compile,
             )
         except NoBlocksError:
             name = type(model).__name__
@@ -110,6 +111,8 @@ class Takeover:
             self._open("the calls of torch.utils.checkpoint.checkpoint", self.calls)
             if self.settings.chunk_loss:
                 self.decline("the loss is not chunked: that needs relight.enable on the model.")
+            if self.settings.compile:
+                self.decline("nothing is compiled: that needs relight.enable on the model.")
         return self.calls.run(function, args, kwargs)
 
     def _follow(self, manager: Any) -> None:
@@ -134,7 +137,8 @@ class Takeover:
         self.is_echo = not self._say_for_all(
             f"relight: checkpointing {what}, "
             f"budget {format_size(budget) if isinstance(budget, int) else budget}"
-            f"{', chunked loss' * options.chunk_loss}{', offload' * options.offload}{facts}."
+            f"{', chunked loss' * options.chunk_loss}{', offload' * options.offload}"
+            f"{', compiled' * options.compile}{facts}."
         )
 
     def trainer_begins(self, trainer: Any, facts: str) -> None:

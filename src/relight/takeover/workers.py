@@ -27,6 +27,7 @@ class Settings:
     offload: bool
     check: bool
     report: bool
+    compile: bool = False
 
 
 @dataclass

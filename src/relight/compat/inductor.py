@@ -1,0 +1,132 @@
+"""The private parts of torch's compiler. Importing this is slow, so only `compiled/` does."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch._dynamo.exc
+import torch.fx.experimental._config
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor import compile_fx
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+_torch: Any = torch
+_compile_fx: Any = compile_fx
+
+Boxed = Callable[[list[Any]], Sequence[Any]]  # empties its list, so that it can free the tensors
+
+# Raised before any of the function has run.
+ERRORS = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
+
+_TRACING = {
+    # Without these guards, a block would run what was compiled for one with other hooks.
+    "skip_nnmodule_hook_guards": False,
+    "skip_fsdp_guards": False,
+    "specialize_float": True,
+    "suppress_errors": False,
+    "optimize_ddp": False,  # it would split the graph, and a block ends often enough for overlap
+    "recompile_limit": 256,  # all models share the code. Each has a limit of its own
+}
+_PARTITIONING = {
+    "enable_autograd_cache": False,  # it holds only what Inductor has compiled whole
+    "donated_buffer": False,  # backward must not overwrite what a tape keeps
+    "force_non_lazy_backward_lowering": True,  # so that a failure comes while there is a way out
+    "activation_memory_budget": 1.0,
+    "check_custom_op_aliasing": False,  # a dispatch mode around the first run, which would pin it
+    # Backward redoes pointwise work. If it saved a piece's result beside what that is made from,
+    # replay could rebuild the one only by making the other again too.
+    "ban_recompute_used_far_apart": False,
+    "ban_recompute_long_fusible_chains": False,
+    "ban_recompute_materialized_backward": False,
+}
+_LOWERING = {
+    "fallback_random": True,  # dropout draws what it draws in eager mode
+    "comprehensive_padding": False,  # each piece is compiled for the strides that were traced
+    "layout_optimization": False,
+    "triton.cudagraphs": False,  # a CUDA graph would hold memory that no plan can free
+}
+
+
+class Input(NamedTuple):
+    requires_grad: bool
+    is_written: bool
+
+
+@contextmanager
+def tracing_settings() -> Iterator[None]:
+    # With duck sizing, a length that happens to equal the width would be tied to it.
+    shapes = _torch.fx.experimental._config.patch(use_duck_shape=False)
+    with _torch._dynamo.config.patch(_TRACING), shapes:
+        yield
+
+
+def compile_training(
+    graph: fx.GraphModule,
+    examples: Sequence[Any],
+    forward: Callable[[fx.GraphModule, list[Input]], Boxed],
+    progress: Callable[[], None],
+) -> Callable[..., Any]:
+    """Inductor compiles the backward whole, and `forward` makes what it likes of the forward."""
+
+    def compile_forward(module: fx.GraphModule, _: Any) -> Any:
+        infos = _torch._guards.TracingContext.get().fw_metadata.input_info
+        inputs = [Input(i.requires_grad, i.mutates_data or i.mutates_metadata) for i in infos]
+        boxed = forward(module, inputs)
+        vars(boxed)["_boxed_call"] = True
+        return boxed
+
+    def compile_backward(module: fx.GraphModule, inputs: Any) -> Any:
+        _keep_strides(module)
+        compiled = _compile_fx.compile_fx_inner(module, inputs, is_backward=True)
+        progress()
+        return compiled
+
+    with _torch._functorch.config.patch(_PARTITIONING), _torch._inductor.config.patch(_LOWERING):
+        backend: Any = aot_autograd(
+            fw_compiler=compile_forward,
+            bw_compiler=compile_backward,
+            partition_fn=_compile_fx.partition_fn,
+            decompositions=select_decomp_table(),
+        )
+        compiled: Callable[..., Any] = backend(graph, examples)
+    return compiled
+
+
+def compile_piece(piece: fx.GraphModule) -> Boxed:
+    _keep_strides(piece)
+    examples = [node.meta["val"] for node in piece.graph.find_nodes(op="placeholder")]
+    context = _torch._guards.TracingContext.get()
+    strides, context.output_strides = context.output_strides, None  # those are the whole forward's
+    try:
+        boxed: Boxed = _compile_fx.compile_fx_inner(piece, examples).current_callable
+    finally:
+        context.output_strides = strides
+    return boxed
+
+
+def _keep_strides(module: fx.GraphModule) -> None:
+    (output,) = module.graph.find_nodes(op="output")
+    places = [place for place, each in enumerate(output.args[0]) if isinstance(each, fx.Node)]
+    output.meta["user_visible_output_idxs"] = places
+    _compile_fx.record_original_output_strides(module)
+
+
+def depends_on_data(node: fx.Node) -> bool:
+    """Whether the shape or the number that it gives is known only once it has run."""
+    return "val" in node.meta and bool(free_unbacked_symbols(node.meta["val"]))
+
+
+def first_line_of(error: BaseException) -> str:
+    cause = getattr(error, "inner_exception", error)
+    return next(iter(str(cause).strip().splitlines()), type(cause).__name__)
+
+
+def module_of(node: fx.Node) -> str:
+    """Within the block. The tracer names modules by the way to them, from a `partial`."""
+    ways = [way for way, _ in node.meta.get("nn_module_stack", {}).values()]
+    paths = [path for way in ways if (path := way.partition(".args[0].")[2])]
+    return ".".join(re.findall(r"\w+", paths[-1])) if paths else ""

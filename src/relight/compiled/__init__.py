@@ -1,0 +1,1 @@
+"""`compile=True`: a block's forward as compiled pieces, which are the calls of its tape."""

@@ -1,0 +1,109 @@
+"""Cuts a traced forward into pieces: costly calls stand alone, and the work between is fused."""
+
+import operator
+from collections.abc import Iterator
+from enum import Enum
+from typing import Any
+
+import networkx as nx
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from relight.compat import inductor, private
+from relight.ir import ops
+from relight.ir.op import Kind, Op
+
+Piece = list[Node]
+
+
+class Unfit(Exception):
+    """A graph that a tape could not replay, and why."""
+
+
+class Role(Enum):
+    FREE = "makes no storage: an input, a view, or arithmetic on sizes"
+    ALONE = "runs as in eager mode, as a call of its own"
+    FUSED = "is compiled together with its neighbours"
+    CHECK = "gives nothing, and may raise"
+
+
+def op_of(node: Node) -> Op:
+    target: Any = node.target
+    return ops.describe(target)
+
+
+def roles_in(graph: Graph) -> dict[Node, Role]:
+    roles: dict[Node, Role] = {}
+    for node in graph.nodes:
+        if node.op != "call_function":
+            roles[node] = Role.FREE
+        elif node.target is operator.getitem:
+            is_fused = roles[node.all_input_nodes[0]] is Role.FUSED
+            roles[node] = Role.FUSED if is_fused else Role.FREE
+        else:
+            roles[node] = _role_of_call(node)
+    return roles
+
+
+def _role_of_call(node: Node) -> Role:
+    target: Any = node.target
+    if inductor.depends_on_data(node):
+        raise Unfit(f"the size of what {target} gives depends on the data")
+    if isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool):
+        return Role.FREE
+    if not isinstance(target, private.OPERATOR_TYPES):
+        raise Unfit(f"it calls {target}, which a tape cannot look into")
+    if target.is_view:
+        return Role.FREE
+    if node.meta.get("val") is None and target.namespace == "aten":
+        return Role.CHECK
+    op = op_of(node)
+    if op.kind in (Kind.PINNED, Kind.COLLECTIVE):
+        raise Unfit(f"it calls {op.name}: {op.reason}")
+    # The recorder has rules for these: it rewinds generators, and pins what may not repeat.
+    has_rule = op.discrete or op.races or op.gpu_reason or op.raw or op.writes
+    draws = torch.Tag.nondeterministic_seeded in target.tags
+    return Role.ALONE if op.flops or has_rule or draws else Role.FUSED
+
+
+def cut(graph: Graph, roles: dict[Node, Role]) -> Iterator[Piece]:
+    """In the order in which they run. Calls that stand alone keep theirs, as their draws must."""
+    place = {node: index for index, node in enumerate(graph.nodes)}
+    # Work waits for the first call that needs it, so that as much as possible joins it.
+    due: dict[Node, int] = {}
+    for node in reversed(graph.nodes):
+        is_fixed = roles[node] in (Role.ALONE, Role.CHECK) or not node.users
+        due[node] = place[node] if is_fixed else min(due[user] for user in node.users)
+
+    joined: nx.Graph[Node] = nx.Graph()
+    for node in graph.nodes:
+        if roles[node] is Role.FUSED:
+            joined.add_node(node)
+            sources = _sources(node, roles)
+            if node.target is operator.getitem:  # a tuple cannot leave a piece
+                due[node] = due[node.all_input_nodes[0]]
+            joined.add_edges_from(
+                (node, each) for each in sources if each in joined and due[each] == due[node]
+            )
+    pieces = [sorted(part, key=place.__getitem__) for part in nx.connected_components(joined)]
+    pieces += [[node] for node in graph.nodes if roles[node] in (Role.ALONE, Role.CHECK)]
+    yield from sorted(pieces, key=lambda piece: (due[piece[0]], place[piece[-1]]))
+
+
+def _sources(node: Node, roles: dict[Node, Role]) -> Iterator[Node]:
+    """What it reads, seen through views."""
+    for each in node.all_input_nodes:
+        yield from _sources(each, roles) if roles[each] is Role.FREE else (each,)
+
+
+def wanting_gradients(graph: Graph, inputs: list[inductor.Input]) -> set[Node]:
+    """Autograd sees none of these calls, so the price of their backward is worked out from this."""
+    placeholders = graph.find_nodes(op="placeholder")
+    found = {node for node, each in zip(placeholders, inputs, strict=True) if each.requires_grad}
+    for node in graph.nodes:
+        value = node.meta.get("val")
+        may = value.is_floating_point() if isinstance(value, Tensor) else type(value) is tuple
+        if may and not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found

@@ -1,0 +1,263 @@
+"""`compile=True`. Blocks that are alike share their compilation, so the tests use few kinds."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import (
+    BUDGETS,
+    ROWS,
+    WIDTH,
+    Block,
+    batch,
+    causal_model,
+    flops,
+    held_bytes,
+    history,
+    loss_of,
+    one_step,
+    peak,
+    stack,
+    tokens,
+    with_lora,
+)
+from torch import nn
+
+import relight
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*below this batch's floor")
+
+
+def dropping(depth=6):
+    return stack(nn.Dropout(0.25), depth)
+
+
+def compiled(budget="min", make=dropping):
+    return relight.enable(make(), budget, compile=True)
+
+
+def assert_compiled(model):
+    facts = relight.report(model).to_dict()
+    assert facts["not_compiled"] == {}
+    assert all("compiled" in row["notes"] for row in facts["rows"])
+
+
+def assert_all_budgets_agree(make, step, budgets=BUDGETS, tolerance=2e-5):
+    def run(budget):
+        def checked(model):
+            loss = step(model)
+            assert_compiled(model)
+            return loss
+
+        return history(make, checked, lambda m: relight.enable(m, budget, compile=True), 4)
+
+    first, *others = map(run, budgets)
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
+    for got, want in zip(first, history(make, step, lambda model: None, 4), strict=True):
+        assert torch.equal(got["generator"], want["generator"])
+        for name, gradient in want["gradients"].items():
+            assert (got["gradients"][name] - gradient).norm() <= tolerance * gradient.norm(), name
+
+
+def test_every_budget_gives_the_same_bits_and_eager_dropout():
+    assert_all_budgets_agree(dropping, one_step)
+
+
+def test_two_forwards_and_a_graph_that_is_kept():
+    def step(model):
+        loss = loss_of(model) + loss_of(model, ROWS // 2)
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return loss
+
+    assert_all_budgets_agree(dropping, step)
+
+
+def lora_llama():
+    model = with_lora(causal_model(), target_modules=["q_proj", "down_proj"])
+    model.enable_input_require_grads()  # or the first layer would be compiled apart
+    return model
+
+
+def test_lora_under_autocast_on_changing_lengths():
+    def step(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(**tokens(length=int(torch.randint(8, 40, ())))).loss
+        loss.backward()
+        return loss
+
+    assert_all_budgets_agree(lora_llama, step, ("min", 400_000, 2**30), tolerance=0.05)
+
+
+class Fresh(Block):
+    """A class that no other test has compiled."""
+
+
+def test_no_length_rung_or_further_layer_compiles_again(capsys):
+    model = stack(nn.Dropout(0.25), block=Fresh)
+    for budget in BUDGETS:
+        relight.enable(model, budget, compile=True)
+        for rows in (WIDTH, 7, 300, ROWS, ROWS, ROWS):
+            loss_of(model, rows).backward()
+    assert capsys.readouterr().err.count("relight: compiling") == 1
+
+
+def test_the_budget_holds_and_buys_compute():
+    rows, model = 4096, dropping(depth=8)
+    plain = peak(lambda: loss_of(model, rows).backward())
+    costs = []
+    for share in (0.4, 0.7):
+        budget = int(share * plain)
+        relight.enable(model, budget, compile=True)
+        for each in (rows, rows // 3, rows, rows, rows):
+            assert peak(lambda n=each: loss_of(model, n).backward()) <= budget
+        costs.append(flops(lambda: loss_of(model, rows).backward()))
+        assert 0.7 * budget < relight.report(model).to_dict()["measured_peak_bytes"] <= budget
+    assert costs[1] < costs[0]
+
+
+def test_the_very_first_run_saves_memory_too():
+    class First(Block):
+        pass
+
+    model = stack(nn.Dropout(0.25), block=First)
+    plain = held_bytes(lambda: loss_of(model))
+    relight.enable(model, "min", compile=True)
+    assert held_bytes(lambda: loss_of(model)) < plain / 8
+
+
+def test_a_hook_on_one_block_is_not_lost_in_a_shared_compilation():
+    def step(model):
+        one_step(model)
+        handle = model[2].norm.register_forward_hook(lambda _, __, result: 2 * result)
+        loss = one_step(model)
+        handle.remove()
+        return loss
+
+    assert_all_budgets_agree(dropping, step, ["min"])
+
+
+def test_a_weight_that_changes_before_backward_is_refused():
+    loss = loss_of(model := compiled())
+    model[3].up.weight.data.mul_(2)
+    with pytest.raises(relight.ReplayError, match="modified"):
+        loss.backward()
+
+
+@torch.library.custom_op("tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+doubled.register_fake(torch.empty_like)
+doubled.register_autograd(lambda _, gradient: 2 * gradient)
+runs = []
+
+
+@torch.compiler.disable
+def counted(hidden):
+    runs.append(None)
+    return hidden.cos()
+
+
+@pytest.mark.filterwarnings("ignore:.*more than twice its")
+@pytest.mark.parametrize(
+    ("middle", "reason"),
+    [
+        (counted, "disable"),
+        (nn.BatchNorm1d(64), "it writes to an argument, a buffer or a weight"),
+        (lambda hidden: doubled(hidden), "a custom operator with no rule"),
+        (lambda hidden: hidden * hidden[hidden > 0].mean(), "depends on the data"),
+    ],
+)
+def test_a_block_that_does_not_compile_runs_on_the_eager_tape(middle, reason):
+    want = history(lambda: stack(middle, 4), one_step, lambda model: None, 2)
+    models = []
+    runs.clear()
+    with pytest.warns(relight.RelightWarning, match="is not compiled"):
+        got = history(
+            lambda: stack(middle, 4),
+            one_step,
+            lambda model: models.append(relight.enable(model, 2**20, compile=True)),
+            2,
+        )
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    assert len(runs) == 8 * (middle is counted)
+    report = relight.report(models[0])
+    assert list(report.to_dict()["not_compiled"]) == list("0123")
+    assert "Not compiled: 0-3" in report.summary()
+    assert reason in report.summary()
+
+
+def test_one_block_that_does_not_compile_leaves_the_others_compiled():
+    model = compiled()
+    model[0].middle.register_forward_hook(lambda _, __, result: counted(result))
+    with pytest.warns(relight.RelightWarning, match="0 is not compiled"):
+        one_step(model)
+    assert list(relight.report(model).to_dict()["not_compiled"]) == ["0"]
+
+
+def test_the_callers_own_mistake_raises_as_it_does_in_eager_mode():
+    model = compiled()
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        model(torch.randn(ROWS, WIDTH + 1))
+    one_step(model)
+    assert_compiled(model)
+
+
+def test_a_saved_or_copied_model_stays_compiled():
+    one_step(model := compiled())
+    torch.save(model, file := io.BytesIO())
+    file.seek(0)
+    for each in (torch.load(file, weights_only=False), copy.deepcopy(model)):
+        one_step(each)
+        assert_compiled(each)
+
+
+def test_the_tape_shows_the_pieces_and_their_modules():
+    one_step(model := compiled())
+    lines = relight.report(model).tape("1").splitlines()
+    assert any("fused(" in line and "tanh" in line for line in lines)
+    assert any("addmm(" in line and " up " in line for line in lines)
+
+
+@pytest.mark.parametrize("compile_first", [False, True])
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_the_budget_holds_under_the_users_own_compile(backend, compile_first):
+    x, model = batch(4096), dropping(depth=8)
+
+    def gradient(function):
+        torch.manual_seed(1)
+        return torch.autograd.grad(F.mse_loss(function(x), x.detach()), x)
+
+    want, budget = gradient(model), peak(lambda: gradient(model)) // 2
+    if compile_first:
+        whole = relight.enable(torch.compile(model, backend=backend), budget)
+    else:
+        whole = torch.compile(relight.enable(model, budget), backend=backend)
+    for _ in range(4):
+        assert peak(lambda: gradient(whole)) <= budget
+    torch.testing.assert_close(gradient(whole), want, rtol=1e-4, atol=1e-8)
+    rows = relight.report(model).to_dict()["rows"]
+    assert {"compiled" in row["notes"] for row in rows} == {backend == "inductor"}
+    torch.testing.assert_close(gradient(model), want, rtol=0, atol=0)
+
+
+def test_the_chunked_loss_holds_under_the_users_own_compile():
+    model = with_lora(causal_model(vocab_size=8192), lora_dropout=0.0)
+    inputs = tokens(length=256)
+
+    def step(function):
+        model.zero_grad()
+        function(**inputs).loss.backward()
+        return [p.grad for p in model.parameters() if p.requires_grad]
+
+    want, budget = step(model), peak(lambda: step(model)) // 4
+    whole = torch.compile(relight.enable(model, budget, chunk_loss=True), backend="aot_eager")
+    for _ in range(3):
+        assert peak(lambda: step(whole)) <= budget
+    torch.testing.assert_close(step(whole), want)
+    assert relight.report(model).to_dict()["loss_chunks"] > 1
