@@ -1,4 +1,7 @@
-"""Ways to run one training step. Each takes a model and a batch, and gives the step."""
+"""Ways to run one training step. Each takes a model and a batch, and gives the step.
+
+A step may be given a shorter batch instead, and the length of a prompt that the loss leaves out.
+"""
 
 from functools import partial
 
@@ -12,7 +15,12 @@ LOSS_CHUNKS = 16
 
 
 def plain(model, ids):
-    return lambda: model(input_ids=ids, labels=ids).loss.backward()
+    def step(ids=ids, prompt=1):
+        labels = ids.clone()
+        labels[:, :prompt] = -100
+        model(input_ids=ids, labels=labels).loss.backward()
+
+    return step
 
 
 def stock(model, ids):
@@ -20,8 +28,8 @@ def stock(model, ids):
     return plain(model, ids)
 
 
-def with_relight(model, ids, budget):
-    relight.enable(model, budget, chunk_loss=True)
+def with_relight(model, ids, budget, compile=False):
+    relight.enable(model, budget, chunk_loss=True, compile=compile)
     step = plain(model, ids)
     if budget == "auto":  # it stays at the floor until an optimizer has stepped
         step()
@@ -46,16 +54,16 @@ def selective(model, ids, keep):
     return by_hand(model, ids, 1.0, context_fn=contexts)
 
 
-def compiled(model, ids, share):
+def compiled(model, ids, share, dynamic=None):
     """Inductor on each block, told to keep `share` of what it would keep by itself."""
 
     def backend(graph, inputs):  # a backend of its own, so that each share is compiled afresh
         with torch._functorch.config.patch(activation_memory_budget=share):
             return torch._dynamo.lookup_backend("inductor")(graph, inputs)
 
-    torch.compiler.config.force_disable_caches = True  # the compile time is part of the result
+    torch.compiler.config.recompile_limit = 64  # all shares have one code object
     for layer in model.get_decoder().layers:
-        layer.compile(backend=backend)
+        layer.compile(backend=backend, dynamic=dynamic)
     return _with_chunked_loss(model, ids)
 
 
@@ -69,12 +77,12 @@ def _checkpoint(model, share, **options):
 def _with_chunked_loss(model, ids):
     """What a careful user writes: each chunk of the head goes backward at once."""
     body, head = model.get_decoder(), model.get_output_embeddings()
-    targets = ids[0, 1:]
+    size = -(-ids.shape[1] // LOSS_CHUNKS)
 
-    def step():
-        states = body(input_ids=ids).last_hidden_state[0, :-1]
+    def step(ids=ids, prompt=1):
+        states, targets = body(input_ids=ids).last_hidden_state[0, prompt - 1 : -1], ids[0, prompt:]
         leaf = states.detach().requires_grad_()
-        for start in range(0, len(targets), size := -(-len(targets) // LOSS_CHUNKS)):
+        for start in range(0, len(targets), size):
             rows = slice(start, start + size)
             total = F.cross_entropy(head(leaf[rows]).float(), targets[rows], reduction="sum")
             total.div(len(targets)).backward()

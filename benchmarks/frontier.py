@@ -33,10 +33,14 @@ class Race:
             weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
         self.reference = None
 
-    def enter(self, name, contender):
+    def model(self):
         model = self.workload.model()
         for own, shared in zip(model.parameters(), self.weights, strict=True):
             own.data, own.grad = shared.data, shared.grad  # so that all contenders fit at once
+        return model
+
+    def enter(self, name, contender):
+        model = self.model()
         step = contender(model, self.workload.batch(model))
         peaks = []
         first_seconds = measure.seconds(lambda: peaks.append(measure.peak_bytes(step)))
@@ -108,6 +112,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--plot", metavar="FILE")
     options = parser.parse_args()
+    torch.compiler.config.force_disable_caches = True  # the compile time is part of the result
 
     race = Race(WORKLOADS[options.workload])
     ample = 4 * race.enter("no checkpointing", contenders.plain).peak

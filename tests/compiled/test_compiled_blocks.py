@@ -109,7 +109,7 @@ def test_the_budget_holds_and_buys_compute():
     rows, model = 4096, dropping(depth=8)
     plain = peak(lambda: loss_of(model, rows).backward())
     costs = []
-    for share in (0.4, 0.7):
+    for share in (0.3, 0.4):
         budget = int(share * plain)
         relight.enable(model, budget, compile=True)
         for each in (rows, rows // 3, rows, rows, rows):

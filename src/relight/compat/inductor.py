@@ -36,7 +36,6 @@ _PARTITIONING = {
     "donated_buffer": False,  # backward must not overwrite what a tape keeps
     "force_non_lazy_backward_lowering": True,  # so that a failure comes while there is a way out
     "activation_memory_budget": 1.0,
-    "check_custom_op_aliasing": False,  # a dispatch mode around the first run, which would pin it
     # Backward redoes pointwise work. If it saved a piece's result beside what that is made from,
     # replay could rebuild the one only by making the other again too.
     "ban_recompute_used_far_apart": False,
@@ -60,7 +59,9 @@ class Input(NamedTuple):
 def tracing_settings() -> Iterator[None]:
     # With duck sizing, a length that happens to equal the width would be tied to it.
     shapes = _torch.fx.experimental._config.patch(use_duck_shape=False)
-    with _torch._dynamo.config.patch(_TRACING), shapes:
+    # That check puts a dispatch mode around the first run, under which all would be pinned.
+    unchecked = _torch._functorch.config.patch(check_custom_op_aliasing=False)
+    with _torch._dynamo.config.patch(_TRACING), shapes, unchecked:
         yield
 
 
@@ -73,7 +74,9 @@ def compile_training(
     """Inductor compiles the backward whole, and `forward` makes what it likes of the forward."""
 
     def compile_forward(module: fx.GraphModule, _: Any) -> Any:
-        infos = _torch._guards.TracingContext.get().fw_metadata.input_info
+        metadata = _torch._guards.TracingContext.get().fw_metadata
+        metadata.bw_donated_idxs = []  # left unset, it would forbid retain_graph=True
+        infos = metadata.input_info
         inputs = [Input(i.requires_grad, i.mutates_data or i.mutates_metadata) for i in infos]
         boxed = forward(module, inputs)
         vars(boxed)["_boxed_call"] = True
