@@ -208,6 +208,12 @@ def test_the_callers_own_mistake_raises_as_it_does_in_eager_mode():
     assert_compiled(model)
 
 
+def test_check_leaves_the_blocks_compiled():
+    assert relight.check(model := compiled(), loss_of).ok
+    one_step(model)
+    assert_compiled(model)
+
+
 def test_a_saved_or_copied_model_stays_compiled():
     one_step(model := compiled())
     torch.save(model, file := io.BytesIO())

@@ -16,6 +16,7 @@ from relight.doctor.snapshot import restored
 from relight.integrations.switches import STOCK_FLAGS
 from relight.integrations.transformers import is_pretrained_model
 from relight.record import recorder
+from relight.runtime.compiling import eagerly
 from relight.runtime.forward import wrappers_in
 from relight.store.kinds import bytes_of, is_dense
 
@@ -45,6 +46,7 @@ def run_step(model: nn.Module, loss_fn: LossFunction, plainly: bool) -> Run:
     with ExitStack() as stack:
         stack.enter_context(restored(model))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(eagerly())
         if plainly:
             stack.enter_context(_without_checkpointing(model))
         for name, module in model.named_modules():

@@ -98,8 +98,9 @@ class BlockWrapper(Wrapper):
         return last_resort.run_block(run, record, module, eager, args, kwargs)
 
     def _may_compile(self, hidden: Tensor | None) -> bool:
-        is_real = hidden is None or not hidden.is_meta
-        return is_real and self.name not in self.manager.compiler.failures and not obstacle()
+        if around.is_watched or (hidden is not None and hidden.is_meta):
+            return False
+        return self.name not in self.manager.compiler.failures and not obstacle()
 
     def _is_frozen(self, module: nn.Module, hidden: Tensor | None, args: Any, kwargs: Any) -> bool:
         """It may use trained weights from elsewhere, so it must have been seen to save nothing."""

@@ -2,7 +2,8 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -16,9 +17,19 @@ _MOST_FAILURES = 2  # the first may be due to one block alone, as with a hook on
 
 class _Around(threading.local):
     is_inductor = False  # the user's own `torch.compile` around this call, which stands for ours
+    is_watched = False  # by `relight.check`, whose hooks no compiler can trace
 
 
 around = _Around()
+
+
+@contextmanager
+def eagerly() -> Iterator[None]:
+    around.is_watched = True
+    try:
+        yield
+    finally:
+        around.is_watched = False
 
 
 class Compiler:
