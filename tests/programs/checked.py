@@ -73,6 +73,11 @@ def count_load(layer, *_):
     layer.loads["experts"][0] += 1
 
 
+def is_cost(name):
+    """The check's step has measured the memory already, so the first real one is planned better."""
+    return name.endswith(TIMINGS) or name.startswith("relight/")
+
+
 def run(kind, check):
     relight.install("min", check=check)
     trainer = build("trainer" if kind == "restless" else kind, True, logging_steps=1, max_steps=2)
@@ -87,7 +92,7 @@ def run(kind, check):
     trainer.add_callback(Listener)
     trainer.train()
     logs = [
-        {name: value for name, value in entry.items() if not name.endswith(TIMINGS)}
+        {name: value for name, value in entry.items() if not is_cost(name)}
         for entry in (*trainer.state.log_history, *heard)
     ]
     assert sum("loss" in entry for entry in logs) == 4

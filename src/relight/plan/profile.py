@@ -22,13 +22,14 @@ class Rung(NamedTuple):
 
 
 class _Shared:
-    """What all layouts of one graph share, while their sizes are of the same order."""
+    """What the layouts of one graph and width share, while their lengths are of the same order."""
 
-    ladder: Ladder | None = None
-    stages: Stages | None = None
+    def __init__(self) -> None:
+        self.ladder: Ladder | None = None
+        self.stages: dict[int, Stages] = {}  # by octave: they decide the floor
 
 
-_shared: WeakKeyDictionary[Graph, dict[tuple[str, int], _Shared]] = WeakKeyDictionary()
+_shared: WeakKeyDictionary[Graph, dict[object, _Shared]] = WeakKeyDictionary()
 _profiles: WeakKeyDictionary[Layout, "Profile"] = WeakKeyDictionary()
 
 
@@ -45,7 +46,8 @@ class Profile:
         # What plain autograd holds for the block, and its outputs.
         held = {*(value for _, value in graph.saves), *graph.outputs} - layout.weights
         self.plain_bytes = sum(layout.sizes[value] for value in held)
-        scale = layout.device_type, self.saved_bytes.bit_length() // 4
+        widths = tuple([layout.sizes[value] for value in sorted(layout.weights)])
+        scale = layout.device_type, self.saved_bytes.bit_length() // 4, widths
         self._shared = _shared.setdefault(graph, {}).setdefault(scale, _Shared())
         self._backward_peaks: dict[tuple[frozenset[int], bool], int] = {}
 
@@ -92,9 +94,10 @@ class Profile:
 
     @property
     def stages(self) -> Stages:
-        if self._shared.stages is None:
-            self._shared.stages = split_into_stages(self.layout, self.costs)
-        return self._shared.stages
+        known, octave = self._shared.stages, self.saved_bytes.bit_length()
+        if octave not in known:
+            known[octave] = split_into_stages(self.layout, self.costs)
+        return known[octave]
 
     @cached_property
     def least_forward_peak(self) -> int:
