@@ -1,5 +1,6 @@
 import re
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from torch.utils.checkpoint import checkpoint
 import relight
 from relight.budget import memory
 from relight.budget.ledger import ledger_of
+from relight.plan import profile
 from relight.runtime.forward import manager_of
 from relight.sizes import parse_size
 
@@ -270,3 +272,16 @@ def test_when_the_floor_does_not_fit_the_error_says_what_would_help(forgiving_le
         loss_of(relight.enable(stack(Scarce.apply), "min"))
     (note,) = caught.value.__notes__
     assert "even the floor does not fit" in note and "smaller or shorter batch" in note
+
+
+def test_the_floor_of_a_batch_does_not_depend_on_the_one_before_it(monkeypatch):
+    def floor_after(length):
+        for cache in ("_shared", "_profiles"):
+            monkeypatch.setattr(profile, cache, WeakKeyDictionary())
+        sizes = {"vocab_size": 1500, "hidden_size": 128, "intermediate_size": 448, "head_dim": 32}
+        model = relight.enable(causal_model(**sizes), "min", chunk_loss=True)
+        for each in (length, 192):
+            stepper(model, [(1, each)])()
+        return peak(stepper(model, [(1, 192)]))
+
+    assert floor_after(500) == pytest.approx(floor_after(192), rel=0.01)

@@ -134,3 +134,12 @@ def test_a_library_that_cannot_be_patched_still_imports(version, message, tmp_pa
     (package / "accelerator.py").touch()
     _, (reason, closing) = run(tmp_path, "import accelerate\n" + starting("import accelerate"))
     assert message in reason and closing.endswith("for the reason given above.")
+
+
+def test_the_flag_to_compile_reaches_a_worker(tmp_path):
+    worker = (
+        "from support import causal_model, tokens; model = causal_model(); "
+        "model.gradient_checkpointing_enable(); model(**tokens()).loss.backward()"
+    )
+    result, _ = run(tmp_path, starting(worker), "--compile")
+    assert result.stderr.count("relight: compiling") == 1 and "not compiled" not in result.stderr
