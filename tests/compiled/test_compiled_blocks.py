@@ -209,7 +209,8 @@ def test_the_callers_own_mistake_raises_as_it_does_in_eager_mode():
 
 
 def test_check_leaves_the_blocks_compiled():
-    assert relight.check(model := compiled(), loss_of).ok
+    model = compiled()
+    assert relight.check(model, loss_of).ok
     one_step(model)
     assert_compiled(model)
 
