@@ -119,6 +119,16 @@ def test_the_budget_holds_and_buys_compute():
     assert costs[1] < costs[0]
 
 
+def test_what_the_floor_measures_holds_for_a_block_that_keeps_everything():
+    model = with_lora(causal_model(intermediate_size=512), lora_dropout=0.0)
+    model.enable_input_require_grads()
+    inputs = tokens(2, 256)
+    (step := lambda: model(**inputs).loss.backward())()
+    for budget in range(10 * 2**20, 14 * 2**20, 2**20):
+        relight.enable(relight.disable(model), budget, compile=True)
+        assert max(peak(step) for _ in range(2)) <= budget
+
+
 def test_the_very_first_run_saves_memory_too():
     class First(Block):
         pass

@@ -37,9 +37,16 @@ def _facts_of(layout: Layout) -> _Facts:
             [_scratch(layout, call) for call in calls],
             [_backward_of(layout, call, gradients, splits) for call in reversed(calls)][::-1],
         )
-        if layout.is_compiled:  # a guess, which the gauge corrects
-            facts.backward[-1] = _Change(2 * max(sizes[value] for value in graph.producer), 0)
+        if layout.is_compiled:
+            facts.backward[-1] = _Change(_guess_for_compiled_backward(layout), 0)
     return facts
+
+
+def _guess_for_compiled_backward(layout: Layout) -> int:
+    """The gauge corrects it. No replay may exceed it, or that would hide its error at the floor."""
+    graph, sizes = layout.graph, layout.sizes
+    replay = _replay_peak(layout, graph.saved, frozenset()) - sum(sizes[v] for v in graph.saved)
+    return max(replay, 2 * max(sizes[value] for value in graph.producer))
 
 
 def forward_peak(layout: Layout, kept: Set[int]) -> int:
