@@ -59,7 +59,8 @@ def test_a_report_prints_a_tape_with_its_modules():
 def test_every_row_of_the_table_names_a_real_op():
     homes = torch, torch.Tensor, torch.nn.functional, torch.ops.aten, torch._C, torch.Tensor.data
     unknown = {name for name in ops._rows if not any(hasattr(home, name) for home in homes)}
-    assert {name for name in unknown if not hasattr(torch.Tensor, f"{name}_")} <= {"grouped_mm"}
+    newer = {"grouped_mm", "const_data_ptr"}  # than the oldest torch
+    assert {name for name in unknown if not hasattr(torch.Tensor, f"{name}_")} <= newer
 
 
 def test_an_in_place_call_shares_the_row_of_its_stem():

@@ -61,8 +61,8 @@ def test_arming_does_not_change_which_kernel_is_chosen(monkeypatch):
     assert arming.arm(x) and arming.arm(weight)
     try:
         assert kernels._fused_rms_norm_cond(x, [1024], weight, None)
-    except AssertionError as error:  # it has gone on to ask about the card
-        assert "CUDA" in str(error)
+    except (AssertionError, RuntimeError) as error:  # it has gone on to ask about the card
+        assert "CUDA" in str(error) or "NVIDIA driver" in str(error)
 
 
 TWICE = torch.tensor([0, 1, 1])

@@ -544,3 +544,9 @@ def test_a_block_that_the_compiler_gives_up_on_still_runs_once():
 
     loss_of(compiled(relight.enable(stack(middle, depth=3), "min"))).backward()
     assert len(calls) == 3
+
+
+def test_a_block_whose_kernel_depends_on_the_cast_cache_runs_once():
+    model = relight.enable(stack(UngradedProduct()), "min")
+    loss_of(model).backward()
+    assert "autocast's cache chooses the kernel" in str(relight.report(model).to_dict()["rows"])

@@ -250,6 +250,7 @@ class Writer:
         if dispatch_modes() or transforms_active() or torch.is_inference_mode_enabled():
             raise Unrepeatable("it ran under a torch mode or transform")
         if not torch.is_grad_enabled() and any_autocast() and _depends_on_cast_cache(op, inputs):
+            self.tracker.tape.runs_once = f"autocast's cache chooses the kernel of {op.name}"
             raise Unrepeatable("without gradients, autocast's cache chooses its kernel")
         if self.stream is not None and not self.on_own_stream():
             raise Unrepeatable("it ran on another stream")
@@ -349,7 +350,7 @@ def _is_strictly_deterministic() -> bool:
 
 
 def _depends_on_cast_cache(op: Op, args: Sequence[Any]) -> bool:
-    """A cached cast requires a gradient even in `no_grad`, and replay runs without the cache."""
+    """A cached cast requires a gradient even in `no_grad`, and only the first run caches."""
     tensors = [each for each in args if isinstance(each, Tensor) and is_dense(each)]
     return (
         op.kind in (Kind.PRODUCT, Kind.OTHER)
