@@ -4,6 +4,7 @@ from support import Block, batch, loss_of, stack
 from torch import nn
 
 import relight
+from relight.compat import allocations
 from relight.execute import audit
 
 
@@ -55,6 +56,20 @@ def test_every_run_of_a_shared_block_is_audited():
         x = block(x)
     with pytest.raises(relight.ReplayError, match="gave other numbers"):
         x.sum().backward()
+
+
+def test_an_audit_keeps_the_calls_that_it_sees_out_of_the_slow_observer(monkeypatch):
+    observed, layer, x = [], Block(), batch()
+    relight.checkpoint(torch.cos, x)  # the first use tests itself
+    monkeypatch.setattr(allocations.observer(), "listener", lambda *seen: observed.append(seen))
+
+    def unseen(x):
+        with torch._C.DisableTorchFunction():
+            x.detach().cos()
+        return layer(x)
+
+    relight.checkpoint(unseen, x).sum().backward()
+    assert len(observed) == 1
 
 
 def test_stale_casts_of_autocast_are_found():

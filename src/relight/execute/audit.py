@@ -55,9 +55,11 @@ def _fingerprint(tensor: Tensor) -> Fingerprint:
     sample = sample.abs() if sample.is_complex() else sample
     sample = sample.float()
     norms = [torch.linalg.vector_norm(sample, order) for order in (1, 2)]
-    places = torch.arange(_PICKS, device=sample.device) * (sample.numel() - 1) // (_PICKS - 1)
-    whole = torch.cat([torch.stack([sample.sum(), *norms]), sample.take(places)])
-    return whole.tolist() if whole.is_cpu else whole
+    places = torch.linspace(0, sample.numel() - 1, _PICKS, dtype=torch.int64, device=sample.device)
+    totals, picks = [sample.sum(), *norms], sample.take(places)
+    if sample.is_cpu:
+        return [*map(float, totals), *picks.tolist()]
+    return torch.cat([torch.stack(totals), picks])
 
 
 def _differ(first: list[Fingerprint], second: list[Fingerprint]) -> Tensor:

@@ -50,19 +50,18 @@ def record(request: Request, device: torch.device, function: Callable[[], Any]) 
     recorder = current.recorder = Recorder(request, device)
     private.insert_innermost_mode(recorder)
     recorder.push_hooks()
-    observer = allocations.observer() if request.listens_below or request.audits else None
-    result = None
+    listens_below, result = request.listens_below or request.audits, None
     try:
-        if observer:
-            observer.intercept(recorder.call_from_below)
+        if listens_below:
+            recorder.listen_below(True)
         result = function()
         return result
     except BaseException:
         request.has_failed = True
         raise
     finally:
-        if observer:
-            observer.intercept(None)
+        if listens_below:
+            recorder.listen_below(False)
         current.recorder = None
         private.pop_saved_hooks()
         private.remove_mode(recorder)
@@ -102,6 +101,7 @@ class Recorder(TorchFunctionMode):
             script.scripts.get(request.expects) if request.expects and not request.labels else None
         )
         self.on_stack = True
+        self.listens_below = False
         self.hooks_lifted = False
         self.expects_function = False  # the next one to begin has come through `apply`
         self._start()
@@ -112,6 +112,11 @@ class Recorder(TorchFunctionMode):
 
     def listening(self) -> bool:
         return self.on_stack and self.writer.pending is None
+
+    def listen_below(self, on: bool) -> None:
+        if (observer := allocations.observer()) is not None:
+            self.listens_below = on
+            observer.intercept(self.call_from_below if on else None)
 
     def finish(self, result: Any = None) -> None:
         tracker = self.writer.tracker
@@ -145,6 +150,12 @@ class Recorder(TorchFunctionMode):
         writer, kwargs = self.writer, kwargs or NO_KEYWORDS
         if writer.pending is not None:
             return func(*args, **kwargs)
+        if self.listens_below:  # this call is seen here, and its kernels would each pass Python
+            self.listen_below(False)
+            try:
+                return self.__torch_function__(func, types, args, kwargs)
+            finally:
+                self.listen_below(True)
         if writer.tracker.exposed:
             writer.tracker.look_before_freeing()
         if op.autocasts and any_autocast() and "out" not in kwargs:
@@ -413,6 +424,7 @@ private.hide_from_dynamo(
     _apply,
     _function_begins,
     Recorder.__torch_function__,
+    Recorder.listen_below,
     Recorder.pack,
     Recorder._pack_and_tell,
     Recorder.call_from_below,
