@@ -150,6 +150,18 @@ def test_a_hook_on_one_block_is_not_lost_in_a_shared_compilation():
     assert_all_budgets_agree(dropping, step, ["min"])
 
 
+def test_weights_that_move_and_a_new_seed_before_backward():
+    def step(model):
+        loss = loss_of(model)
+        for weight in model.parameters():
+            weight.data = weight.data.clone()
+        torch.manual_seed(torch.initial_seed() + 1)
+        loss.backward()
+        return loss
+
+    assert_all_budgets_agree(dropping, step)
+
+
 def test_a_weight_that_changes_before_backward_is_refused():
     loss = loss_of(model := compiled())
     model[3].up.weight.data.mul_(2)
