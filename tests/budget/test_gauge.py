@@ -8,6 +8,7 @@ from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
 import relight
+from relight.compat import allocations
 
 ROWS = 512
 
@@ -103,3 +104,11 @@ def test_subclasses_and_the_compiler_work_while_it_listens():
     hidden = relight.enable(stack(), 2**21)(batch())
     assert (torch.ones(3).as_subclass(Passing) + 1).tolist() == [2, 2, 2]
     torch.compile(lambda x: x.sin().sum(), backend="aot_eager")(hidden).backward()
+
+
+def test_a_step_that_is_over_does_not_follow_the_backward_of_another_model(monkeypatch):
+    loss_of(relight.enable(stack(), "min")).backward()
+    loss, observed = loss_of(stack()), []
+    monkeypatch.setattr(allocations.observer(), "listener", lambda *seen: observed.append(seen))
+    loss.backward()
+    assert len(observed) == 0

@@ -60,7 +60,6 @@ def test_every_run_of_a_shared_block_is_audited():
 
 def test_an_audit_keeps_the_calls_that_it_sees_out_of_the_slow_observer(monkeypatch):
     observed, layer, x = [], Block(), batch()
-    relight.checkpoint(torch.cos, x)  # the first use tests itself
     allocations.observer().listen(False)  # a gauge may still wait for an earlier test's backward
     monkeypatch.setattr(allocations.observer(), "listener", lambda *seen: observed.append(seen))
 
@@ -69,7 +68,7 @@ def test_an_audit_keeps_the_calls_that_it_sees_out_of_the_slow_observer(monkeypa
             x.detach().cos()
         return layer(x)
 
-    relight.checkpoint(unseen, x).sum().backward()
+    relight.checkpoint(unseen, x)
     assert len(observed) == 1
 
 

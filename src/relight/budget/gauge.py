@@ -122,8 +122,10 @@ class Gauge:
 
     def is_abandoned(self) -> bool:
         self._ops += 1
-        ledger = self._ledger()
-        return ledger is None or self._ops > _MOST_OPS_UNREAD or ledger.is_idle()
+        return self._ops > _MOST_OPS_UNREAD or self.is_idle()
+
+    def is_idle(self) -> bool:
+        return (ledger := self._ledger()) is None or ledger.is_idle()
 
 
 def _gradient_storages(parameters: Iterable[Tensor]) -> list[UntypedStorage]:
@@ -175,7 +177,8 @@ def _around_backward() -> Iterator[None]:
     for gauge in (before := _on_this_thread(_listening)):
         gauge.follow_a_surprise()
         gauge.pause()
-    followed = _on_this_thread(calibrating)
+    # Once nothing of its step waits, a backward is somebody else's, and must not be slowed.
+    followed = [gauge for gauge in _on_this_thread(calibrating) if not gauge.is_idle()]
     for gauge in followed:
         gauge.resume()
     try:
