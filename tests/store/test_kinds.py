@@ -57,3 +57,9 @@ def test_each_is_replayed_with_plain_trainings_numbers(name):
     one_step(model := relight.enable(make(), "min"))
     rows = relight.report(model).to_dict()["rows"]
     assert not any("second time" in note for row in rows for note in row["notes"])
+
+
+def test_a_tensor_of_zeros_is_never_read_from_its_storage():
+    """Autograd's own zeros, as for a missing tangent, have a storage with a size and no memory."""
+    zeros = torch._efficientzerotensor(ROWS, WIDE)
+    assert_same_as_plain(lambda: stack(lambda h: torch.addcmul(h, h, zeros).sin() + h * zeros[:1]))

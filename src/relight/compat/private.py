@@ -33,6 +33,9 @@ lazy_clone: Callable[[Tensor], Tensor] = find("_lazy_clone")
 is_copy_on_write: Callable[[Tensor], bool] = find("_C._is_cow_tensor")
 data_address: Callable[[Tensor], int] = find("_C._data_address")  # data_ptr() would end the state
 
+# Autograd makes tensors that read as zeros and have no memory, as for a missing tangent.
+is_zero_tensor: Callable[[Tensor], bool] = find("Tensor._is_zerotensor")
+
 # relight's own reads of a tensor must not reach a mode or a subclass.
 without_torch_function = find("_C.DisableTorchFunction")
 without_subclasses = find("_C.DisableTorchFunctionSubclass")

@@ -16,7 +16,13 @@ from torch import Tensor, get_num_threads, is_grad_enabled
 from torch.nn import Parameter
 
 from relight.compat import settings
-from relight.compat.private import any_autocast, dispatch_modes, is_copy_on_write, transforms_active
+from relight.compat.private import (
+    any_autocast,
+    dispatch_modes,
+    is_copy_on_write,
+    is_zero_tensor,
+    transforms_active,
+)
 from relight.compat.settings import Checks, Outline
 from relight.execute.replay import Invocation
 from relight.execute.tape import Tape
@@ -163,7 +169,7 @@ def follow(
                 found: Any = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
             except RuntimeError:
                 return writer.call(op, func, args, kwargs)
-            if found != geometry or tensor.is_neg():
+            if found != geometry or tensor.is_neg() or (kind is Tensor and is_zero_tensor(tensor)):
                 return writer.call(op, func, args, kwargs)
             if tracked is None and kind is Parameter:
                 tracked = tracker.read_weight(tensor, key, geometry, tensor)

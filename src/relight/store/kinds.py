@@ -34,7 +34,8 @@ def is_dense(tensor: Tensor) -> bool:
         tensor.untyped_storage()
     except RuntimeError:
         return False
-    return not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+    has_lazy_bit = tensor.is_conj() or tensor.is_neg() or private.is_zero_tensor(tensor)
+    return not (has_lazy_bit or tensor.is_nested or tensor.is_quantized)
 
 
 class Composite(NamedTuple):
