@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from relight.budget.account import Options
 from relight.compat import private
-from relight.errors import warn
+from relight.errors import refuse_tiles_with_compile, warn
 from relight.integrations import (  # noqa: F401  (importing registers their rules)
     bitsandbytes,
     deepspeed,
@@ -72,6 +72,7 @@ def enable(
     chunk_loss: bool = _OFF,
     offload: bool = _OFF,
     compile: bool = _OFF,
+    tile: bool = _OFF,
 ) -> M:
     """Checkpoint `model` in place, within a budget, and return it. Then train as before.
 
@@ -85,15 +86,18 @@ def enable(
         offload: Move kept tensors to host memory when the budget is short. CUDA only.
         compile: Fuse each block's pointwise work with torch's compiler. It changes rounding, in
             the same way at every budget.
+        tile: Where a batch does not fit otherwise, do each block's row-wise work, such as its MLP,
+            a few rows at a time. That changes rounding. Not together with `compile`.
 
     Calling it again changes the settings. An option that the new call leaves out is turned off.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"relight.enable takes a torch.nn.Module, not {type(model).__name__}")
-    flags = {"chunk_loss": chunk_loss, "offload": offload, "compile": compile}
+    flags = {"chunk_loss": chunk_loss, "offload": offload, "compile": compile, "tile": tile}
     for name, flag in flags.items():
         if flag not in (True, False):
             raise TypeError(f"{name} takes True or False, not {flag!r}")
+    refuse_tiles_with_compile(tile, compile)
     options = Options(parse_budget(budget), *map(bool, flags.values()))
     found = discovery.find_blocks(model, blocks)
     if options.chunk_loss and not has_head(model):

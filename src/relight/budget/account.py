@@ -20,6 +20,7 @@ class Options:
     chunk_loss: bool = False
     offload: bool = False
     compile: bool = False
+    tile: bool = False
 
 
 class Measured(NamedTuple):
@@ -53,6 +54,7 @@ class Account:
         self.steps = 0
         self.measured = self.worst = Measured(0, 0, 0)
         self.steps_over = 0
+        self.untiled_excess = 0.0  # beyond the estimate for whole stretches, per byte of input
         self.warned: set[str] = set()
         self._resident: WeakSet[UntypedStorage] | None = None
 

@@ -53,8 +53,10 @@ class AutoBudget:
 
     def budget(self, device: torch.device, held: int) -> int:
         """For the step that starts now, with `held` bytes on the ledger. 0 means the floor."""
-        if not self.has_stepped():
-            return 0
+        return self.room(device, held) if self.has_stepped() else 0
+
+    def room(self, device: torch.device, held: int) -> int:
+        """Before the optimizer's state exists, this rests on a guess at its size."""
         claims = sum(each.still_to_come(device) for each in list(_all))
         retries = found.retries if (found := memory.counters(device)) else 0
         trust, before = self._trust.get(device, (1.0, retries))

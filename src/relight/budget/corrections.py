@@ -14,6 +14,7 @@ class Point(NamedTuple):
     name: str
     turn: int  # how often it has come in this step before
     forwards: int = 0  # in backward: how often its block ran, which sets what autograd holds
+    tiles: bool = False  # what is found with them says nothing of a step without
 
 
 class Correction(NamedTuple):

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 from relight.ir.graph import Program
 from relight.ir.layout import Layout
-from relight.ir.records import Cause
+from relight.ir.records import OUTSIDE, Cause
+from relight.plan.frontier import Link
+from relight.plan.profile import profile_of
 
 
 @dataclass(slots=True)
@@ -29,6 +31,18 @@ class BlockLog:
     offloaded_bytes: int = 0
     untaped: str = ""  # why it has no tape
     is_fallback: bool = False
+    not_tiled: str = ""  # why not, although tile=True
+
+    def tiled(self) -> list[tuple[str, int]]:
+        """For each tiled stretch, the modules that it lies in and its number of tiles."""
+        found = self.layout.tiled if self.layout else {}
+        return [(self.modules[at] if self.modules else "", x.tiles) for at, x in found.items()]
+
+    def link(self) -> Link:
+        assert self.layout is not None
+        own = sum(nbytes for cause, nbytes in self.pins if cause is not OUTSIDE)
+        profile, pinned = profile_of(self.layout), self.pinned_bytes
+        return Link(profile, self.input_bytes, pinned, self.chained, min(own, pinned))
 
 
 @dataclass(slots=True)
@@ -44,6 +58,8 @@ class StepLog:
     head_bytes: int = 0  # for the most work in one stretch outside the blocks
     least_head_bytes: int = 0
     loss_chunks: int = 0
+    is_tiled: bool = False  # the batch does not fit without tiles
+    untiled_need: int = 0  # the highest estimate by which a stretch was left whole
     batch: tuple[int, ...] = ()
     entries: list[BlockLog] = field(default_factory=list)
 

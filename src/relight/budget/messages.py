@@ -2,7 +2,11 @@
 
 from relight.budget.account import Options
 from relight.budget.log import StepLog
+from relight.plan import frontier, tiles
+from relight.plan.profile import profile_of
 from relight.sizes import format_size
+
+_WORTH_TILING = 0.9  # of the floor
 
 
 def below_floor(budget: int, log: StepLog, advice: str) -> str:
@@ -40,9 +44,25 @@ def advice(log: StepLog, options: Options, is_gpu: bool) -> str:
     outside = format_size(log.head_bytes)
     if 2 * log.head_bytes > log.peak and log.logits_bytes and not options.chunk_loss:
         return f"The logits take {outside} of it: try chunk_loss=True."
+    if not (options.tile or options.compile) and (tiled := floor_with_tiles(log)):
+        return f"Try tile=True (--tile): the floor would be about {format_size(tiled)}."
     first = f"Work outside the blocks takes {outside} of it. " * (2 * log.head_bytes > log.peak)
     offload = ", or offload=True" * (is_gpu and not options.offload)
     return f"{first}Try a smaller or shorter batch{offload}."
+
+
+def floor_with_tiles(log: StepLog) -> int:
+    """For a step that ran at the floor without them. 0 if they would not lower it by much."""
+    entries = [entry for entry in log.entries if entry.layout]
+    if not entries:
+        return 0
+    sizes = {entry.layout: entry.input_bytes for entry in entries if entry.layout}
+    layouts = {each: tiles.as_if_tiled(each, size) for each, size in sizes.items()}
+    links = [entry.link() for entry in entries]
+    tiled = [link._replace(profile=profile_of(layouts[link.profile.layout])) for link in links]
+    head = 0 if log.loss_chunks else log.head_bytes  # chunks shrink with the blocks' work
+    before, after = (frontier.floor(each, head).peak_bytes for each in (links, tiled))
+    return after + max(0, log.floor - before) if after < _WORTH_TILING * before else 0
 
 
 def _batch(log: StepLog) -> str:

@@ -121,6 +121,10 @@ def offloads(memory: Memory, blocks_to_come: int, plain_bytes: int, backward_pea
     return blocks_to_come > 0 and not memory.fits(blocks_to_come * plain_bytes + backward_peak)
 
 
+def inputs_at_the_floor(blocks: int, drops_inputs: bool) -> int:
+    return chain.fewest_inputs(blocks) if drops_inputs else blocks
+
+
 def leaves_logits_whole(memory: Memory, logits_bytes: int) -> bool:
     """Whether they are a trifle, for which there is ample room."""
     return logits_bytes <= _TRIFLE and memory.fits(_WHOLE_COPIES * logits_bytes, 0.5)

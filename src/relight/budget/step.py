@@ -101,7 +101,7 @@ class Step:
 
     # The control loop.
 
-    def arrive(self, phase: str, name: str, size: int) -> None:
+    def arrive(self, phase: str, name: str, size: int, may_tile: bool = False) -> None:
         """`size` is that of the block's input, by which earlier measurements are looked up."""
         ledger, gauge = self.ledger, self.gauge
         unseen = ledger.end_stretch() if ledger.end_stretch else self._end_stretch()
@@ -110,7 +110,8 @@ class Step:
         if phase == FORWARD:
             self.account.most_forwards = max(self.account.most_forwards, self.forwards())
         forwards = self._turns.get((FORWARD, name), 0) if phase == BACKWARD else 0
-        point = Point(phase, name, min(turn, _MOST_TURNS), min(forwards, _MOST_TURNS))
+        tiles = may_tile or self.log.is_tiled
+        point = Point(phase, name, min(turn, _MOST_TURNS), min(forwards, _MOST_TURNS), tiles)
         found, is_close = self._corrections.look_up(point, size)
         if found is None:
             self.log.is_careful, self.account.steps_to_follow = True, 2
@@ -125,11 +126,11 @@ class Step:
         gauge.most_expected = ledger.used + _SURPRISE * (self.budget or math.inf)
         ledger.end_stretch, ledger.after_block = self._end_stretch, phase != FORWARD
 
-    def block_begins(self, name: str, size: int) -> None:
+    def block_begins(self, name: str, size: int, may_tile: bool = False) -> None:
         if not self._sizes:
             self.account.input_bytes = size
         self._sizes[name] = size
-        self.arrive(FORWARD, name, size)
+        self.arrive(FORWARD, name, size, may_tile)
         self.gauge.resume() if self.gauge.follows_all else self.gauge.pause()
 
     def book_afterwards(self, need: int) -> None:
@@ -244,6 +245,10 @@ class Step:
         if self.budget and peak > self.budget and not self._is_over:
             self._is_over = True
             account.steps_over += 1
+        in_blocks = self._highest_at.phase in (FORWARD, BACKWARD)
+        if log.untiled_need and log.floor and peak > self.budget and in_blocks:
+            excess = (peak - log.untiled_need) / max(account.input_bytes, 1)
+            account.untiled_excess = max(account.untiled_excess, excess)
         is_asked = account.options.budget not in ("min", "auto")
         if peak > self.budget and log.floor and is_asked:
             account.warn_once("floor", messages.below_floor(self.budget, log, self._advice()))

@@ -87,6 +87,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="adamw",
         help="adamw (the default), adamw-8bit, adafactor or sgd",
     )
+    add("--tile", action="store_true", help="plan for tile=True, which lowers the floor")
     add("--effective-batch", type=count, metavar="N", help="give the accumulation that keeps N")
     add("--plot", type=Path, metavar="FILE", help="draw the frontier")
     add("--json", action="store_true", help="print JSON")

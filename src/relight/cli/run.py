@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from relight.cli.arguments import explained
+from relight.errors import refuse_tiles_with_compile
 from relight.sizes import parse_budget
 from relight.takeover import install
 
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chunk-loss", "--chunk_loss", action="store_true", help="never hold the full logits")
     add("--offload", action="store_true", help="move kept tensors to host memory when short")
     add("--compile", action="store_true", help="fuse each block's work with torch's compiler")
+    add("--tile", action="store_true", help="do row-wise work in tiles if a batch does not fit")
     add("--check", action="store_true", help="check a Trainer's first batch against plain training")
     add("--report", action="store_true", help="end with the whole report, not its summary")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
@@ -38,6 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
+    try:
+        refuse_tiles_with_compile(options.tile, options.compile)
+    except ValueError as error:
+        options.fail(str(error))
     is_module = options.module is not None
     # argparse ends a remainder at "--", which belongs to the script all the same.
     command = [*options.module, *options.script] if is_module else options.script
@@ -62,6 +68,7 @@ def execute(options: argparse.Namespace) -> int:
         chunk_loss=options.chunk_loss,
         offload=options.offload,
         compile=options.compile,
+        tile=options.tile,
         check=options.check,
         report=options.report,
     )

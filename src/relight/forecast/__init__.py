@@ -29,6 +29,10 @@ def forecast(question: Question) -> Answer:
     estimator, state = Estimator(skeleton, question), state_of(skeleton, question)
     shapes = skeleton.trace(question.batch, question.tokens)
     plain, (floor, *points) = estimator.plain(shapes), estimator.frontier(shapes)
+    if _tiles(question):
+        tiled = estimator.frontier(skeleton.trace(question.batch, question.tokens, tile=True))
+        below = [each for each in tiled if each.peak_bytes < floor.peak_bytes]
+        floor, *points = *below, floor, *points
     within = (each for each in points if floor.peak_bytes < each.peak_bytes < plain.peak_bytes)
     answer = Answer(
         question,
@@ -54,6 +58,10 @@ def forecast(question: Question) -> Answer:
     return answer
 
 
+def _tiles(question: Question) -> bool:
+    return question.tile and not question.quantize and question.shard != "zero3"
+
+
 def _fit(answer: Answer, estimator: Estimator, state_bytes: int) -> None:
     question, skeleton, stock = answer.question, estimator.skeleton, answer.stock
     room = room_on(question, state_bytes, update_bytes(skeleton, question))
@@ -61,7 +69,9 @@ def _fit(answer: Answer, estimator: Estimator, state_bytes: int) -> None:
     @cache
     def peaks(batch: int, tokens: int) -> tuple[int, int]:
         shapes = skeleton.trace(batch, tokens)
-        return estimator.floor(shapes).peak_bytes, estimator.stock(shapes).peak_bytes
+        least = skeleton.trace(batch, tokens, tile=True) if _tiles(question) else shapes
+        floor = min(estimator.floor(each).peak_bytes for each in (shapes, least))
+        return floor, estimator.stock(shapes).peak_bytes
 
     def limits(side: int, most: int) -> tuple[int, int]:
         def fits(batch: int, tokens: int) -> bool:
@@ -95,6 +105,8 @@ def _largest(fits: Callable[[int], bool], guess: int, most: int) -> int:
 
 def _notes(skeleton: Skeleton, question: Question) -> list[str]:
     notes = []
+    if question.tile and not _tiles(question):
+        notes.append("--tile is left out of these figures: quantised or ZeRO-3 layers stay whole.")
     if question.quantize and (experts := fused_expert_bytes(skeleton)):
         notes.append(
             f"The experts stay unquantised, {format_size(experts)} in all: they are stacked in "

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from relight.api import enable
+from relight.budget.account import Options
 from relight.budget.log import BlockLog
 from relight.compat import private
 from relight.forecast.config import ModelError, first_line
 from relight.ir.layout import Layout
 from relight.plan.frontier import Link
-from relight.reporting.figures import link_of
 from relight.runtime.forward import blocks_in, manager_of
 
 
@@ -126,11 +126,11 @@ class Skeleton:
             inputs["decoder_input_ids"] = ids
         self.model(**inputs, use_cache=False)
 
-    def trace(self, batch: int, tokens: int) -> Shapes:
-        ran = self._tape(partial(self._forward, batch, tokens))
+    def trace(self, batch: int, tokens: int, tile: bool = False) -> Shapes:
+        ran = self._tape(partial(self._forward, batch, tokens), tile)
         links, seen, stack = [], set[Any](), None
         for block, entry in ran:
-            link = link_of(entry)._replace(chained=stack == self._stacks[block])
+            link = entry.link()._replace(chained=stack == self._stacks[block])
             if self._alike[block] in seen:  # a mask or a rotary table is pinned only once
                 link = link._replace(pinned_bytes=link.own_pinned_bytes)
             elif self.config.is_encoder_decoder:  # its encoder's output and biases get gradients
@@ -141,11 +141,14 @@ class Skeleton:
         layouts = [entry.layout for _, entry in ran if entry.layout]
         return Shapes(links, layouts, batch * tokens, links[-1].input_bytes)
 
-    def _tape(self, forward: Callable[[], None]) -> list[tuple[nn.Module, BlockLog]]:
+    def _tape(
+        self, forward: Callable[[], None], tile: bool = False
+    ) -> list[tuple[nn.Module, BlockLog]]:
         """Tapes one block of each kind. Those that are alike only pass its result on."""
         manager, results, order = manager_of(self.model), dict[Any, Any](), list[nn.Module]()
         assert manager is not None
         manager.priced_for = self.device
+        manager.configure(Options("min", tile=tile))
         forwards = {block: block.forward for block in self.blocks}
 
         def once(block: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -18,3 +18,4 @@ class Question:
     gpus: int
     shard: str | None
     optimizer: str
+    tile: bool

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from relight.cache import Cache
 from relight.ir.graph import Graph, Node
+from relight.ir.op import Tiles
 from relight.ir.records import RESULT, SAVED, Call, Geometry, Read, Save
 
 _CACHED_CALLS = 60_000
@@ -66,6 +67,11 @@ class Layout:
     def is_compiled(self) -> bool:
         """Then autograd sees one call, which saves all at its end and has one backward."""
         return bool(self.calls) and self.calls[-1].op.gradients is not None
+
+    @cached_property
+    def tiled(self) -> dict[int, Tiles]:
+        """By the place of each call that runs in tiles."""
+        return {place: call.op.tiles for place, call in enumerate(self.calls) if call.op.tiles}
 
     def geometry_of(self, read: Read) -> Geometry:
         return read.view or self.geometries[read.value]

@@ -59,6 +59,21 @@ class Argument(NamedTuple):
     name: str = ""
 
 
+class Tiles(NamedTuple):
+    """Of a call that stands for a stretch of row-wise calls, made a few rows at a time."""
+
+    tiles: int
+    flops: float = 0.0
+    backward_flops: float = 0.0  # in plain training
+    repeated_flops: float = 0.0  # of the forward, which each tile's backward makes again
+    moved_bytes: int = 0
+    calls: int = 0  # for one tile
+    scratch_bytes: int = 0  # of one tile
+    sum_bytes: int = 0  # in backward, for the weights' gradients
+    plain_bytes: int = 0  # that plain training saves within the stretch
+    whole_bytes: int = 0  # that its backward takes without tiles
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Op:
     name: str
@@ -88,6 +103,7 @@ class Op:
     backward: Backward = Backward.SCRATCH
     rows: Rows = Rows.MIXES
     gradients: int | None = None  # in a compiled block: how many of its inputs get one
+    tiles: Tiles | None = None
 
     def as_called(self, args: Sequence[Any], kwargs: dict[str, Any]) -> "Op":
         """With the constants that its price depends on, which a layout does not hold."""

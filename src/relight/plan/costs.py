@@ -51,6 +51,10 @@ def price(layout: Layout, call: Call) -> Cost:
     made = sum(sizes[make.value] for make in call.makes)
     copies = made - sum(sizes[make.value] for make in results)
     speeds = speeds_of(layout.device_type)
+    if tiles := op.tiles:
+        seconds = speeds.seconds(tiles.flops, tiles.moved_bytes, first.dtype)
+        seconds += tiles.tiles * tiles.calls * speeds.per_call
+        return Cost(tiles.flops, tiles.backward_flops, seconds, seconds)
     gradients = sum(r.requires_grad for r in call.reads) if op.gradients is None else op.gradients
     # Whatever is neither a product nor known to be simple usually takes a few passes.
     passes = 3 if op.kind is Kind.OTHER else 1

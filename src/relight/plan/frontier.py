@@ -33,7 +33,7 @@ def floor(links: Sequence[Link], head_bytes: int) -> Point:
     flops = 0.0
     for place, link in enumerate(links):
         profile, graph = link.profile, link.profile.graph
-        flops += profile.flops_of(graph.program(graph.saved))
+        flops += profile.flops_of(graph.program(graph.saved)) + profile.tile_flops
         if link.chained and place in droppable:
             earlier = links[place - 1].profile
             flops += earlier.flops_of(earlier.graph.program(frozenset(earlier.graph.outputs)))
@@ -57,7 +57,10 @@ def frontier(links: Sequence[Link], head_bytes: int) -> list[Point]:
 
     def flops(place: int) -> float:
         profile = links[place].profile
-        return profile.flops_of(profile.graph.program(profile.wanted, keeps(place)))
+        return (
+            profile.flops_of(profile.graph.program(profile.wanted, keeps(place)))
+            + profile.tile_flops
+        )
 
     def keeps(place: int) -> frozenset[int]:
         return links[place].profile.rungs[rungs[place]].keeps

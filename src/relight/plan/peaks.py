@@ -143,7 +143,9 @@ def _backward_of(
                 rise, change, largest = rise + nbytes, change + nbytes, max(largest, nbytes)
                 outgoing.append((read.value, _Buffer(nbytes)))
     result = max([buffer.nbytes for buffer in incoming], default=0)
-    if op.kind is Kind.PRODUCT:
+    if op.tiles:
+        rise += op.tiles.scratch_bytes + op.tiles.sum_bytes
+    elif op.kind is Kind.PRODUCT:
         rise += _saved_bytes(layout, call)  # each cast or copy has a gradient of its own
     elif op.kind is Kind.ATTENTION and (scores := _saved_scores(layout, call)):
         rise += scores  # the gradient of each such tensor comes as the one after it goes
@@ -185,6 +187,8 @@ def _cached_casts(layout: Layout) -> set[int]:
 def _scratch(layout: Layout, call: Call) -> int:
     """What a call allocates for a moment, besides the values that it makes."""
     kind = call.op.kind
+    if call.op.tiles:
+        return call.op.tiles.scratch_bytes
     if kind is Kind.ATTENTION:
         return _attention_scratch(layout, call)
     if kind is Kind.CONVOLUTION and layout.device_type == "cpu":

@@ -12,8 +12,8 @@ def plain(links: Sequence[Link], head_bytes: int) -> Point:
     for link in links:
         profile = link.profile
         held += link.pinned_bytes + link.input_bytes * _saves_input(link)
-        peak = max(peak, held + profile.backward_peak(profile.graph.saved))
-        held += profile.saved_bytes
+        peak = max(peak, held + _plain_backward_peak(profile))
+        held += profile.saved_bytes + sum(x.plain_bytes for x in profile.layout.tiled.values())
     return Point(max(peak, held + links[-1].input_bytes + head_bytes), 0.0)
 
 
@@ -23,9 +23,17 @@ def stock(links: Sequence[Link], head_bytes: int) -> Point:
     for link in links:
         profile = link.profile
         held += link.input_bytes + link.pinned_bytes - link.own_pinned_bytes
-        peak = max(peak, held + link.own_pinned_bytes + profile.backward_peak(profile.graph.saved))
+        peak = max(peak, held + link.own_pinned_bytes + _plain_backward_peak(profile))
     extra = sum(_second_run_flops(link.profile) for link in links) / plain_flops(links)
     return Point(max(peak, held + links[-1].input_bytes + head_bytes), extra)
+
+
+def _plain_backward_peak(profile: Profile) -> int:
+    """As if nothing were tiled."""
+    tiled = profile.layout.tiled.values()
+    temporaries = max((each.whole_bytes - each.plain_bytes for each in tiled), default=0)
+    inside = sum(each.plain_bytes for each in tiled) + temporaries
+    return profile.backward_peak(profile.graph.saved) + inside
 
 
 def _saves_input(link: Link) -> bool:
@@ -42,4 +50,5 @@ def _second_run_flops(profile: Profile) -> float:
     last = graph.nodes[calls - 1]
     # A call saves its inputs before its kernel starts.
     runs_last = value in last.makes and value not in last.early
+    runs_last |= calls - 1 in profile.layout.tiled
     return sum(cost.flops for cost in profile.costs[: max(0, calls - 1 + runs_last)])

@@ -46,6 +46,8 @@ class Profile:
         # What plain autograd holds for the block, and its outputs.
         held = {*(value for _, value in graph.saves), *graph.outputs} - layout.weights
         self.plain_bytes = sum(layout.sizes[value] for value in held)
+        # Each tile's backward repeats its forward, whatever the rung.
+        self.tile_flops = sum(each.repeated_flops for each in layout.tiled.values())
         widths = tuple([layout.sizes[value] for value in sorted(layout.weights)])
         scale = layout.device_type, self.saved_bytes.bit_length() // 4, widths
         self._shared = _shared.setdefault(graph, {}).setdefault(scale, _Shared())

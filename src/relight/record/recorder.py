@@ -45,9 +45,14 @@ class _Thread(threading.local):
 current = _Thread()
 
 
-def record(request: Request, device: torch.device, function: Callable[[], Any]) -> Any:
+def record(
+    request: Request,
+    device: torch.device,
+    function: Callable[[], Any],
+    kind: Callable[[Request, torch.device], "Recorder"] | None = None,
+) -> Any:
     """Call `function`, and hand its tape to `request`."""
-    recorder = current.recorder = Recorder(request, device)
+    recorder = current.recorder = (kind or Recorder)(request, device)
     private.insert_innermost_mode(recorder)
     recorder.push_hooks()
     listens_below, result = request.listens_below or request.audits, None
@@ -55,6 +60,7 @@ def record(request: Request, device: torch.device, function: Callable[[], Any]) 
         if listens_below:
             recorder.listen_below(True)
         result = function()
+        recorder.catch_up()
         return result
     except BaseException:
         request.has_failed = True
@@ -76,6 +82,7 @@ def paused() -> Iterator[None]:
     if recorder is None or not recorder.listening():
         yield
         return
+    recorder.catch_up()
     private.remove_mode(recorder)
     recorder.on_stack = False
     try:
@@ -87,6 +94,7 @@ def paused() -> Iterator[None]:
 
 def pin(tensor: Tensor) -> None:
     if (recorder := current.recorder) is not None:
+        recorder.catch_up()
         recorder.writer.tracker.tape.runs_once = "it calls relight.pin"
         with private.without_torch_function():
             for inner in tensors_in(tensor):
@@ -112,6 +120,9 @@ class Recorder(TorchFunctionMode):
 
     def listening(self) -> bool:
         return self.on_stack and self.writer.pending is None
+
+    def catch_up(self) -> None:
+        """Makes the calls that it has put off. Only a recorder that tiles has any."""
 
     def listen_below(self, on: bool) -> None:
         if (observer := allocations.observer()) is not None:

@@ -82,6 +82,11 @@ class Report(Printable):
         """Plain data, fit for JSON. Sizes are bytes."""
         return self._facts | {
             "fallbacks": {e.name: e.untaped for e in self._figures.entries if e.is_fallback},
+            "tiled": {
+                e.name: [{"modules": modules, "tiles": count} for modules, count in e.tiled()]
+                for e in self._figures.entries
+                if e.tiled()
+            },
             "rows": [asdict(row) for row in self._rows],
         }
 

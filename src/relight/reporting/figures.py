@@ -2,23 +2,13 @@
 
 from functools import cached_property
 
-from relight.budget.log import BlockLog, StepLog
+from relight.budget.log import StepLog
 from relight.budget.loss_room import LOSS_BYTES_PER_LOGIT
-from relight.ir.records import OUTSIDE
 from relight.plan import frontier, peers
-from relight.plan.frontier import Link, Point
+from relight.plan.frontier import Point
 from relight.plan.profile import profile_of
 
 _ALIKE = 0.05  # estimated peaks this close, on one shape, belong to the same plan
-
-
-def link_of(entry: BlockLog) -> Link:
-    assert entry.layout is not None
-    own = sum(nbytes for cause, nbytes in entry.pins if cause is not OUTSIDE)
-    pinned = entry.pinned_bytes
-    return Link(
-        profile_of(entry.layout), entry.input_bytes, pinned, entry.chained, min(own, pinned)
-    )
 
 
 class Figures:
@@ -26,11 +16,11 @@ class Figures:
         """Only some steps are measured. One that repeats the last of them has its peak."""
         self.log = log
         self.entries = list(log.entries)  # the profiles need their layouts
-        self.links = [link_of(entry) for entry in self.entries if entry.layout]
+        self.links = [entry.link() for entry in self.entries if entry.layout]
         source = last_measured if log.measured is None and _repeats(log, last_measured) else log
         self.measured_in = source.number if source and source.measured is not None else 0
         self.plain_flops = frontier.plain_flops(self.links)
-        self.replayed_flops = sum(
+        self.replayed_flops = sum(link.profile.tile_flops for link in self.links) + sum(
             profile_of(entry.layout).flops_of(program)
             for entry in self.entries
             if entry.layout
@@ -95,4 +85,6 @@ def _repeats(log: StepLog, other: StepLog | None) -> bool:
 
 
 def _replays(log: StepLog) -> bool:
-    return any(program.instructions for entry in log.entries for program in entry.programs)
+    return log.is_tiled or any(
+        program.instructions for entry in log.entries for program in entry.programs
+    )

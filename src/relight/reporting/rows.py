@@ -63,6 +63,7 @@ def _notes(entry: BlockLog) -> list[str]:
     notes = {
         entry.untaped: entry.untaped,
         "compiled": entry.layout and entry.layout.is_compiled,
+        "tiled": entry.tiled(),
         "replayed in stages": entry.staged,
         "input dropped, and rebuilt by the block before": entry.input_dropped,
         "its Python runs a second time, and so do its hooks": entry.second_run_bytes,
@@ -92,7 +93,7 @@ def _row(entry: BlockLog) -> Row:
     for cause, size in entry.pins:
         pinned[cause] += size
     row.pinned = [Item(*cause, size) for cause, size in pinned.items()]
-    row.replayed_flops = sum(map(profile.flops_of, entry.programs))
+    row.replayed_flops = profile.tile_flops + sum(map(profile.flops_of, entry.programs))
     return row
 
 

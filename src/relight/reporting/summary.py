@@ -1,5 +1,6 @@
 """The few lines that a report opens with, and that `relight run` ends with."""
 
+from relight.budget.log import BlockLog
 from relight.plan.frontier import Point
 from relight.reporting.advice import best_change
 from relight.reporting.figures import Figures
@@ -24,6 +25,7 @@ def summary_of(figures: Figures, manager: Manager) -> list[str]:
         _peers("Estimates for this batch", figures),
         _largest(figures, manager),
         *_not_compiled(manager.compiler.failures),
+        *_tiled(figures.entries),
         best_change(figures, manager),
     ]
     return [printable(line) for line in lines if line]
@@ -55,6 +57,16 @@ def _not_compiled(failures: dict[str, str]) -> list[str]:
     for name, why in failures.items():
         blocks.setdefault(why, []).append(name)
     return [f"Not compiled: {fold_names(names)}: {why}." for why, names in blocks.items()]
+
+
+def _tiled(entries: list[BlockLog]) -> list[str]:
+    blocks: dict[tuple[str, str], list[str]] = {}
+    for entry in entries:
+        parts = [f"{modules or '(block)'} in {count} tiles" for modules, count in entry.tiled()]
+        if parts or entry.not_tiled:
+            key = ("Tiled", "; ".join(parts)) if parts else ("Not tiled", entry.not_tiled)
+            blocks.setdefault(key, []).append(entry.name)
+    return [f"{what}: {fold_names(names)}: {how}." for (what, how), names in blocks.items()]
 
 
 def _largest(last: Figures, manager: Manager) -> str:

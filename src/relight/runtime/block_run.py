@@ -19,6 +19,7 @@ from relight.ir.records import OUTSIDE, Cause
 from relight.plan.profile import profile_of
 from relight.record.request import Request
 from relight.runtime.model import Manager
+from relight.runtime.tiling import TileHistory
 from relight.sizes import format_size
 from relight.store import engines
 
@@ -44,6 +45,12 @@ class BlockHistory:
         self.pins_much = False
         self.tried: Graph | None = None  # the last one whose second run passed a trial
         self.failed_trial = ""
+        self.tiling = TileHistory()
+        self.is_tiled = False  # the step of its last run was
+
+    def may_be_rebuilt_from(self, manager: Manager, module: nn.Module) -> bool:
+        """Rebuilding an output needs the weights before the block's backward brings them back."""
+        return not (engines.is_sharded(module) or self.has_backward_hooks or manager.weights_move)
 
     def look_at(self, module: nn.Module) -> None:
         self.kind = type(module), *(name for name, _ in module.named_modules())
@@ -80,9 +87,8 @@ class BlockRun(Request):
             history.look_at(module)
             if not self.trusts_weights:
                 manager.look_for_swaps(module)
-        # Rebuilding an output needs the weights before the block's own backward brings them back.
-        may_be_away = self.trusts_weights or history.has_backward_hooks or manager.weights_move
-        self.chains = not (may_be_away or self.offloads) and step.blocks_to_come() > 0
+        may_chain = history.may_be_rebuilt_from(manager, module) and not self.offloads
+        self.chains = may_chain and step.blocks_to_come() > 0
 
     def _audit_is_due(self) -> bool:
         history = self.history
@@ -99,7 +105,8 @@ class BlockRun(Request):
     def prepare(self, expected: Layout | None) -> None:
         """Make room for the forward, and aim at the highest rung that fits."""
         step, ledger, history = self.step, self.step.ledger, self.history
-        layout, self.expects = expected or history.layout, expected
+        last = history.layout if history.is_tiled == step.log.is_tiled else None
+        layout, self.expects = expected or last, expected
         if expected is not None and self.audits and len(expected.calls) > _LONG_TAPE:
             self.like_audits = step.audited[expected.graph]
         self.labels = self.audits and (expected is None or self._modules_of(expected) is None)
@@ -149,10 +156,13 @@ class BlockRun(Request):
         tape.modules = self.log.modules = self._modules_of(layout) or ()
         if not self.has_failed:
             history.layout, history.input_bytes, history.log = layout, self.input_bytes, self.log
-            history.limit = step.limit
-            for key in (layout.graph, self.module_class):
-                if manager.layouts.get((key, self.signature)) is not layout:
-                    manager.layouts.put((key, self.signature), layout)
+            history.limit, history.is_tiled = step.limit, step.log.is_tiled
+            for kind in (layout.graph, self.module_class):
+                if (
+                    manager.layouts.get(key := (kind, self.signature, history.is_tiled))
+                    is not layout
+                ):
+                    manager.layouts.put(key, layout)
         if self._is_unbooked:
             kept = sum(layout.sizes[value] for value in tape.store.optional())
             step.book_afterwards(profile_of(layout).least_forward_peak + kept)

@@ -21,10 +21,16 @@ from relight.runtime.compiling import around
 from relight.runtime.fallbacks import compiled_checkpoint, obstacle, stock_checkpoint
 from relight.runtime.forward import Wrapper, first_tensor
 from relight.runtime.model import Manager, PlainRun
+from relight.runtime.tiling import TileChoice
 from relight.store import engines
 from relight.store.kinds import bytes_of, tensors_in
+from relight.tile.recorder import TilingRecorder
 
 _PLAIN = "everything fits, so it runs plainly"
+_NOT_WITH_TILES = (
+    "with tile=True, blocks run on the eager tape, and your torch.compile does not reach them. "
+    "Turn tile off to have them compiled."
+)
 
 
 class BlockWrapper(Wrapper):
@@ -86,18 +92,33 @@ class BlockWrapper(Wrapper):
         signature = _signature(module, args, kwargs), compiles
         if nbytes and hidden is not None and not hidden.is_nested:
             step.log.batch = step.log.batch or tuple(hidden.shape)
-        step.block_begins(self.name, nbytes)
-        exact = history.layout and manager.layouts.get((history.layout.graph, signature))
+        choice = self._tile_choice(module, step, log) if manager.options.tile and nbytes else None
+        step.block_begins(self.name, nbytes, may_tile=choice is not None)
+        is_tiled = step.log.is_tiled
+        exact = history.layout and manager.layouts.get((history.layout.graph, signature, is_tiled))
         exact = None if hidden is not None and hidden.is_nested else exact  # it has no signature
         if exact and hidden is not None and self._may_run_plainly(module, step, exact, nbytes):
             step.log.entries[-1] = self._plain_log(exact, nbytes)
             return self._start_plain_run(step, exact, hidden, partial(forward, *args, **kwargs))
         run = BlockRun(manager, history, module, step, log, signature)
-        run.prepare(exact or manager.layouts.get((type(module), signature)))
-        record = partial(recorder.record, run, device, partial(forward, *args, **kwargs))
-        return last_resort.run_block(run, record, module, eager, args, kwargs)
+        run.prepare(exact or manager.layouts.get((type(module), signature, is_tiled)))
+        kind = partial(TilingRecorder, choice) if choice else None
+        record = partial(recorder.record, run, device, partial(forward, *args, **kwargs), kind)
+        result = last_resort.run_block(run, record, module, eager, args, kwargs)
+        if choice:
+            choice.recorded()
+        return result
+
+    def _tile_choice(self, module: nn.Module, step: Step, log: BlockLog) -> TileChoice | None:
+        manager, history = self.manager, self.history
+        drops_inputs = history.may_be_rebuilt_from(manager, module) or manager.options.offload
+        choice = TileChoice(manager, step, history.tiling, log, drops_inputs)
+        return choice if choice.may_tile(module, history.log) else None
 
     def _may_compile(self, hidden: Tensor | None) -> bool:
+        if self.manager.options.tile:
+            self.manager.warn_once("tile and compile", _NOT_WITH_TILES)
+            return False
         if around.is_watched or (hidden is not None and hidden.is_meta):
             return False
         return self.name not in self.manager.compiler.failures and not obstacle()
@@ -126,7 +147,7 @@ class BlockWrapper(Wrapper):
         on_top = outside + profile.backward_peak()
         return (
             policy.runs_plainly(step.memory, all_blocks, on_top)
-            and not step.gauge.follows_all
+            and not (step.gauge.follows_all or step.log.is_tiled)
             and not layout.graph.nested  # off a tape, those checkpoints would be torch's again
             # Ranks must gather in one order, whatever their plans.
             and not (engines.gathers_by_hand(module) or self.history.gathers)

@@ -85,6 +85,7 @@ class Manager(Account):
             self.latest.clear()
             if replace(before, budget=options.budget) != options:
                 self.corrections.clear()
+                self.untiled_excess = 0.0
                 self.compiler = Compiler(self.warn_once)
             self.steps_to_follow = 2
             self.warned.discard("over")
@@ -139,6 +140,13 @@ class Manager(Account):
         if self.steps_to_follow:  # as after every change of the settings
             self.warn_if_too_large(ledger.device)
         return budget if isinstance(budget, int) else 0
+
+    def limit_for_tiles(self, step: Step) -> float:
+        """A step that is at the floor only to be careful has its whole budget to fit in."""
+        ledger, budget = step.ledger, step.budget
+        if self.options.budget == "auto" and not budget and self._auto:
+            budget = self._auto.room(ledger.device, ledger.used)
+        return min(budget, ledger.ceiling)
 
     def warn_if_too_large(self, device: torch.device) -> None:
         budget = self.options.budget

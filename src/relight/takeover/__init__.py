@@ -6,6 +6,7 @@ environment variables that a script sets first still take effect.
 
 import atexit
 
+from relight.errors import refuse_tiles_with_compile
 from relight.sizes import parse_budget, warn_of_missing_unit
 from relight.takeover import libraries, workers
 from relight.takeover.state import Takeover
@@ -22,6 +23,7 @@ def install(
     check: bool = False,
     report: bool = False,
     compile: bool = False,
+    tile: bool = False,
 ) -> None:
     """From now on, use relight wherever checkpointing is turned on, here and in new workers.
 
@@ -29,7 +31,8 @@ def install(
     first batch, and `report` adds its table to the summary at exit. The rest is as for `enable`.
     Calling it again changes the settings for the models still to come.
     """
-    flags = map(bool, (chunk_loss, offload, check, report, compile))
+    refuse_tiles_with_compile(tile, compile)
+    flags = map(bool, (chunk_loss, offload, check, report, compile, tile))
     settings = Settings(parse_budget(budget), *flags)
     warn_of_missing_unit(budget)
     if _takeover is not None:

@@ -69,7 +69,8 @@ class Takeover:
                 blocks=[*known, *bare] or None,
                 chunk_loss=(had.chunk_loss or own.chunk_loss) and has_head(model),
                 offload=had.offload or own.offload or offload,
-                compile=had.compile or own.compile,
+                compile=had.compile or (own.compile and not had.tile),
+                tile=had.tile or (own.tile and not had.compile),
             )
         except NoBlocksError:
             name = type(model).__name__
@@ -98,7 +99,9 @@ class Takeover:
         # Beside an enabled model, a bare function is a loss that its trainer has cut into chunks.
         if calls.is_torchs(function) or (has_model and not calls.modules_near(function, args)):
             return stock()
-        options = Options(self.settings.budget, offload=self.settings.offload)
+        options = Options(
+            self.settings.budget, offload=self.settings.offload, tile=self.settings.tile
+        )
         if self.calls is None:
             self.calls = calls.CallsManager(options)
         if why := self.calls.failure or calls.obstacle():
@@ -138,7 +141,7 @@ class Takeover:
             f"relight: checkpointing {what}, "
             f"budget {format_size(budget) if isinstance(budget, int) else budget}"
             f"{', chunked loss' * options.chunk_loss}{', offload' * options.offload}"
-            f"{', compiled' * options.compile}{facts}."
+            f"{', compiled' * options.compile}{', tiles if needed' * options.tile}{facts}."
         )
 
     def trainer_begins(self, trainer: Any, facts: str) -> None:

@@ -28,6 +28,7 @@ class Settings:
     check: bool
     report: bool
     compile: bool = False
+    tile: bool = False
 
 
 @dataclass

@@ -1,0 +1,15 @@
+"""Tiles as the rung below the floor: whether a batch needs them."""
+
+from relight.budget import policy
+from relight.budget.step import Step
+
+
+def need_without_tiles(step: Step, input_bytes: int, work: int, drops_inputs: bool) -> int:
+    """The step's floor, if a block's backward takes `work` beyond the inputs that are held."""
+    entries, account = step.log.entries, step.account
+    earlier = entries[-step.blocks_run :][1:-1]
+    drops_inputs &= not earlier or any(entry.chained for entry in earlier)
+    inputs = policy.inputs_at_the_floor(max(account.block_count, 1), drops_inputs)
+    inputs *= max(account.most_forwards, step.forwards())
+    pins = sum(entry.pinned_bytes for entry in entries)
+    return inputs * input_bytes + pins + step.most_unseen(input_bytes) + work

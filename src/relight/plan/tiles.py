@@ -1,0 +1,58 @@
+"""How many tiles a stretch takes, and what tiles would make of a block that ran without them."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from relight.ir.layout import Layout, layout_of
+from relight.ir.op import Op, Tiles
+from relight.ir.records import RESULT, Call, Save
+from relight.ir.rowwise import RULES
+
+_FEWEST_ROWS = 16  # in a tile: below that, reading the weights is all that a product does
+_MOST_TILES = 64
+
+
+def count(work_bytes: int, block_bytes: int, length: int, rows: int) -> int:
+    """Enough that one tile takes no more than twice the block's input. Only shapes decide it.
+
+    `length` is that of the tiled axis, and `rows` counts those of the whole batch.
+    """
+    tiles, most = 1, min(length, rows // _FEWEST_ROWS, _MOST_TILES)
+    while work_bytes > 2 * tiles * block_bytes and 2 * tiles <= most:
+        tiles *= 2
+    return tiles
+
+
+def as_if_tiled(layout: Layout, block_bytes: int) -> Layout:
+    """For advice alone: each run of calls whose ops may be row-wise counts as one tiled call."""
+    last_reader = {r.value: at for at, call in enumerate(layout.calls) for r in call.reads}
+    last_reader |= dict.fromkeys(layout.graph.outputs, len(layout.calls))
+    saved_by: dict[int, list[int]] = {}
+    for calls_so_far, value in layout.graph.saves:
+        saved_by.setdefault(calls_so_far - 1, []).append(value)
+    calls, saves = list[Call](), list[Save]()
+    for places in _runs(layout):
+        call, saved = layout.calls[places[0]], saved_by.get(places[0], [])
+        if len(places) > 1:
+            own = [layout.calls[place] for place in places]
+            made = {make.value: make for each in own for make in each.makes}
+            reads = {r.value: r for each in own for r in each.reads if r.value not in made}
+            used = [make for value, make in made.items() if last_reader.get(value, 0) > places[-1]]
+            makes = [make._replace(origin=RESULT) for make in used or own[-1].makes]
+            trained = [x for x in layout.weights & reads.keys() if reads[x].requires_grad]
+            sums = sum(4 * layout.geometries[value].size.numel() for value in trained)
+            op = Op("tiles", tiles=Tiles(1, scratch_bytes=2 * block_bytes, sum_bytes=sums))
+            call, saved = Call(op, tuple(reads.values()), tuple(makes)), list(reads)
+        calls.append(call)
+        saves += [Save(len(calls), value) for value in saved]
+    return layout_of(layout.recording._replace(calls=tuple(calls), saves=tuple(saves), nested=()))
+
+
+def _runs(layout: Layout) -> Iterator[list[int]]:
+    def may_be_row_wise(place: int) -> bool:
+        op = layout.calls[place].op
+        return op.name in RULES and not op.writes
+
+    for is_row_wise, group in groupby(range(len(layout.calls)), may_be_row_wise):
+        places = list(group)
+        yield from [places] if is_row_wise else ([place] for place in places)

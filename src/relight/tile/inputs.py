@@ -1,0 +1,102 @@
+"""Lets a stretch's backward find its inputs as forward read them.
+
+Autograd gives a saved tensor as it is when backward runs. That will not do here: a stretch saves
+inputs that plain training would not have saved, so the model is free to overwrite them.
+"""
+
+from functools import partial
+from typing import NamedTuple
+from weakref import ref
+
+from torch import Tensor, UntypedStorage
+
+from relight.compat import private
+from relight.execute.saved import Saved, modified_in_place
+from relight.ir.records import Geometry
+from relight.record.tracker import PINNED, Tracked, Tracker
+from relight.store.arming import StorageRef
+from relight.store.snapshots import Snapshot
+from relight.store.store import SavedStorage
+from relight.store.views import geometry_of, view, view_storage
+from relight.store.weights import Weight
+
+
+class _Input(NamedTuple):
+    saved: Saved
+    storage: StorageRef
+    tracked: Tracked
+    as_read: Tracked
+    calls_so_far: int
+
+
+class SavedInputs:
+    """Those of the stretches on one tape."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self._inputs: list[_Input] = []
+
+    def handle_of_weight(self, tensor: Tensor) -> Saved:
+        tracker, saved = self._tracker, Saved()
+        weight = tracker.store.weights[tracker.read(tensor).value]
+        saved.tape, saved.storage, saved.counter = tracker.tape, None, None
+        saved.detour = partial(_weight_as_read, weight, geometry_of(tensor), tracker.tape.name)
+        return saved
+
+    def add(self, saved: Saved, tensor: Tensor) -> None:
+        """Once the stretch's call is on the tape."""
+        tracker, key = self._tracker, ref(tensor.untyped_storage())
+        tracker.saved_inputs = [each for each in tracker.saved_inputs if each[1] is not saved]
+        tracked = tracker.read(tensor)
+        as_read = Tracked(tracked.state, tracked.value, tracked.geometry)
+        self._inputs.append(_Input(saved, key, tracked, as_read, len(tracker.calls)))
+
+    def settle(self) -> None:
+        """Before the tape closes: an input that was overwritten is supplied by its old value."""
+        tracker, old = self._tracker, dict[int, Tracked]()
+        tracker.look_before_freeing()
+        for saved, key, now, as_read, calls_so_far in self._inputs:
+            if (storage := key()) is not None:
+                tracker.check(view_storage(storage, as_read.geometry))
+            assert saved.geometry is not None
+            if now.value != as_read.value:
+                tracked = old.setdefault(as_read.value, as_read)
+                tracked.saved = saved.storage = tracked.saved or SavedStorage()
+                saved.counter = saved.detour = None
+                tracker.storages[_key_of_no_storage()] = tracked
+                tracker.saves.append((calls_so_far, tracked))
+            elif as_read.state == PINNED and saved.counter is not None:
+                snapshot, name = tracker.store.snapshots[as_read.value], tracker.tape.name
+                state = snapshot, saved.geometry, saved.counter, saved.version, name
+                saved.detour, saved.counter = partial(_pinned_as_read, *state), None
+        self._inputs.clear()
+
+
+def _key_of_no_storage() -> StorageRef:
+    key = ref(storage := UntypedStorage())
+    hash(key)  # a weak reference has a hash only if that was asked for in time
+    del storage
+    return key
+
+
+def _weight_as_read(weight: Weight, geometry: Geometry, owner: str) -> Tensor:
+    with private.without_torch_function():
+        return view(weight.now(owner), geometry)
+
+
+def _pinned_as_read(
+    snapshot: Snapshot, geometry: Geometry, counter: Tensor, version: int, owner: str
+) -> Tensor | None:
+    """For a write after the block, which parts the snapshot from its storage."""
+    with private.without_torch_function():
+        held, storage = snapshot.tensor, snapshot.storage()
+        if storage is None:
+            return None
+        if held is None:
+            if counter._version != version:
+                raise modified_in_place(counter._version, version, owner)
+            return None
+        is_apart = private.data_address(held) != private.data_address(
+            view_storage(storage, geometry)
+        )
+        return view(held, geometry) if is_apart else None
