@@ -159,7 +159,7 @@ class Booking(Owner):
             step.make_room(gathered + tape.fetched_bytes)
         held = sum(sizes[value] for value in kept) - _bytes_to_rebuild(tape) - gathered
         need = profile.backward_peak(kept) - held
-        limit = policy.backward_limit(step.memory, ledger.peak)
+        limit = policy.backward_limit(step.memory, ledger.peak, step.account.measured.peak)
         may_stage = ledger.used + need > limit and profile.wanted - kept and not tape.inner_units
         if may_stage and profile.stages.groups:
             staged = profile.backward_peak(kept, staged=True) - held

@@ -101,9 +101,12 @@ def rungs_to_aim_at(
     return (Option(rung, worst * peaks[rung], dearest) for rung in reversed(range(len(peaks))))
 
 
-def backward_limit(memory: Memory, peak: int) -> float:
-    """Below the floor, staging a block helps only where that block would set the peak."""
-    return max(memory.limit, peak)
+def backward_limit(memory: Memory, estimated_peak: int, measured_peak: int) -> float:
+    """Below the floor, staging a block helps only where that block would set the peak.
+
+    An estimate of that peak may be too high. `measured_peak` is an earlier step's, or 0.
+    """
+    return max(memory.limit, min(estimated_peak, measured_peak or estimated_peak))
 
 
 def whole_or_staged(whole: int, staged: int, extra_seconds: float) -> list[Option]:

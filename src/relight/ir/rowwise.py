@@ -8,12 +8,16 @@ class Form(Enum):
     ELEMENTWISE = "works on each element, and broadcasts"
     CAST = "gives the same elements, perhaps in another dtype or order"
     PRODUCT = "multiplies each row by a matrix that does not depend on it"
+    GROUPED = "multiplies each row by the matrix of its group; `offs` says where each ends"
     NORM = "mixes the last axes, as many as its second argument has"
     ALONG = "mixes the axes that its `dim` names"
     REDUCES = "makes one element of the axes that its `dim` names"
     STACKS = "adds the axis that its `dim` names"
     VIEW = "reorders or slices axes"
     RESHAPE = "splits or merges axes"
+
+
+PRODUCTS = Form.PRODUCT, Form.GROUPED
 
 
 class Needs(Enum):
@@ -53,6 +57,7 @@ _rule(
 _rule("to type type_as float double half bfloat16 clone contiguous", Form.CAST, Needs.NOTHING)
 _rule("linear matmul __matmul__ mm bmm", Form.PRODUCT, Needs.OTHER_FACTOR)
 _rule("addmm", Form.PRODUCT, Needs.OTHER_FACTOR, place=2)
+_rule("_grouped_mm", Form.GROUPED, Needs.OTHER_FACTOR)
 _rule("layer_norm rms_norm", Form.NORM)
 _rule("softmax log_softmax", Form.ALONG, Needs.RESULT)
 _rule("glu", Form.ALONG)

@@ -60,9 +60,9 @@ def _tiles_of(program: Program, inputs: Sequence[Tensor], rows: range) -> list[T
 
 
 def _run(
-    program: Program, tiles: Sequence[Tensor], count: int, unread: Container[Line] = ()
+    program: Program, tiles: Sequence[Tensor], tile: range, unread: Container[Line] = ()
 ) -> list[Tensor]:
-    """On `count` rows, in the present grad mode, and otherwise under each call's own settings."""
+    """On these rows, in the present grad mode, and otherwise under each call's own settings."""
     slots, grad = dict(enumerate(tiles)), torch.is_grad_enabled()
     with settings.LOCK, settings.Switcher() as switcher:
         for line, frees in zip(program.lines, program.frees, strict=True):
@@ -70,10 +70,10 @@ def _run(
             switcher.set((grad, *operation.settings[1:]))
             tensors = [slots[slot] for slot in reads]
             if line in unread:
-                size = rows.size_of_tile(operation.results[0].size, count)
+                size = rows.size_of_tile(operation.results[0].size, len(tile))
                 slots[makes[0]] = _unread_product(operation, tensors, size)
             else:
-                slots.update(zip(makes, operation.on_tile(tensors, rows, count), strict=True))
+                slots.update(zip(makes, operation.on_tile(tensors, rows, tile), strict=True))
             for slot in frees:
                 del slots[slot]
     return [slots[slot] for slot in program.outputs]
@@ -82,7 +82,7 @@ def _run(
 def _forward_of_tile(
     program: Program, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rows: range
 ) -> None:
-    results = _run(program, _tiles_of(program, inputs, rows), len(rows))
+    results = _run(program, _tiles_of(program, inputs, rows), rows)
     for slot, whole, tile in zip(program.outputs, outputs, results, strict=True):
         program.rows[slot].write(whole, rows, tile)
 
@@ -118,7 +118,7 @@ def _backward_in_tiles(
                     partial(collect, slot, rows)
                 )
         with torch.enable_grad():
-            results = _run(program, tiles, len(rows), program.unread)
+            results = _run(program, tiles, rows, program.unread)
         roots, seeds = [], []
         for slot, result, gradient in zip(program.outputs, results, gradients, strict=True):
             if gradient is not None and result.requires_grad:
@@ -139,7 +139,7 @@ def _backward_at_once(
     with private.without_batching(), torch.enable_grad():
         # One input may come from another, and the way through it is not this node's.
         aliases = [each.view_as(each) for each in inputs]
-        results = _run(program, aliases, program.length)
+        results = _run(program, aliases, range(program.length))
     pairs = [(x, g) for x, g in zip(results, gradients, strict=True) if g is not None]
     pairs = [(result, gradient) for result, gradient in pairs if result.requires_grad]
     sources = [alias for alias, is_wanted in zip(aliases, wanted, strict=True) if is_wanted]

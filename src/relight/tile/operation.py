@@ -10,7 +10,7 @@ from torch import Tensor
 
 from relight.compat.settings import Settings
 from relight.ir.arguments import CONSTANT_TYPES
-from relight.ir.rowwise import Form, Needs, RowRule
+from relight.ir.rowwise import PRODUCTS, Form, Needs, RowRule
 from relight.store.kinds import Unrepeatable
 from relight.tile.rows import Rows
 
@@ -100,13 +100,16 @@ class Operation:
         if self.rule.form is Form.RESHAPE:
             found = rows.reshaped(self.results[0].size, self.inputs[0].size)
             return None if found is None else (found,)
-        if rows.axis not in self.axes:
+        if rows.axis not in self.axes or (self.rule.form is Form.GROUPED and rows.outer > 1):
             return None
         return tuple(None if at is None else rows._replace(axis=at) for at in self.axes[rows.axis])
 
-    def on_tile(self, tensors: Sequence[Tensor], rows: Rows, count: int) -> tuple[Tensor, ...]:
+    def on_tile(self, tensors: Sequence[Tensor], rows: Rows, tile: range) -> tuple[Tensor, ...]:
         if self.rule.form is Form.RESHAPE:  # its constants describe the whole
-            return (tensors[0].reshape(rows.size_of_tile(self.results[0].size, count)),)
+            return (tensors[0].reshape(rows.size_of_tile(self.results[0].size, len(tile))),)
+        if self.rule.form is Form.GROUPED:
+            ends = (tensors[2] - tile.start * rows.inner).clamp(0, len(tile) * rows.inner)
+            tensors = [*tensors[:2], ends]
         return as_tuple(self.template(tensors))
 
     @property
@@ -132,6 +135,6 @@ class Operation:
 
     @property
     def flops(self) -> float:
-        if self.rule.form is not Form.PRODUCT:
+        if self.rule.form not in PRODUCTS:
             return 0.0
         return 2.0 * prod(self.results[0].size) * self.inputs[self.factors[0]].size[-1]

@@ -6,7 +6,8 @@ from math import prod
 from typing import NamedTuple
 
 from relight.cache import Cache
-from relight.ir.op import Op, Tiles
+from relight.ir import ops
+from relight.ir.op import Backward, Op, Tiles
 from relight.ir.rowwise import Form, Needs
 from relight.plan import tiles
 from relight.tile.operation import Operation, Outline
@@ -104,9 +105,11 @@ class Program:
                 continue
             trained = [x for x in reads if x in self.rows and self.outlines[x].requires_grad]
             new = {self._bases.get(slot, slot): size[slot] for slot in trained}
-            passes_on = operation.rule[:2] == (Form.ELEMENTWISE, Needs.NOTHING)
             held = sum(size[slot] for slot, saver in self._savers.items() if saver <= at)
-            rise = 0 if passes_on else sum(size[slot] for slot in trained)
+            backward = ops.describe(operation.template.func).backward
+            rise = 0 if backward is Backward.PASSES_ON else sum(size[slot] for slot in trained)
+            if backward is Backward.SCRATCH and not operation.flops and trained:
+                rise += 2 * size[makes[0]]
             peak = max(peak, held + sum(gradients.values()) + rise)
             gradients.pop(makes[0], None)
             gradients |= new
@@ -159,7 +162,8 @@ class Program:
             plain_bytes=sum(self._sizes(set(self._savers))),
             whole_bytes=self.whole_bytes,
         )
-        return Op("tiles", pure=True, draws=False, tiles=facts)
+        grouped = any(each.rule.form is Form.GROUPED for each in operations)
+        return Op("tiles", pure=True, draws=False, raw=grouped, leaves_gaps=grouped, tiles=facts)
 
 
 _programs: Cache[Program] = Cache(512)

@@ -14,12 +14,12 @@ from torch import Tensor
 from relight.cache import Cache
 from relight.compat import settings
 from relight.errors import is_out_of_memory
-from relight.ir.rowwise import RULES, Form, RowRule
+from relight.ir.rowwise import PRODUCTS, RULES, Form, RowRule
 from relight.store.views import geometry_of
 from relight.tile.operation import Axes, Hole, Operation, Outline, Template, as_tuple, outline_of
 from relight.tile.rows import Rows, order_of
 
-_SAMPLE_ROWS = 2
+_SAMPLE_ROWS, _SAMPLE_COLUMNS = 2, 16
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)
 _REFUSED_KEYWORDS = {"out", "axis", "memory_format", "non_blocking", "out_dtype"}
 
@@ -49,7 +49,8 @@ def operation_for(name: str, template: Template, tensors: Sequence[Tensor]) -> O
 
 def _prove(draft: Operation, devices: Sequence[torch.device]) -> Operation:
     form, (_, args, kwargs), inputs = draft.rule.form, draft.template, draft.inputs
-    if _REFUSED_KEYWORDS & kwargs.keys() or kwargs.get("inplace") or not args:
+    is_refused = any(kwargs.get(name) is not None for name in _REFUSED_KEYWORDS)
+    if is_refused or kwargs.get("inplace") or not args:
         raise _Unproved
     if any(each.dtype.is_complex or 0 in each.size for each in inputs):
         raise _Unproved
@@ -59,8 +60,9 @@ def _prove(draft: Operation, devices: Sequence[torch.device]) -> Operation:
     axes = _axes(draft, size)
     axis = max(axes, key=lambda each: size[each])
     rows = Rows(axis, size[axis])
+    shrink = _narrowed if form in PRODUCTS else torch.Size  # or a sample would copy the weight
     samples = [
-        _sample(outline, device, at)
+        _sample(outline._replace(size=shrink(outline.size)), device, at)
         for outline, device, at in zip(inputs, devices, axes[axis], strict=True)
     ]
     versions = [each._version for each in samples]
@@ -69,7 +71,7 @@ def _prove(draft: Operation, devices: Sequence[torch.device]) -> Operation:
     device = next(each for each, outline in zip(devices, inputs, strict=True) if outline.size)
     if (
         type(result) is not Tensor
-        or result.shape != rows.size_of_tile(size, _SAMPLE_ROWS)
+        or result.shape != rows.size_of_tile(shrink(size), _SAMPLE_ROWS)
         or result.device != device
         or result.dtype.is_complex
         or versions != [each._version for each in samples]
@@ -83,6 +85,10 @@ def _prove(draft: Operation, devices: Sequence[torch.device]) -> Operation:
     trains = result.is_floating_point() and any(each.requires_grad for each in inputs)
     results = (Outline(size, stride, result.dtype, trains),)
     return replace(draft, results=results, axes=axes, is_identity=is_identity)
+
+
+def _narrowed(size: Sequence[int]) -> torch.Size:
+    return torch.Size([min(each, _SAMPLE_COLUMNS) for each in size])
 
 
 def _on_meta(outline: Outline) -> Tensor:
@@ -108,6 +114,12 @@ def _size_of_result(draft: Operation) -> torch.Size:
         if sizes[1:]:
             raise _Unproved
         return sizes[0]
+    if draft.rule.form is Form.GROUPED:
+        _, args, kwargs = draft.template
+        is_plain = args == (Hole(0), Hole(1)) and kwargs.get("offs") == Hole(2)
+        if not is_plain or list(map(len, sizes)) != [2, 3, 1] or sizes[0][1] != sizes[1][1]:
+            raise _Unproved
+        return torch.Size([sizes[0][0], sizes[1][2]])
     # All of one dtype, since autocast does not reach the meta device.
     result = draft.template([torch.empty(each, device="meta") for each in sizes])
     if not isinstance(result, Tensor):
@@ -139,6 +151,8 @@ def _axes(draft: Operation, size: torch.Size) -> Axes:
             for axis in long
             if axis < rank - 1
         }
+    if rule.form is Form.GROUPED:
+        return {axis: (axis, None, None) for axis in long if axis == 0}
     if rule.form is Form.NORM:
         mixed = len(args[1] if args[1:] else kwargs.get("normalized_shape", size))
         return {axis: (axis, *[None] * len(inputs[1:])) for axis in long if axis < rank - mixed}

@@ -293,7 +293,8 @@ class TilingRecorder(Recorder):
         packed = self._packed = []
         try:
             call = partial(run_in_tiles, program)
-            outputs: tuple[Tensor, ...] = self.writer.call(program.op, call, (*inputs,), {})
+            write = self.writer.nested_call if program.op.raw else self.writer.call
+            outputs: tuple[Tensor, ...] = write(program.op, call, (*inputs,), {})
         finally:
             self._packed = None
         for saved, tensor in packed:
