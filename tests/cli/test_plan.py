@@ -38,6 +38,22 @@ def test_a_plan_is_close_to_the_real_model(kind, lora, tmp_path, capsys):
     assert answer["floor_peak_bytes"] == pytest.approx([peak(step) for _ in "12"][-1], rel=0.05)
 
 
+def test_a_plan_with_tiles_is_close_to_the_real_model(tmp_path, capsys):
+    model = causal_model(hidden_size=64, intermediate_size=256, head_dim=16)
+    model.config.save_pretrained(tmp_path)
+    common = tmp_path, "--tokens", 1024, "--device", "cpu", "--memory", "30MiB"
+    whole, tiled = plan(capsys, *common), plan(capsys, *common, "--tile")
+    assert tiled["longest_sequence"] > 2 * whole["longest_sequence"]
+    assert (tiled["stock"], tiled["plain_peak_bytes"]) == (
+        whole["stock"],
+        whole["plain_peak_bytes"],
+    )
+    assert "--tile" in tiled["command"]
+    relight.enable(model, "min", chunk_loss=True, tile=True)
+    floor = [peak(lambda: model(**tokens(1, 1024)).loss.backward()) for _ in "12"][-1]
+    assert tiled["floor_peak_bytes"] == pytest.approx(floor, rel=0.1)
+
+
 def test_the_longest_sequence_and_largest_batch_just_fit(tmp_path, capsys):
     causal_model(hidden_size=256, intermediate_size=896, head_dim=64).config.save_pretrained(
         tmp_path

@@ -25,6 +25,7 @@ from relight.budget import policy
 RANK = int(os.environ.get("RANK", "0"))
 # In each step one rank is long and the other short, so under a budget their plans differ.
 LENGTHS = [(96, 40, 12), (20, 56, 88)][RANK]
+TILED_LENGTHS = [(400, 40, 384), (20, 391, 400)][RANK]
 
 
 class Cell(NamedTuple):
@@ -45,11 +46,17 @@ CELLS += [
 CELLS += [Cell("full", extra=x) for x in ("enable last", "accumulate", "bf16", "tied chunks")]
 CELLS += [Cell("lora head", budget=1_200_000, extra="chunks"), Cell("lora", extra="chunks")]
 COMPILED = Cell("full", budget=1_200_000, extra="compiled")
+# The budget makes the long rank tile, and leaves the short one whole.
+TILED = [Cell("full", budget=2_000_000, extra="tiles"), Cell("lora", extra="tiles, accumulate")]
 ONLY = {
     "single": [Cell("lora", extra="fp16 scaler"), Cell("full", extra="fp16 scaler, chunks")],
-    "ddp": [Cell("lora", extra="fp16 scaler"), COMPILED],
+    "ddp": [Cell("lora", extra="fp16 scaler"), COMPILED, *TILED],
+    "zero2": TILED,
+    "zero3": TILED[:1],
     "fsdp2": [
         COMPILED,
+        *TILED,
+        Cell("full", extra="tiles, inner units"),
         Cell("full", extra="mixed precision"),
         Cell("full", budget=1_200_000, extra="own head, chunks"),
         Cell("full", extra="inner units"),
@@ -58,6 +65,7 @@ ONLY = {
     ],
     "fsdp1": [
         Cell("full"),
+        *TILED,
         Cell("full", "reward", 1_200_000, "original parameters"),
         Cell("lora"),
         Cell("lora", "reward", 1_200_000),
@@ -182,13 +190,13 @@ def train(engine, cell, checkpointed):
     model, is_zero = build(cell), engine.startswith("zero")
     if checkpointed and "enable last" not in cell.extra:
         options = {"chunk_loss": "chunks" in cell.extra, "compile": cell is COMPILED}
-        relight.enable(model, cell.budget, **options)
+        relight.enable(model, cell.budget, tile="tiles" in cell.extra, **options)
     runner = start_zero(model, int(engine[-1]), cell) if is_zero else Plain(model, engine, cell)
     if checkpointed and "enable last" in cell.extra:
         relight.enable(runner.model, cell.budget)
     start, held, losses = own_weights(model), [], []
     torch.manual_seed(1 + RANK)
-    for length in LENGTHS:
+    for length in TILED_LENGTHS if "tiles" in cell.extra else LENGTHS:
         if "accumulate" in cell.extra:
             with runner.model.no_sync() if engine.startswith("ddp") else nullcontext():
                 runner.backward(loss_of(runner.model, cell, length))
@@ -200,6 +208,9 @@ def train(engine, cell, checkpointed):
         runner.step()
         if checkpointed and "chunks" in cell.extra:
             assert relight.report(model).to_dict()["loss_chunks"], cell
+        if checkpointed and cell is TILED[0]:
+            is_tiled = bool(relight.report(model).to_dict()["tiled"])
+            assert is_tiled == (length > 100 and engine != "zero3"), (engine, length)
         if checkpointed and cell is COMPILED:
             assert all(
                 "compiled" in row["notes"] for row in relight.report(model).to_dict()["rows"]
@@ -220,7 +231,7 @@ def main(engines):
                 continue  # FSDP2 cannot train 8-bit weights at all
             (want, plain_held), (got, held) = train(engine, cell, False), train(engine, cell, True)
             error = float((got - want).norm() / want.norm())
-            rounds = "chunks" in cell.extra or cell is COMPILED
+            rounds = "chunks" in cell.extra or "tiles" in cell.extra or cell is COMPILED
             allowed = (2e-3 if "16" in cell.extra else 2e-5) * rounds
             assert error <= allowed, (engine, cell, error)
             limit = plain_held * (0.8 if "gradients only" in cell.extra else 0.5)

@@ -33,7 +33,9 @@ class TileChoice:
     def may_tile(self, module: nn.Module, last: BlockLog) -> bool:
         """False where the usual recorder will do: putting calls off costs host time."""
         history = self._history
-        if last.runs_once == PUTS_CALLS_OFF:
+        all_pins = last.pinned_bytes * self._manager.block_count / max(last.input_bytes, 1)
+        work = history.work_bytes / max(history.input_bytes, 1)
+        if last.runs_once == PUTS_CALLS_OFF and all_pins > work:
             history.refusal = "it has to run a second time, to give up its pins"
         elif engines.gathers_by_hand(module):
             history.refusal = "ZeRO-3 gathers its weights one module at a time"

@@ -21,6 +21,10 @@ class Given:
         self.tensor, self.alias, self.outline = tensor, alias, outline_of(tensor)
         self._version, self._is_armed = tensor._version, is_armed
 
+    def unwatch(self) -> None:
+        """The end of a block disarms it. A lazy tensor that is left then has only its version."""
+        self._is_armed = False
+
     def checked(self) -> Tensor:
         """Each write that torch shows comes after the pending calls are computed. Others raise."""
         tensor = self.tensor

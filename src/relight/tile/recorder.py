@@ -230,14 +230,21 @@ class TilingRecorder(Recorder):
     # Computing them.
 
     def _forget(self) -> None:
+        for given in self._given.values():
+            given.unwatch()
         self._lazy, self._given, self._read_storages = [], {}, set()
 
     def catch_up(self) -> None:
         """Makes every lazy tensor real that somebody still holds."""
         held = [lazy for each in self._lazy if (lazy := each()) is not None]
-        self._forget()
-        if not (held := [each for each in held if not _has_real(each)]):
-            return
+        self._lazy = []
+        try:
+            if held := [each for each in held if not _has_real(each)]:
+                self._compute(held)
+        finally:
+            self._forget()
+
+    def _compute(self, held: list[Tensor]) -> None:
         values = [state_of(each).value for each in held]
         ends, real = {each.call for each in values}, dict[Value, Tensor]()
         with self._as_when_put_off():

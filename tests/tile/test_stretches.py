@@ -1,0 +1,273 @@
+"""Whatever a block does in or around a stretch, the numbers are plain training's."""
+
+import copy
+import pickle
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import WIDE, WIDTH, Block, history, stack
+from torch import nn
+
+import relight
+
+ROWS = 250  # no multiple of a tile's
+
+
+def step(model):
+    model.zero_grad()
+    x = torch.randn(2, ROWS, WIDTH, requires_grad=True)
+    loss = model(x).square().mean()
+    loss.backward()
+    return loss, x.grad
+
+
+def assert_agrees(make, step=step, tiles=True):
+    """Within rounding at the floor, and bit for bit where the batch fits."""
+    want, models = history(make, step, lambda model: None, 3), []
+    for budget, tolerance in (("min", 1e-5), (2**30, 0.0)):
+        got = history(
+            make, step, lambda m, b=budget: models.append(relight.enable(m, b, tile=True)), 3
+        )
+        for mine, plain in zip(*map(torch.utils._pytree.tree_leaves, (got, want)), strict=True):
+            assert (mine - plain).double().norm() <= tolerance * plain.double().norm()
+    at_floor, with_room = (relight.report(model).to_dict()["tiled"] for model in models)
+    assert (bool(at_floor), with_room) == (tiles, {})
+    return models[0]
+
+
+class Between(nn.Module):
+    """Around a module that wants its channels second."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, h):
+        return self.inner(F.gelu(h).transpose(1, 2)).transpose(1, 2)
+
+
+class Twice(nn.Linear):
+    def forward(self, h):
+        return super().forward(super().forward(h).tanh()) * self.weight[0]
+
+
+class Rewritten(nn.Linear):
+    """It overwrites what a waiting call has read."""
+
+    def __init__(self):
+        super().__init__(WIDE, WIDE)
+        self.register_buffer("shift", torch.ones(WIDE))
+
+    def forward(self, h):
+        h = (super().forward(h) + self.shift).sin()
+        self.shift.mul_(1.5)
+        return h
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        return 2 * h
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * gradient
+
+
+def overwrites_an_input(h):
+    mixed = h.flip(1)
+    result = (mixed + 1).sin() * h
+    mixed.mul_(3)
+    return result + mixed
+
+
+def without_gradients(h):
+    with torch.no_grad():
+        scale = h.abs().mean(-1, keepdim=True)
+    return h.sin() * scale
+
+
+def writes_a_view(h):
+    h = h * 2
+    h[..., :8].mul_(3)
+    return h.tanh()
+
+
+def hooked(h):
+    h = h.sin()
+    h.register_hook(lambda gradient: gradient.roll(1, 1))
+    return h * h
+
+
+def gated(h):
+    gate, up = h.chunk(2, -1)
+    return torch.cat([F.silu(gate) * up, up.flatten(0, 1).softmax(-1).view_as(up)], -1)
+
+
+MIDDLES = {
+    "mean over the sequence": lambda h: h.sin() - h.mean(1, keepdim=True),
+    "softmax over the sequence": lambda h: h.sin().softmax(1) * ROWS * h,
+    "shift": lambda h: torch.cat([h[:, 1:], h[:, :1]], 1).sin() * h,
+    "first row": lambda h: h.sin() * h[:, :1],
+    "rows as columns": lambda h: h.sin().view(2, WIDE, ROWS).softmax(-1).view(2, ROWS, WIDE) * ROWS,
+    "attention by hand": lambda h: (h @ h.transpose(1, 2) / 8).softmax(-1) @ h,
+    "positions": lambda h: h.sin() * torch.arange(ROWS)[:, None] / ROWS,
+    "batch norm": Between(nn.BatchNorm1d(WIDE, affine=False)),
+    "convolution": Between(nn.Conv1d(WIDE, WIDE, 3, padding=1)),
+    "dropout": lambda h: F.dropout(F.gelu(h), 0.3),
+    "in place": lambda h: F.relu(h + 1, inplace=True),
+    "a weight used twice": Twice(WIDE, WIDE),
+    "a rewritten buffer": Rewritten(),
+    "an overwritten input": overwrites_an_input,
+    "a Function": lambda h: Doubling.apply(h.sin()),
+    "no_grad": without_gradients,
+    "detach": lambda h: h.sin() * h.detach(),
+    "a write through a view": writes_a_view,
+    "a tensor hook": hooked,
+    "parts": gated,
+    "float64": lambda h: h.double().sin().to(h),
+    "pin": lambda h: relight.pin(h.sin()).tanh(),
+    "a checkpoint": lambda h: torch.utils.checkpoint.checkpoint(F.gelu, h, use_reentrant=False),
+    "a copy": lambda h: h * copy.deepcopy(h.detach()) + pickle.loads(pickle.dumps(h.detach())),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*more than twice its input")
+@pytest.mark.parametrize("name", MIDDLES)
+def test_a_stretch_ends_where_rows_mix_or_somebody_looks(name):
+    assert_agrees(lambda: stack(MIDDLES[name], depth=2))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_middles(seed):
+    square = [  # on a tensor whose last three axes are equally long, so that none can be told by it
+        lambda h, g: h.transpose(1, 2),
+        lambda h, g: h.transpose(-1, -2),
+        lambda h, g: h.sin() + g,
+        lambda h, g: h * g.tanh(),
+        lambda h, g: h.softmax(1) * 8,
+        lambda h, g: h.softmax(-2) * 8,
+        lambda h, g: h - g.mean(2, keepdim=True),
+        lambda h, g: h + g.sum(1)[:, None] / 32,
+        lambda h, g: h + g.mean(-1)[0],
+        lambda h, g: h @ g / 32,
+        lambda h, g: h @ g[0, 0] / 32,
+        lambda h, g: F.layer_norm(h, (32, 32)),
+        lambda h, g: h.reshape(-1, 32).tanh().reshape(h.shape),
+        lambda h, g: h.reshape(64, -1).softmax(1).reshape(h.shape) * 64,
+        lambda h, g: torch.stack(h.unbind(2), 1),
+        lambda h, g: torch.cat(h.chunk(2, 1)[::-1], 1),
+        lambda h, g: torch.where(g > 0, h, h / (2 + g.sin())),
+    ]
+    choices = random.Random(seed)
+    program = [(choices.choice(square), choices.randrange(at + 1)) for at in range(7)]
+
+    class Random(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = nn.Linear(32, 1024), nn.Linear(1024, 32)
+
+        def middle(self, h):
+            values = [h.view(-1, 32, 32, 32)]
+            for call, other in program:
+                values.append(call(values[-1], values[other]))
+            return values[-1].reshape(h.shape)
+
+        def forward(self, x):
+            return x + self.down(self.middle(self.up(x)).sin())
+
+    def step(model):
+        model.zero_grad()
+        model(torch.randn(16, 32, 32)).square().mean().backward()
+
+    assert_agrees(lambda: nn.Sequential(Random(), Random()), step)
+
+
+def test_python_runs_once_and_a_hook_sees_whole_values():
+    def make():
+        model = stack(depth=2)
+        model.seen = []
+        model[1].up.register_forward_hook(lambda _, __, h: model.seen.append(h))
+        return model
+
+    def looking(model):
+        model.seen.clear()
+        loss = model(torch.randn(2, ROWS, WIDTH)).square().mean()
+        (seen,) = model.seen
+        assert type(seen) is torch.Tensor
+        seen.retain_grad()
+        (loss + seen.mean()).backward()
+        return seen, seen.grad
+
+    assert_agrees(make, looking)
+
+
+def test_each_weight_gets_its_gradient_once_and_in_the_order_of_plain_training():
+    def arrivals(model):
+        order = []
+        for place, weight in enumerate(model.parameters()):
+            weight.register_post_accumulate_grad_hook(lambda _, at=place: order.append(at))
+        step(model)
+        return order
+
+    model = relight.enable(stack(depth=2), "min", tile=True)
+    assert arrivals(model) == arrivals(stack(depth=2))
+    assert relight.report(model).to_dict()["tiled"]
+
+
+def test_a_second_backward_and_a_second_derivative():
+    def penalised(model):
+        model.zero_grad()
+        x = torch.randn(2, ROWS, WIDTH, requires_grad=True)
+        loss = model(x).square().sum()
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        loss.backward(retain_graph=True)
+        slope.square().sum().backward()
+
+    assert_agrees(lambda: stack(depth=2), penalised)
+
+
+def test_a_weight_that_changes_before_backward_raises():
+    model = relight.enable(stack(depth=2), "min", tile=True)
+    loss = model(torch.randn(2, ROWS, WIDTH)).sum()
+    model[1].up.bias.data.add_(1)
+    with pytest.raises(relight.ReplayError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
+def test_torchscript_gets_real_values_and_its_block_is_left_whole_from_then_on():
+    def gate(h: torch.Tensor) -> torch.Tensor:
+        return h.sigmoid() * h.tanh()
+
+    scripted = torch.jit.script(gate)
+    with pytest.warns(relight.RelightWarning, match="such as TorchScript"):
+        model = assert_agrees(lambda: stack(lambda h: scripted(h), depth=2), tiles=False)
+    assert "Not tiled: 0-1" in relight.report(model).summary()
+
+
+@pytest.mark.filterwarnings("ignore:.*more than twice its input")
+def test_a_block_whose_pins_outweigh_its_tiles_runs_a_second_time_instead():
+    def unexplained(h):
+        return h * torch.from_numpy(h.detach().clone().numpy()).sin()
+
+    with pytest.warns(relight.RelightWarning, match="has to run a second time"):
+        model = assert_agrees(lambda: stack(unexplained, depth=10), tiles=False)
+    assert "runs a second time" in relight.report(model).to_dict()["rows"][0]["notes"][-1]
+
+
+def test_a_tensor_that_a_failed_block_let_out_has_its_value():
+    class Failing(Block):
+        def forward(self, x):
+            self.kept = self.up(self.norm(x)).sin()
+            raise KeyError
+
+    model, x = (
+        relight.enable(stack(block=Failing, depth=2), "min", tile=True),
+        torch.randn(ROWS, WIDTH),
+    )
+    with pytest.raises(KeyError):
+        model(x)
+    assert torch.equal(model[0].kept, model[0].up(model[0].norm(x)).sin())
