@@ -12,6 +12,7 @@ from torch.utils import checkpoint as stock_checkpoint
 import relight
 
 LOSS_CHUNKS = 16
+MLP_TILES = 8
 
 
 def plain(model, ids):
@@ -28,8 +29,8 @@ def stock(model, ids):
     return plain(model, ids)
 
 
-def with_relight(model, ids, budget, compile=False):
-    relight.enable(model, budget, chunk_loss=True, compile=compile)
+def with_relight(model, ids, budget, **options):
+    relight.enable(model, budget, chunk_loss=True, **options)
     step = plain(model, ids)
     if budget == "auto":  # it stays at the floor until an optimizer has stepped
         step()
@@ -40,6 +41,18 @@ def with_relight(model, ids, budget, compile=False):
 def by_hand(model, ids, share, **options):
     _checkpoint(model, share, **options)
     return _with_chunked_loss(model, ids)
+
+
+def hand_tiled(model, ids):
+    """Every layer checkpointed, and inside it each MLP again, for a few tokens at a time."""
+
+    def in_tiles(mlp, hidden):
+        run = partial(stock_checkpoint.checkpoint, mlp, use_reentrant=False)
+        return torch.cat([run(rows) for rows in hidden.chunk(MLP_TILES, 1)], 1)
+
+    for layer in model.get_decoder().layers:
+        layer.mlp.forward = partial(in_tiles, layer.mlp.forward)
+    return by_hand(model, ids, 1.0)
 
 
 def selective(model, ids, keep):
@@ -94,6 +107,7 @@ def _with_chunked_loss(model, ids):
 PEERS = {
     "stock": stock,
     "every-layer": partial(by_hand, share=1.0),
+    "hand-tiled": hand_tiled,
     "three-quarters": partial(by_hand, share=0.75),
     "half": partial(by_hand, share=0.5),
     "keep-attention": partial(selective, keep=["scaled_dot_product"]),

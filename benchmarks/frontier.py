@@ -110,18 +110,20 @@ def main():
     parser.add_argument("--peers", nargs="*", choices=contenders.PEERS, default=peers)
     parser.add_argument("--also", nargs="*", choices=["min", "auto", "ample"], default=[])
     parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--tile", action="store_true", help="give relight tile=True")
     parser.add_argument("--plot", metavar="FILE")
     options = parser.parse_args()
     torch.compiler.config.force_disable_caches = True  # the compile time is part of the result
 
+    with_relight = partial(contenders.with_relight, tile=options.tile)
     race = Race(WORKLOADS[options.workload])
     ample = 4 * race.enter("no checkpointing", contenders.plain).peak
     for name in options.peers:
         budget = race.enter(name, contenders.PEERS[name]).peak
-        race.enter("relight in that peak", partial(contenders.with_relight, budget=budget))
+        race.enter("relight in that peak", partial(with_relight, budget=budget))
     for name in options.also:
         budget = ample if name == "ample" else name
-        race.enter(f"relight, {name}", partial(contenders.with_relight, budget=budget))
+        race.enter(f"relight, {name}", partial(with_relight, budget=budget))
     race.run(options.rounds)
     race.print()
     if options.plot:

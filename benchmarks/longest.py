@@ -13,7 +13,9 @@ STEP = 64
 WAYS = {
     "stock checkpointing": contenders.stock,
     "every layer by hand, with a chunked loss": contenders.PEERS["every-layer"],
+    "the same, with MLPs tiled by hand": contenders.hand_tiled,
     'relight, "min"': partial(contenders.with_relight, budget="min"),
+    'relight, "min", with tiles': partial(contenders.with_relight, budget="min", tile=True),
 }
 
 
@@ -26,8 +28,9 @@ def peak_at(tokens, hidden, contender):
 
 
 def longest(peak, memory):
-    # The peak is close to linear in the length, so a short run gives a good first guess.
+    # The peak is close to linear in the length, so two runs give a good guess.
     tokens = 8 * memory // peak(8 * STEP) * STEP
+    tokens = tokens * memory // peak(tokens) // STEP * STEP
     if peak(tokens) <= memory:
         while peak(tokens + STEP) <= memory:
             tokens += STEP

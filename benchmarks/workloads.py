@@ -56,6 +56,7 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "lora": Workload(512, lora_rank=4),
     "full": Workload(512),
+    "long": Workload(256, tokens=4096, layers=8, lora_rank=2),
     "host": Workload(64, tokens=16, layers=16, lora_rank=2),
     "smollm2": Workload(SMOLLM2, lora_rank=4),
     # These two fit a 24 GiB card even without checkpointing. The last needs an 80 GiB one.

@@ -392,3 +392,9 @@ def test_flash_attention():
         )
 
     assert_same_on_gpu(lambda: stack(attend), stack_loss)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_tiles(offload):
+    assert_same_on_gpu(stack, stack_loss, ("min",), 1e-5, tile=True, offload=offload)
+    assert_same_on_gpu(stack, stack_loss, ("8GiB",), tile=True, offload=offload)

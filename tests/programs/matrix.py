@@ -52,7 +52,7 @@ ONLY = {
     "single": [Cell("lora", extra="fp16 scaler"), Cell("full", extra="fp16 scaler, chunks")],
     "ddp": [Cell("lora", extra="fp16 scaler"), COMPILED, *TILED],
     "zero2": TILED,
-    "zero3": TILED[:1],
+    "zero3": TILED[1:],
     "fsdp2": [
         COMPILED,
         *TILED,
@@ -210,7 +210,7 @@ def train(engine, cell, checkpointed):
             assert relight.report(model).to_dict()["loss_chunks"], cell
         if checkpointed and cell is TILED[0]:
             is_tiled = bool(relight.report(model).to_dict()["tiled"])
-            assert is_tiled == (length > 100 and engine != "zero3"), (engine, length)
+            assert is_tiled == (length > 100), (engine, length)
         if checkpointed and cell is COMPILED:
             assert all(
                 "compiled" in row["notes"] for row in relight.report(model).to_dict()["rows"]

@@ -136,6 +136,15 @@ def test_a_library_that_cannot_be_patched_still_imports(version, message, tmp_pa
     assert message in reason and closing.endswith("for the reason given above.")
 
 
+def test_the_flag_to_tile_reaches_a_worker(tmp_path):
+    worker = (
+        "from support import causal_model, tokens; model = causal_model(); "
+        "model.gradient_checkpointing_enable(); model(**tokens(2, 256)).loss.backward()"
+    )
+    result, _ = run(tmp_path, starting(worker), "--tile", "--budget", "min")
+    assert "Tiled: model.layers." in result.stderr
+
+
 def test_the_flag_to_compile_reaches_a_worker(tmp_path):
     worker = (
         "from support import causal_model, tokens; model = causal_model(); "

@@ -11,6 +11,7 @@ from support import WIDE, WIDTH, Block, history, stack
 from torch import nn
 
 import relight
+from relight.budget import offload
 
 ROWS = 250  # no multiple of a tile's
 
@@ -23,12 +24,15 @@ def step(model):
     return loss, x.grad
 
 
-def assert_agrees(make, step=step, tiles=True):
+def assert_agrees(make, step=step, tiles=True, **options):
     """Within rounding at the floor, and bit for bit where the batch fits."""
     want, models = history(make, step, lambda model: None, 3), []
     for budget, tolerance in (("min", 1e-5), (2**30, 0.0)):
         got = history(
-            make, step, lambda m, b=budget: models.append(relight.enable(m, b, tile=True)), 3
+            make,
+            step,
+            lambda m, b=budget: models.append(relight.enable(m, b, tile=True, **options)),
+            3,
         )
         for mine, plain in zip(*map(torch.utils._pytree.tree_leaves, (got, want)), strict=True):
             assert (mine - plain).double().norm() <= tolerance * plain.double().norm()
@@ -229,6 +233,14 @@ def test_a_second_backward_and_a_second_derivative():
     assert_agrees(lambda: stack(depth=2), penalised)
 
 
+@pytest.mark.filterwarnings("ignore:.*offload=True does nothing")
+def test_tiles_read_inputs_that_come_back_from_the_host(monkeypatch):
+    monkeypatch.setattr(offload, "DEVICE_TYPES", {"cpu"})
+    monkeypatch.setattr(offload, "_LEAST_BYTES", 1)
+    model = assert_agrees(lambda: stack(depth=4), offload=True)
+    assert "offloaded to the host" in relight.report(model).to_dict()["rows"][1]["notes"]
+
+
 def test_a_weight_that_changes_before_backward_raises():
     model = relight.enable(stack(depth=2), "min", tile=True)
     loss = model(torch.randn(2, ROWS, WIDTH)).sum()
@@ -243,6 +255,7 @@ def test_torchscript_gets_real_values_and_its_block_is_left_whole_from_then_on()
         return h.sigmoid() * h.tanh()
 
     scripted = torch.jit.script(gate)
+    history(lambda: stack(lambda h: scripted(h)), step, id, 1)  # its first runs round differently
     with pytest.warns(relight.RelightWarning, match="such as TorchScript"):
         model = assert_agrees(lambda: stack(lambda h: scripted(h), depth=2), tiles=False)
     assert "Not tiled: 0-1" in relight.report(model).summary()
