@@ -3,11 +3,12 @@
 import copy
 import pickle
 import random
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import WIDE, WIDTH, Block, history, stack
+from support import WIDE, WIDTH, Block, assert_same_as_plain, history, stack
 from torch import nn
 
 import relight
@@ -68,6 +69,10 @@ class Rewritten(nn.Linear):
         h = (super().forward(h) + self.shift).sin()
         self.shift.mul_(1.5)
         return h
+
+
+class Marked(torch.Tensor):
+    pass
 
 
 class Doubling(torch.autograd.Function):
@@ -131,6 +136,9 @@ MIDDLES = {
     "a write through a view": writes_a_view,
     "a tensor hook": hooked,
     "parts": gated,
+    "a mask": lambda h: h * (h.sin() > 0),
+    "a subclass": lambda h: h.sin().as_subclass(Marked).as_subclass(torch.Tensor),
+    "a transform": torch.func.grad(lambda h: h.sin().sum()),
     "float64": lambda h: h.double().sin().to(h),
     "pin": lambda h: relight.pin(h.sin()).tanh(),
     "a checkpoint": lambda h: torch.utils.checkpoint.checkpoint(F.gelu, h, use_reentrant=False),
@@ -250,15 +258,79 @@ def test_a_weight_that_changes_before_backward_raises():
 
 
 @pytest.mark.filterwarnings("ignore:.*is deprecated")
-def test_torchscript_gets_real_values_and_its_block_is_left_whole_from_then_on():
-    def gate(h: torch.Tensor) -> torch.Tensor:
-        return h.sigmoid() * h.tanh()
+def test_torchscript_gets_real_tensors():
+    def turned(h: torch.Tensor) -> torch.Tensor:
+        return h.transpose(0, 1)
 
-    scripted = torch.jit.script(gate)
-    history(lambda: stack(lambda h: scripted(h)), step, id, 1)  # its first runs round differently
-    with pytest.warns(relight.RelightWarning, match="such as TorchScript"):
-        model = assert_agrees(lambda: stack(lambda h: scripted(h), depth=2), tiles=False)
+    def middle(h):
+        h = h * 2
+        view = scripted(h)
+        h.add_(1)
+        return view.transpose(0, 1)
+
+    scripted = torch.jit.script(turned)
+    assert_agrees(lambda: stack(middle, depth=2))
+
+
+@pytest.mark.filterwarnings("ignore:.*more than twice its input")
+def test_other_code_that_python_does_not_see_gets_the_values_or_raises():
+    with pytest.warns(relight.RelightWarning, match="such as vmap"):
+        model = assert_agrees(lambda: stack(torch.vmap(torch.tanh), depth=2), tiles=False)
     assert "Not tiled: 0-1" in relight.report(model).summary()
+
+    def hooked_afterwards(h):
+        result = torch.vmap(torch.tanh)(h)
+        h.register_hook(torch.zeros_like)
+        return result
+
+    with pytest.raises(relight.ReplayError, match="given a hook"):
+        step(relight.enable(stack(hooked_afterwards, depth=2), "min", tile=True))
+
+
+@pytest.mark.parametrize("write", [torch.relu_, lambda y: y.data.clamp_(0)])
+def test_what_a_stretch_has_read_may_be_written_after_the_block(write):
+    class Last(Block):
+        def forward(self, x):
+            x = super().forward(x + 1)
+            self.aside = super().forward(x + 1)
+            return x
+
+    def writing(model):
+        model.zero_grad()
+        x = torch.randn(2, ROWS, WIDTH, requires_grad=True) * 2
+        y = model(x)
+        write(x), write(y)
+        (y.mean() + model[1].aside.square().mean()).backward()
+
+    assert_agrees(lambda: stack(block=Last, depth=2), writing)
+
+
+def test_backward_does_not_reach_the_weights_of_an_unused_result():
+    class Two(Block):
+        def __init__(self, middle):
+            super().__init__(middle)
+            self.side = Block()
+            self.side.up.weight.register_hook(lambda _: pytest.fail("it has no gradient"))
+
+        def forward(self, x):
+            self.unused = self.side(x)
+            return super().forward(x)
+
+    assert_agrees(lambda: stack(block=Two, depth=2))
+
+
+def test_calls_that_are_put_off_share_the_casts_of_autocast_and_leave_none_behind():
+    class Casting(Block):
+        def forward(self, x):
+            with torch.autocast("cpu"):
+                return super().forward(x).float()
+
+    def trained(model):
+        step(model)
+        torch.optim.SGD(model.parameters(), 0.1).step()
+
+    make = partial(stack, Twice(WIDE, WIDE), 2, Casting)
+    assert_same_as_plain(make, trained, budgets=[2**30], tile=True)
 
 
 @pytest.mark.filterwarnings("ignore:.*more than twice its input")

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import wraps
+from functools import cache, wraps
 from types import SimpleNamespace
 from typing import Any
 
@@ -105,6 +105,21 @@ def intercept_hook_bans(before: Callable[[], None], after: Callable[[], None]) -
 
     autograd._saved_tensors_hooks_disable = _saved_tensors_hooks_disable
     autograd._saved_tensors_hooks_enable = _saved_tensors_hooks_enable
+
+
+@cache
+def announce_torchscript(before: Callable[[], None]) -> None:
+    """A scripted function takes its tensors in C++, past every mode."""
+
+    def announcing(call: Any) -> Any:
+        def announced(*args: Any, **kwargs: Any) -> Any:
+            before()
+            return call(*args, **kwargs)
+
+        return announced
+
+    for owner in (_C.ScriptFunction, _C.ScriptMethod):
+        owner.__call__ = announcing(owner.__call__)
 
 
 @contextmanager

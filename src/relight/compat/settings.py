@@ -3,7 +3,8 @@
 Replay sets all of it, "off" included, because backward inherits whatever its caller had.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from threading import RLock
 from typing import Any, NamedTuple
@@ -159,6 +160,17 @@ def checks(settings: Settings, on_cpu: bool, promotes: bool) -> Checks:
     elsewhere = GPU_PRODUCT_FLAGS if on_cpu else CPU_PRODUCT_FLAGS
     switches = list(zip(_FLAGS, settings, strict=False))[len(core) :]
     return (*found, *[(flag.read, value) for flag, value in switches if flag not in elsewhere])
+
+
+@contextmanager
+def autocast_scope() -> Iterator[None]:
+    """Casts that are cached in here go when the outermost autocast ends, or else with this."""
+    torch.autocast_increment_nesting()
+    try:
+        yield
+    finally:
+        if not torch.autocast_decrement_nesting():
+            torch.clear_autocast_cache()
 
 
 class Switcher:

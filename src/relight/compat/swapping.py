@@ -16,12 +16,18 @@ def make_placeholder(
     cls: type, size: torch.Size, stride: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     made: Tensor = _Tensor._make_wrapper_subclass(cls, size, stride, dtype=dtype, device=device)
+    _C._set_throw_on_mutable_data_ptr(made)  # or an extension would be handed a null pointer
     return made
 
 
 def is_held_by_cpp(tensor: Tensor) -> bool:
     """Such a holder would be left with the placeholder."""
     return bool(_Tensor._use_count(tensor) > 1)
+
+
+def is_watched(tensor: Any) -> bool:
+    """Whether somebody waits for its gradient."""
+    return bool(tensor._backward_hooks or tensor.retains_grad)
 
 
 def swap(placeholder: Tensor, real: Tensor) -> None:

@@ -405,7 +405,14 @@ def nested(function: Any, args: Arguments, kwargs: Keywords, stock: Callable[[],
     return result
 
 
+def catch_up() -> None:
+    """Before code that takes tensors, and whose calls no mode sees."""
+    if (recorder := current.recorder) is not None and recorder.listening() and not is_compiling():
+        recorder.catch_up()
+
+
 def _lift_hooks() -> None:
+    catch_up()
     recorder, hooks = current.recorder, private.top_saved_hooks()
     if recorder is not None and hooks is not None and hooks[1] is unpack:
         private.pop_saved_hooks()

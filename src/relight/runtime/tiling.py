@@ -59,7 +59,7 @@ class TileChoice:
             self._learn(profile_of(layout).backward_peak(staged=True))
 
     def bypassed(self) -> None:
-        self._history.refusal = "code that Python does not see, such as TorchScript, works in it"
+        self._history.refusal = "code that Python does not see, such as vmap, works in it"
 
     def _learn(self, work: int) -> bool:
         history = self._history

@@ -99,6 +99,15 @@ class Snapshot:
         """With values that were rebuilt, or came back from the host."""
         self.tensor, self.is_copy = view(tensor, self.geometry), True
 
+    def brought_back(self) -> Tensor:
+        """Its tensor, rebuilt or fetched if that has left memory."""
+        if self.tensor is None and self.source:
+            self.source.rebuild()
+        elif self.tensor is None and self.on_host:
+            self.restore(self.on_host.fetch())
+        assert self.tensor is not None
+        return self.tensor
+
     def retake(self, tensor: Tensor) -> None:
         """Share `tensor`'s memory again, after a kernel that is known only to read it."""
         self.tensor = lazy_clone(view(tensor.detach(), self.geometry))

@@ -143,13 +143,9 @@ class Store:
         if (tensor := self._kept.get(value)) is not None:
             return tensor
         if (snapshot := self._snapshots.get(value)) is not None:
-            if snapshot.tensor is None and snapshot.source:
-                snapshot.source.rebuild()
-            elif snapshot.tensor is None and snapshot.on_host:
-                snapshot.restore(snapshot.on_host.fetch())
-            assert snapshot.tensor is not None
+            tensor = snapshot.brought_back()
             # Forward could not tell whether a call wrote such a value, so replay has to assume it.
-            return own_copy(snapshot.tensor) if snapshot.is_copy else snapshot.tensor
+            return own_copy(tensor) if snapshot.is_copy else tensor
         weight = self._weights[value]
         if not weight.sharded:
             return weight.now(owner)

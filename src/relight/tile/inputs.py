@@ -11,10 +11,12 @@ from weakref import ref
 from torch import Tensor, UntypedStorage
 
 from relight.compat import private
-from relight.execute.saved import Saved, modified_in_place
+from relight.compat.private import data_address, storage_users
+from relight.execute.saved import Saved
+from relight.execute.tape import Tape
 from relight.ir.records import Geometry
 from relight.record.tracker import PINNED, Tracked, Tracker
-from relight.store.arming import StorageRef
+from relight.store.arming import StorageRef, own_copy
 from relight.store.snapshots import Snapshot
 from relight.store.store import SavedStorage
 from relight.store.views import geometry_of, view, view_storage
@@ -65,10 +67,14 @@ class SavedInputs:
                 saved.counter = saved.detour = None
                 tracker.storages[_key_of_no_storage()] = tracked
                 tracker.saves.append((calls_so_far, tracked))
-            elif as_read.state == PINNED and saved.counter is not None:
-                snapshot, name = tracker.store.snapshots[as_read.value], tracker.tape.name
-                state = snapshot, saved.geometry, saved.counter, saved.version, name
-                saved.detour, saved.counter = partial(_pinned_as_read, *state), None
+            elif as_read.state == PINNED:
+                snapshot = tracker.store.snapshots[as_read.value]
+                saved.detour = partial(_pinned_as_read, tracker.tape, snapshot, saved.geometry)
+                saved.counter = None
+            elif storage is not None and storage_users(storage) > (now.value in tracker.store.kept):
+                held = own_copy(view_storage(storage, as_read.geometry))  # others may write it
+                saved.detour = partial(view, held, saved.geometry)
+                saved.counter = saved.storage = None
         self._inputs.clear()
 
 
@@ -84,19 +90,11 @@ def _weight_as_read(weight: Weight, geometry: Geometry, owner: str) -> Tensor:
         return view(weight.now(owner), geometry)
 
 
-def _pinned_as_read(
-    snapshot: Snapshot, geometry: Geometry, counter: Tensor, version: int, owner: str
-) -> Tensor | None:
+def _pinned_as_read(tape: Tape, snapshot: Snapshot, geometry: Geometry) -> Tensor | None:
     """For a write after the block, which parts the snapshot from its storage."""
     with private.without_torch_function():
-        held, storage = snapshot.tensor, snapshot.storage()
-        if storage is None:
+        if (storage := snapshot.storage()) is None:
             return None
-        if held is None:
-            if counter._version != version:
-                raise modified_in_place(counter._version, version, owner)
-            return None
-        is_apart = private.data_address(held) != private.data_address(
-            view_storage(storage, geometry)
-        )
-        return view(held, geometry) if is_apart else None
+        tape.enter_backward()
+        held, now = snapshot.brought_back(), view_storage(storage, geometry)
+        return None if data_address(held) == data_address(now) else view(held, geometry)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from relight.compat import patches, private, swapping
+from relight.errors import ReplayError
 from relight.tile.pending import Given, Result, Value, calls_behind, run_whole, unseen_write
 
 _ABOUT_SHAPE = {
@@ -24,9 +25,22 @@ def asks_only_for_shape(func: Any) -> bool:
 
 
 class State:
-    def __init__(self, value: Result, on_bypass: Callable[[], None]) -> None:
+    def __init__(self, value: Result, on_bypass: Callable[[Tensor], None]) -> None:
         self.value, self.on_bypass = value, on_bypass
-        self.real: Tensor | None = None  # if C++ holds the lazy tensor, so that it cannot turn
+        self.real: Tensor | None = None  # if C++ knows the lazy tensor, so that it cannot turn
+        self.is_bypassed = self.has_cpp_view = False
+
+    def check_unshared(self) -> None:
+        """C++ has worked on a copy, which no write to the real tensor and no hook on it reaches."""
+        with private.without_torch_function():
+            if (real := self.real) is None:
+                return
+            if (self.has_cpp_view and real._version) or swapping.is_watched(real):
+                raise ReplayError(
+                    "relight: with tile=True, code that Python does not see, such as a C++ "
+                    "extension or vmap, has read a tensor that was then written or given a hook. "
+                    "Pass that tensor to relight.pin() before such code gets it."
+                )
 
 
 class Lazy(Tensor):
@@ -40,6 +54,10 @@ class Lazy(Tensor):
         args, kwargs = with_real_tensors((args, kwargs or {}))
         return func(*args, **kwargs)
 
+    def as_subclass(self, cls: Any) -> Any:
+        """torch's own passes no mode."""
+        return self.view_as(self).as_subclass(cls)
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -48,7 +66,8 @@ class Lazy(Tensor):
 
         def data_of(lazy: Lazy) -> Tensor:
             state = state_of(lazy)
-            state.on_bypass()
+            state.is_bypassed, state.has_cpp_view = True, state.has_cpp_view or func.is_view
+            state.on_bypass(lazy)
             return (_computed(state.value, {}) if state.real is None else state.real).detach()
 
         for place, name in private.written_by_schema(func):
@@ -67,21 +86,21 @@ def state_of(lazy: Tensor) -> State:
     return state
 
 
-def lazy_for(value: Result, device: torch.device, on_bypass: Callable[[], None]) -> Tensor:
+def lazy_for(value: Result, device: torch.device, on_bypass: Callable[[Tensor], None]) -> Tensor:
     size, stride, dtype, requires_grad = value.outline
     lazy: Tensor = swapping.make_placeholder(Lazy, size, stride, dtype, device)
-    vars(lazy)[_STATE] = State(value, on_bypass)
+    state = vars(lazy)[_STATE] = State(value, on_bypass)
     if requires_grad:
         reads = dict.fromkeys(read for call in calls_behind([value.call]) for read in call.reads)
         given = [each for each in reads if isinstance(each, Given) and each.outline.requires_grad]
-        lazy = patches.apply_function(_StandIn, [lazy], value, given, *[x.tensor for x in given])
+        lazy = patches.apply_function(_StandIn, [lazy], state, given, *[x.tensor for x in given])
     return lazy
 
 
 def turn_real(lazy: Tensor, real: Tensor) -> None:
     """`real` must not be used afterwards."""
     state = state_of(lazy)
-    if swapping.is_held_by_cpp(lazy):
+    if state.is_bypassed or swapping.is_held_by_cpp(lazy):
         state.real = real
         return
     del vars(lazy)[_STATE]
@@ -109,16 +128,17 @@ class _StandIn(torch.autograd.Function):
     """Gives a lazy tensor a place in the graph. Only a call from C++ sends a gradient here."""
 
     @staticmethod
-    def forward(ctx: Any, lazy: list[Tensor], value: Result, given: list[Given], *_: Any) -> Tensor:
-        ctx.value, ctx.given = value, given
+    def forward(ctx: Any, lazy: list[Tensor], state: State, given: list[Given], *_: Any) -> Tensor:
+        ctx.state, ctx.given = state, given
         return lazy.pop()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.state.check_unshared()
         again = torch.is_grad_enabled()
         with private.without_torch_function(), torch.enable_grad():
             inputs = [each.checked().view_as(each.tensor) for each in ctx.given]
-            whole = _computed(ctx.value, dict(zip(ctx.given, inputs, strict=True)))
+            whole = _computed(ctx.state.value, dict(zip(ctx.given, inputs, strict=True)))
             found = torch.autograd.grad(
                 whole, inputs, gradient, allow_unused=True, create_graph=again
             )

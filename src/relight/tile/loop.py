@@ -16,42 +16,38 @@ from relight.tile.rows import order_of
 Gradients = Sequence[Tensor | None]
 
 
-def run_in_tiles(program: Program, *inputs: Tensor) -> tuple[Tensor, ...]:
-    outputs: tuple[Tensor, ...] = patches.apply_function(_Tiled, program, *inputs)
-    return outputs
+def run_in_tiles(program: Program, *inputs: Tensor) -> Tensor:
+    output: Tensor = patches.apply_function(_Tiled, program, *inputs)
+    return output
 
 
 class _Tiled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, program: Program, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, program: Program, *inputs: Tensor) -> Tensor:
         ctx.program = program
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
         device = next(each.device for each in inputs if each.ndim)
-        outlines = [program.outlines[slot] for slot in program.outputs]
-        outputs = [
-            torch.empty_strided(size, stride, dtype=dtype, device=device)
-            for size, stride, dtype, _ in outlines
-        ]
+        size, stride, dtype, _ = program.outlines[program.output]
+        output = torch.empty_strided(size, stride, dtype=dtype, device=device)
         with private.without_torch_function():
             for rows in program.ranges() if device.type != "meta" else ():
-                _forward_of_tile(program, inputs, outputs, rows)
-        pairs = zip(outputs, outlines, strict=True)
-        ctx.mark_non_differentiable(*[x for x, outline in pairs if not outline.requires_grad])
-        return tuple(outputs)
+                tiles = _tiles_of(program, inputs, rows)
+                program.rows[program.output].write(output, rows, _run(program, tiles, rows))
+        return output
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs, program, wanted = ctx.saved_tensors, ctx.program, ctx.needs_input_grad[1:]
-        if all(each is None for each in gradients):
+        if gradient is None:
             return (None,) * (1 + len(inputs))
         # Somebody else's hooks would hold, or count, what each tile saves for a moment.
         own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
         with private.without_torch_function():
             if torch.is_grad_enabled() or private.batching_active():
-                return None, *_backward_at_once(program, inputs, wanted, gradients)
+                return None, *_backward_at_once(program, inputs, wanted, gradient)
             with own_hooks if private.top_saved_hooks() else nullcontext():
-                return None, *_backward_in_tiles(program, inputs, wanted, gradients)
+                return None, *_backward_in_tiles(program, inputs, wanted, gradient)
 
 
 def _tiles_of(program: Program, inputs: Sequence[Tensor], rows: range) -> list[Tensor]:
@@ -61,7 +57,7 @@ def _tiles_of(program: Program, inputs: Sequence[Tensor], rows: range) -> list[T
 
 def _run(
     program: Program, tiles: Sequence[Tensor], tile: range, unread: Container[Line] = ()
-) -> list[Tensor]:
+) -> Tensor:
     """On these rows, in the present grad mode, and otherwise under each call's own settings."""
     slots, grad = dict(enumerate(tiles)), torch.is_grad_enabled()
     with settings.LOCK, settings.Switcher() as switcher:
@@ -76,19 +72,11 @@ def _run(
                 slots.update(zip(makes, operation.on_tile(tensors, rows, tile), strict=True))
             for slot in frees:
                 del slots[slot]
-    return [slots[slot] for slot in program.outputs]
-
-
-def _forward_of_tile(
-    program: Program, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rows: range
-) -> None:
-    results = _run(program, _tiles_of(program, inputs, rows), rows)
-    for slot, whole, tile in zip(program.outputs, outputs, results, strict=True):
-        program.rows[slot].write(whole, rows, tile)
+    return slots[program.output]
 
 
 def _backward_in_tiles(
-    program: Program, inputs: Sequence[Tensor], wanted: Sequence[bool], gradients: Gradients
+    program: Program, inputs: Sequence[Tensor], wanted: Sequence[bool], gradient: Tensor
 ) -> Gradients:
     totals: list[Tensor | None] = [None] * len(inputs)
 
@@ -105,7 +93,7 @@ def _backward_in_tiles(
                 )
             own.write(total, rows, part)
         elif total is None:
-            total = part.to(torch.promote_types(part.dtype, torch.float32))
+            total = part.to(torch.promote_types(part.dtype, torch.float32), copy=True)
         else:
             total.add_(part)
         totals[slot] = total
@@ -118,33 +106,25 @@ def _backward_in_tiles(
                     partial(collect, slot, rows)
                 )
         with torch.enable_grad():
-            results = _run(program, tiles, rows, program.unread)
-        roots, seeds = [], []
-        for slot, result, gradient in zip(program.outputs, results, gradients, strict=True):
-            if gradient is not None and result.requires_grad:
-                roots.append(result)
-                seeds.append(program.rows[slot].read(gradient, rows))
-        torch.autograd.backward(roots, seeds)
-        del tiles, results, result, roots, seeds
+            result = _run(program, tiles, rows, program.unread)
+        torch.autograd.backward(result, program.rows[program.output].read(gradient, rows))
+        del tiles, result
     for slot, total in enumerate(totals):
         totals[slot] = None if total is None else total.to(inputs[slot].dtype)
     return totals
 
 
 def _backward_at_once(
-    program: Program, inputs: Sequence[Tensor], wanted: Sequence[bool], gradients: Gradients
+    program: Program, inputs: Sequence[Tensor], wanted: Sequence[bool], gradient: Tensor
 ) -> Gradients:
     """For `create_graph`, which would keep every tile anyway, and for a batch of gradients."""
     again = torch.is_grad_enabled()
     with private.without_batching(), torch.enable_grad():
         # One input may come from another, and the way through it is not this node's.
         aliases = [each.view_as(each) for each in inputs]
-        results = _run(program, aliases, range(program.length))
-    pairs = [(x, g) for x, g in zip(results, gradients, strict=True) if g is not None]
-    pairs = [(result, gradient) for result, gradient in pairs if result.requires_grad]
+        result = _run(program, aliases, range(program.length))
     sources = [alias for alias, is_wanted in zip(aliases, wanted, strict=True) if is_wanted]
-    roots, seeds = [x for x, _ in pairs], [g for _, g in pairs]
-    found = iter(torch.autograd.grad(roots, sources, seeds, create_graph=again, allow_unused=True))
+    found = iter(torch.autograd.grad(result, sources, gradient, create_graph=again))
     return [next(found) if is_wanted else None for is_wanted in wanted]
 
 

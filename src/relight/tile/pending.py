@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from relight.compat import settings
@@ -35,7 +36,7 @@ class Given:
 
 def unseen_write() -> ReplayError:
     return ReplayError(
-        "relight: code that Python does not see, such as TorchScript or a C++ extension, may have "
+        "relight: code that Python does not see, such as a C++ extension, may have "
         "written a tensor whose work tile=True had put off. Call that code through a "
         "torch.autograd.Function, or turn tile off."
     )
@@ -46,6 +47,7 @@ class Pending:
     operation: Operation
     reads: tuple["Value", ...]
     module: str
+    caches_casts: bool = field(default_factory=torch.is_autocast_cache_enabled)
     number: int = field(default_factory=count().__next__)
 
     @property
@@ -90,11 +92,12 @@ def run_whole(
     """Makes the calls as the block would have, and leaves the results of `wanted` in `real`."""
     inner = {value for call in calls if call not in wanted for value in call.results}
     uses = Counter(read for call in calls for read in call.reads)
-    with settings.LOCK, settings.Switcher() as switcher:
+    with settings.LOCK, settings.Switcher() as switcher, settings.autocast_scope():
         for call in calls:
             _, args, kwargs = call.operation.template
             tensors = [real_of(read, real) for read in call.reads]
             switcher.set(call.operation.settings)
+            torch.set_autocast_cache_enabled(call.caches_casts)
             results = as_tuple(caller(call, put_in(args, tensors), put_in(kwargs, tensors)))
             real.update(zip(call.results, results, strict=True))
             del tensors, results

@@ -29,12 +29,15 @@ class Program:
 
     inputs: tuple[Rows | None, ...]  # None for one that every tile reads whole, such as a weight
     lines: tuple[Line, ...]
-    outputs: tuple[int, ...]
     block_bytes: int  # of the block's input
 
     @property
     def length(self) -> int:
         return self.lines[0].rows.length
+
+    @property
+    def output(self) -> int:
+        return self.lines[-1].makes[0]
 
     @cached_property
     def outlines(self) -> dict[int, Outline]:
@@ -53,7 +56,7 @@ class Program:
         """For each line, the slots that no later one reads."""
         last = {slot: at for at, x in enumerate(self.lines) for slot in (*x.makes, *x.reads)}
         frees: list[list[int]] = [[] for _ in self.lines]
-        for slot in last.keys() - self.outputs:
+        for slot in last.keys() - {self.output}:
             frees[last[slot]].append(slot)
         return frees
 
@@ -99,7 +102,7 @@ class Program:
     def whole_bytes(self) -> int:
         """What its backward takes without tiles, besides its inputs."""
         size = {slot: outline.nbytes for slot, outline in self.outlines.items()}
-        gradients, peak = {slot: size[slot] for slot in self.outputs}, 0
+        gradients, peak = {self.output: size[self.output]}, 0
         for at, (operation, _, reads, makes) in reversed(list(enumerate(self.lines))):
             if operation.is_view:
                 continue
@@ -118,12 +121,12 @@ class Program:
     @cached_property
     def _tile_bytes(self) -> int:
         """Of all tiles together. Each also copies its rows, and has gradients for them."""
-        edges = [slot for slot in self.rows if slot < len(self.inputs) or slot in self.outputs]
+        edges = [slot for slot in self.rows if slot < len(self.inputs) or slot == self.output]
         return self.whole_bytes + sum(self.outlines[slot].nbytes for slot in edges)
 
     @cached_property
     def count(self) -> int:
-        rows = min(prod(self.outlines[slot].size[:-1]) for slot in self.outputs)
+        rows = prod(self.outlines[self.output].size[:-1])
         return tiles.count(self._tile_bytes, self.block_bytes, self.length, rows)
 
     @cached_property
@@ -134,7 +137,7 @@ class Program:
         return sum(sizes) + max(sizes, default=0)
 
     def saves_memory(self) -> bool:
-        inner = sum(self._sizes(set(self._bases.values()) - set(self.outputs)))
+        inner = sum(self._sizes(set(self._bases.values()) - {self.output}))
         price = 2 * self._sum_bytes + self.block_bytes // 2
         return self.count > 1 and min(inner, self.whole_bytes) > price
 
@@ -185,6 +188,5 @@ def program_of(stretch: Stretch, block_bytes: int) -> tuple[Program, list[Value]
         own = stretch.rows[call]
         makes = tuple(slots.setdefault((value, own), len(slots)) for value in call.results)
         lines.append(Line(call.operation, own, tuple(slots[key] for key in keys[call]), makes))
-    outputs = tuple(slots[Result(end, 0), stretch.rows[end]] for end in stretch.ends)
-    program = Program(tuple(rows for _, rows in inputs), tuple(lines), outputs, block_bytes)
+    program = Program(tuple(rows for _, rows in inputs), tuple(lines), block_bytes)
     return _programs.get(program) or _programs.put(program, program), [x for x, _ in inputs]

@@ -82,7 +82,9 @@ def _prove(draft: Operation, devices: Sequence[torch.device]) -> Operation:
     else:
         is_identity, order = result is samples[0], order_of(result.stride())
     stride = torch.empty_permuted(size, order, device="meta").stride()
-    trains = result.is_floating_point() and any(each.requires_grad for each in inputs)
+    trains = any(each.requires_grad for each in inputs)
+    if trains and not result.is_floating_point():  # a stretch's gradient must reach all it trains
+        raise _Unproved
     results = (Outline(size, stride, result.dtype, trains),)
     return replace(draft, results=results, axes=axes, is_identity=is_identity)
 

@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Parameter
 
-from relight.compat import private
+from relight.compat import patches, private
 from relight.execute.saved import Saved, SavedWeight, unpack
 from relight.ir import ops
 from relight.ir.op import Kind, Op
 from relight.ir.rowwise import RULES, Form
-from relight.record.recorder import Recorder
+from relight.record.recorder import Recorder, catch_up
 from relight.record.request import Request
 from relight.record.tracker import UNKNOWN, WEIGHT
 from relight.record.writer import NO_KEYWORDS, Arguments, Keywords
@@ -47,6 +47,7 @@ from relight.tile.stretches import Stretch
 PUTS_CALLS_OFF = "tile=True has put its calls off"
 
 _VIEWS = (Form.VIEW, Form.RESHAPE)
+_MOST_PUT_OFF = 256  # each looks back over the others, which a long loop must not make quadratic
 
 
 class Choice(Protocol):
@@ -63,7 +64,9 @@ class Choice(Protocol):
 
 class TilingRecorder(Recorder):
     def __init__(self, choice: Choice, request: Request, device: torch.device) -> None:
+        patches.announce_torchscript(catch_up)
         self._choice = choice
+        self._bypassed: list[Tensor] = []
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._lazy: list[ReferenceType[Tensor]] = []
         self._given: dict[int, Given] = {}  # by id
@@ -81,6 +84,7 @@ class TilingRecorder(Recorder):
         with private.without_torch_function():
             self._inputs.settle()
         del self._inputs
+        self._bypassed.clear()
         self._forget()
         super().finish(result)
 
@@ -133,7 +137,8 @@ class TilingRecorder(Recorder):
         rule = RULES.get(op.name)
         if rule is None or op.writes or not (op.kind.replayable or op.kind is Kind.PASS):
             return None
-        if isinstance(func, private.OPERATOR_TYPES) or not self._is_usual():
+        is_full = len(self._lazy) >= _MOST_PUT_OFF
+        if is_full or isinstance(func, private.OPERATOR_TYPES) or not self._is_usual():
             return None
         if op.name in ("to", "type_as") and len(args) == 2 and isinstance(args[1], Tensor):
             if args[0].device != args[1].device:
@@ -212,9 +217,13 @@ class TilingRecorder(Recorder):
 
     def _lazy_for(self, value: Result) -> Tensor:
         self.expects_function = value.outline.requires_grad
-        lazy = lazy_for(value, self.device, self._choice.bypassed)
+        lazy = lazy_for(value, self.device, self._note_bypass)
         self._lazy.append(ref(lazy))
         return lazy
+
+    def _note_bypass(self, lazy: Tensor) -> None:
+        self._bypassed.append(lazy)
+        self._choice.bypassed()
 
     def _must_wait(self, op: Op, args: Arguments, kwargs: Keywords) -> bool:
         """Whether a call on real tensors could tell that it comes before the pending ones."""
@@ -243,6 +252,8 @@ class TilingRecorder(Recorder):
                 self._compute(held)
         finally:
             self._forget()
+        for lazy in self._bypassed:
+            state_of(lazy).check_unshared()
 
     def _compute(self, held: list[Tensor]) -> None:
         values = [state_of(each).value for each in held]
@@ -277,11 +288,11 @@ class TilingRecorder(Recorder):
                 real[read] = read.alias
         for place, stretch in enumerate(found):
             if place not in programs:
-                run_whole(stretch.calls, stretch.ends, real, self._record_whole)
+                run_whole(stretch.calls, stretch.calls[-1:], real, self._record_whole)
                 continue
             program, inputs = programs[place]
-            outputs = self._record_tiled(program, [real_of(each, real) for each in inputs])
-            real.update(zip([Result(end, 0) for end in stretch.ends], outputs, strict=True))
+            tensors = [real_of(each, real) for each in inputs]
+            real[Result(stretch.calls[-1], 0)] = self._record_tiled(program, tensors)
             self._label(_common_modules(stretch.calls))
 
     def _label(self, module: str) -> None:
@@ -296,17 +307,17 @@ class TilingRecorder(Recorder):
             self._label(call.module)
         return result
 
-    def _record_tiled(self, program: Program, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+    def _record_tiled(self, program: Program, inputs: list[Tensor]) -> Tensor:
         packed = self._packed = []
         try:
             call = partial(run_in_tiles, program)
             write = self.writer.nested_call if program.op.raw else self.writer.call
-            outputs: tuple[Tensor, ...] = write(program.op, call, (*inputs,), {})
+            output: Tensor = write(program.op, call, (*inputs,), {})
         finally:
             self._packed = None
         for saved, tensor in packed:
             self._inputs.add(saved, tensor)
-        return outputs
+        return output
 
     @contextmanager
     def _as_when_put_off(self) -> Iterator[None]:

@@ -12,8 +12,12 @@ from relight.tile.rows import Rows
 
 
 class Stretch(NamedTuple):
+    """Only its last call's result becomes real.
+
+    Two results would share one node of the graph, and backward would reach an unused one's weights.
+    """
+
     calls: list[Pending]
-    ends: list[Pending]  # whose results become real
     rows: dict[Pending, Rows]  # of each call's results. Empty if it cannot be tiled
 
 
@@ -39,20 +43,14 @@ def _with_bases(call: Pending) -> list[Pending]:
 
 def _group(ends: Set[Pending]) -> tuple[list[Stretch], set[Pending]]:
     """The stretches, or else calls that must become ends too."""
-    depth: dict[Pending, int] = {}  # how many ends lie before it
-    for call in calls_behind(ends):
-        earlier = [read.call for read in call.reads if isinstance(read, Result)]
-        depth[call] = max([depth[each] + (each in ends) for each in earlier], default=0)
     stretches: list[Stretch] = []
-    for end in sorted(ends, key=lambda call: (depth[call], call.number)):
+    for end in sorted(ends, key=lambda call: call.number):
         calls = calls_behind([end], ends)
         tries = [_follow(calls, rows) for rows in _candidates(end)]
         proved = [rows for rows, obstacles in tries if not obstacles]
         if not proved and (obstacles := tries[0][1] if tries else set(calls[:-1])):
             return [], obstacles
-        alike = [each for each in stretches if depth[each.ends[0]] == depth[end]]
-        if not any(_join(each, calls, rows) for rows in proved for each in alike):
-            stretches.append(Stretch(calls, [end], proved[0] if proved else {}))
+        stretches.append(Stretch(calls, proved[0] if proved else {}))
     return stretches, set()
 
 
@@ -81,18 +79,3 @@ def _follow(calls: list[Pending], last: Rows) -> tuple[dict[Pending, Rows], set[
             if wanted is None or rows.setdefault(read.call, wanted) != wanted:
                 obstacles.add(read.call)
     return rows, obstacles
-
-
-def _join(stretch: Stretch, calls: list[Pending], rows: dict[Pending, Rows]) -> bool:
-    """Only what has a value in common shares a loop, and with it one node of the graph."""
-    if not stretch.rows or stretch.rows[stretch.ends[0]].length != rows[calls[-1]].length:
-        return False
-    if any(stretch.rows.get(call, own) != own for call, own in rows.items()):
-        return False
-    theirs = {read for call in stretch.calls for read in call.reads}
-    if not any(read in theirs for call in calls for read in call.reads):
-        return False
-    stretch.calls[:] = sorted({*stretch.calls, *calls}, key=lambda call: call.number)
-    stretch.ends.append(calls[-1])
-    stretch.rows.update(rows)
-    return True
