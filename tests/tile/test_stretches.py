@@ -138,7 +138,7 @@ MIDDLES = {
     "parts": gated,
     "a mask": lambda h: h * (h.sin() > 0),
     "a subclass": lambda h: h.sin().as_subclass(Marked).as_subclass(torch.Tensor),
-    "a transform": torch.func.grad(lambda h: h.sin().sum()),
+    "a transform": lambda h: h * torch.func.grad(lambda h: h.sin().sum())(h.tanh()),
     "float64": lambda h: h.double().sin().to(h),
     "pin": lambda h: relight.pin(h.sin()).tanh(),
     "a checkpoint": lambda h: torch.utils.checkpoint.checkpoint(F.gelu, h, use_reentrant=False),

@@ -94,12 +94,13 @@ def test_a_batch_that_fits_is_not_tiled_even_on_the_first_step(autocast):
             assert torch.equal(gradients(model), want)
 
 
-def test_each_batch_is_tiled_or_not_by_its_own_length():
-    budget = sum(floors()) // 2
-    model, _ = build()
+@pytest.mark.parametrize("kind", ["llama", "phi3"])
+def test_each_batch_is_tiled_or_not_by_its_own_length(kind):
+    budget = sum(floors(kind)) // 2
+    model, _ = build(kind)
     step(model, tokens(2, 8))
     enable(model, budget)
-    for length in (96, 384, 384, 96, 384, 120, 377):
+    for length in (384, 384, 96, 384, 120, 96, 377):
         assert peak(partial(step, model, tokens(2, length))) <= budget
         assert bool(tiled(model)) == (length > 300)
 

@@ -57,6 +57,7 @@ class SavedInputs:
         """Before the tape closes: an input that was overwritten is supplied by its old value."""
         tracker, old = self._tracker, dict[int, Tracked]()
         tracker.look_before_freeing()
+        tracker.exposed.clear()  # or they would seem to outlive the block
         for saved, key, now, as_read, calls_so_far in self._inputs:
             if (storage := key()) is not None:
                 tracker.check(view_storage(storage, as_read.geometry))

@@ -29,13 +29,14 @@ class State:
         self.value, self.on_bypass = value, on_bypass
         self.real: Tensor | None = None  # if C++ knows the lazy tensor, so that it cannot turn
         self.is_bypassed = self.has_cpp_view = False
+        self.version = 0  # of `real`, as it was made
 
     def check_unshared(self) -> None:
         """C++ has worked on a copy, which no write to the real tensor and no hook on it reaches."""
         with private.without_torch_function():
             if (real := self.real) is None:
                 return
-            if (self.has_cpp_view and real._version) or swapping.is_watched(real):
+            if (self.has_cpp_view and real._version != self.version) or swapping.is_watched(real):
                 raise ReplayError(
                     "relight: with tile=True, code that Python does not see, such as a C++ "
                     "extension or vmap, has read a tensor that was then written or given a hook. "
@@ -101,7 +102,7 @@ def turn_real(lazy: Tensor, real: Tensor) -> None:
     """`real` must not be used afterwards."""
     state = state_of(lazy)
     if state.is_bypassed or swapping.is_held_by_cpp(lazy):
-        state.real = real
+        state.real, state.version = real, real._version
         return
     del vars(lazy)[_STATE]
     swapping.swap(lazy, real)

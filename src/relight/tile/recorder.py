@@ -81,7 +81,7 @@ class TilingRecorder(Recorder):
         self.writer.tracker.tape.runs_once = PUTS_CALLS_OFF  # a second run would save other tensors
 
     def finish(self, result: Any = None) -> None:
-        with private.without_torch_function():
+        with private.without_torch_function(), private.without_transforms():
             self._inputs.settle()
         del self._inputs
         self._bypassed.clear()
