@@ -12,4 +12,5 @@ def need_without_tiles(step: Step, input_bytes: int, work: int, drops_inputs: bo
     inputs = policy.inputs_at_the_floor(max(account.block_count, 1), drops_inputs)
     inputs *= max(account.most_forwards, step.forwards())
     pins = sum(entry.pinned_bytes for entry in entries)
-    return inputs * input_bytes + pins + step.most_unseen(input_bytes) + work
+    # A mask is unseen before the first block, and a pin after it.
+    return inputs * input_bytes + max(pins, step.most_unseen(input_bytes)) + work

@@ -133,7 +133,8 @@ class Recorder(TorchFunctionMode):
         tracker = self.writer.tracker
         del self.writer  # autograd may hold this object, as a pack hook, as long as the graph
         tracker.tape.finish = None
-        with private.without_torch_function():
+        # A transform's own backward may end the tape.
+        with private.without_torch_function(), private.without_transforms():
             tape = close(tracker, list(tensors_in(result)))
             script.learn(tape)
             self.request.recorded(tape)
