@@ -75,6 +75,31 @@ class Marked(torch.Tensor):
     pass
 
 
+class Overwriting(torch.autograd.Function):
+    """Its gradient takes the place of what it saved, as a fused kernel's may."""
+
+    @staticmethod
+    def forward(ctx, h):
+        ctx.save_for_backward(h)
+        return h * h
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.saved_tensors[0].data.mul_(2 * gradient)
+
+
+class Upcast(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDE, WIDE)
+        self.requires_grad_(False).half()
+
+    def forward(self, h):
+        self.float()
+        h = super().forward(F.gelu(h)).sin()
+        self.half()
+        return h
+
+
 class Doubling(torch.autograd.Function):
     @staticmethod
     def forward(ctx, h):
@@ -136,6 +161,8 @@ MIDDLES = {
     "a write through a view": writes_a_view,
     "a tensor hook": hooked,
     "parts": gated,
+    "an overwriting backward": lambda h: (h + 1).sin().tanh() + Overwriting.apply(h),
+    "weights that are cast for the call": Upcast(),
     "a mask": lambda h: h * (h.sin() > 0),
     "a subclass": lambda h: h.sin().as_subclass(Marked).as_subclass(torch.Tensor),
     "a transform": lambda h: h * torch.func.grad(lambda h: h.sin().sum())(h.tanh()),

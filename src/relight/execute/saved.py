@@ -10,7 +10,7 @@ from relight.compat import private
 from relight.compat.private import data_address
 from relight.execute.tape import Tape
 from relight.ir.records import Geometry
-from relight.store.arming import StorageRef
+from relight.store.arming import StorageRef, own_copy
 from relight.store.kinds import fill
 from relight.store.snapshots import Snapshot
 from relight.store.store import SavedStorage
@@ -102,6 +102,8 @@ def unpack(saved: Saved | SavedWeight) -> Tensor:
     tensor = storage.tensor
     if tensor is None:
         tensor = tape.supply(storage)
+    if storage.is_lent:
+        tensor = own_copy(tensor)
     if saved.geometry is None or saved.geometry == storage.geometry:
         return tensor
     return view(tensor, saved.geometry)

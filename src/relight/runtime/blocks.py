@@ -113,7 +113,7 @@ class BlockWrapper(Wrapper):
         manager, history = self.manager, self.history
         drops_inputs = history.may_be_rebuilt_from(manager, module) or manager.options.offload
         choice = TileChoice(manager, step, history.tiling, log, drops_inputs)
-        return choice if choice.may_tile(module, history.log) else None
+        return choice if choice.may_tile(module) else None
 
     def _may_compile(self, hidden: Tensor | None) -> bool:
         if self.manager.options.tile:

@@ -64,6 +64,7 @@ class Manager(Account):
         self.call_modules: Cache[Sequence[str]] = Cache(256)  # by kind of block and graph
         self.shared_weights: set[int] | None = set()  # see `Request`
         self.compiler = Compiler(self.warn_once)
+        self.never_tiled: dict[type, str] = {}  # why, by the class of the block
         self.user_backend = ""  # of the last `torch.compile` around the model
         self.plain_run: PlainRun | None = None
         self.on_step: Callable[[], None] | None = None

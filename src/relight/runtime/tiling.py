@@ -17,7 +17,6 @@ class TileHistory:
 
     def __init__(self) -> None:
         self.input_bytes = self.work_bytes = 0
-        self.refusal = ""
 
 
 class TileChoice:
@@ -30,18 +29,14 @@ class TileChoice:
         self._limit, self._drops_inputs = manager.limit_for_tiles(step), drops_inputs
         self.block_bytes = log.input_bytes
 
-    def may_tile(self, module: nn.Module, last: BlockLog) -> bool:
+    def may_tile(self, module: nn.Module) -> bool:
         """False where the usual recorder will do: putting calls off costs host time."""
-        history = self._history
-        all_pins = last.pinned_bytes * self._manager.block_count / max(last.input_bytes, 1)
-        work = history.work_bytes / max(history.input_bytes, 1)
-        if last.runs_once == PUTS_CALLS_OFF and all_pins > work:
-            history.refusal = "it has to run a second time, to give up its pins"
-        elif engines.gathers_by_hand(module):
-            history.refusal = "ZeRO-3 gathers its weights one module at a time"
+        history, self._kind = self._history, type(module)
+        if engines.gathers_by_hand(module):
+            self._refuse("ZeRO-3 gathers its weights one module at a time")
         elif not swapping.works():
-            history.refusal = "this torch cannot swap one tensor for another"
-        if why := history.refusal:
+            self._refuse("this torch cannot swap one tensor for another")
+        if why := self._manager.never_tiled.get(self._kind):
             self._log.not_tiled, name = why, self._log.name or "the model"
             message = f"tile=True does nothing for {name}, because {why}."
             self._manager.warn_once(f"not tiled: {why}", message)
@@ -54,12 +49,20 @@ class TileChoice:
         return self._learn(whole_bytes + self.block_bytes)  # with what the stretch reads
 
     def recorded(self) -> None:
-        """A whole tape shows the work between its stretches too."""
-        if (layout := self._log.layout) is not None and not layout.tiled:
-            self._learn(profile_of(layout).backward_peak(staged=True))
+        log, history = self._log, self._history
+        if log.layout is not None and not log.layout.tiled:  # it shows the work between stretches
+            self._learn(profile_of(log.layout).backward_peak(staged=True))
+        all_pins = log.pinned_bytes * self._manager.block_count / self.block_bytes
+        work = history.work_bytes / max(history.input_bytes, 1)
+        if log.runs_once == PUTS_CALLS_OFF and all_pins > work:
+            self._refuse("it has to run a second time, to give up its pins")
 
     def bypassed(self) -> None:
-        self._history.refusal = "code that Python does not see, such as vmap, works in it"
+        self._refuse("code that Python does not see, such as vmap, works in it")
+
+    def _refuse(self, why: str) -> None:
+        """For all blocks of its class, so that those to come in this step gain by it."""
+        self._manager.never_tiled[self._kind] = why
 
     def _learn(self, work: int) -> bool:
         history = self._history

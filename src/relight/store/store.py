@@ -28,12 +28,13 @@ class Place(Enum):
 class SavedStorage:
     """Where autograd's saved tensors of one storage find it. It dies with the last of them."""
 
-    __slots__ = ("__weakref__", "counter", "geometry", "original", "tensor", "value")
+    __slots__ = ("__weakref__", "counter", "geometry", "is_lent", "original", "tensor", "value")
 
     def __init__(self, tensor: Tensor | None = None, geometry: Geometry | None = None) -> None:
         self.tensor = tensor
         self.geometry = geometry
         self.value = -1
+        self.is_lent = False  # a stretch needs it as it was, whatever another backward does to it
         self.counter: Tensor | None = None  # of versions, for those that have none of their own
         self.original: StorageRef | None = None  # forward's own storage, if it outlived the block
 

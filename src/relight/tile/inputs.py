@@ -76,6 +76,8 @@ class SavedInputs:
                 held = own_copy(view_storage(storage, as_read.geometry))  # others may write it
                 saved.detour = partial(view, held, saved.geometry)
                 saved.counter = saved.storage = None
+            if saved.storage is not None:
+                saved.storage.is_lent = True
         self._inputs.clear()
 
 

@@ -24,6 +24,7 @@ from relight.record.recorder import Recorder, catch_up
 from relight.record.request import Request
 from relight.record.tracker import UNKNOWN, WEIGHT
 from relight.record.writer import NO_KEYWORDS, Arguments, Keywords
+from relight.store import engines
 from relight.store.arming import StorageRef
 from relight.store.kinds import Unrepeatable, is_dense, tensors_in
 from relight.store.weights import is_weight
@@ -122,7 +123,7 @@ class TilingRecorder(Recorder):
     def pack(self, tensor: Tensor) -> Saved | SavedWeight:
         if self._packed is None or self.writer.pending is None:
             return super().pack(tensor)
-        if is_weight(tensor) or self.writer.tracker.read(tensor).state == WEIGHT:
+        if self.writer.tracker.read(tensor).state == WEIGHT:
             self.writer.pending.append((None, tensor))
             return self._inputs.handle_of_weight(tensor)
         saved = super().pack(tensor)
@@ -183,7 +184,8 @@ class TilingRecorder(Recorder):
             return True
         is_plain = type(tensor) in (Tensor, Parameter) and is_dense(tensor)
         is_here = tensor.device == self.device or (tensor.is_cpu and not tensor.ndim)
-        return is_plain and is_here and not tensor.is_inference()
+        is_away = engines.gatherer(tensor if tensor._base is None else tensor._base)
+        return is_plain and is_here and not (is_away or tensor.is_inference())
 
     def _is_large(self, operation: Operation, tensors: list[Tensor]) -> bool:
         """Whether a stretch may begin with it. Work on weights, masks and the like does not."""
