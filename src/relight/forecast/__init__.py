@@ -32,7 +32,8 @@ def forecast(question: Question) -> Answer:
     if _tiles(question):
         tiled = estimator.frontier(skeleton.trace(question.batch, question.tokens, tile=True))
         below = [each for each in tiled if each.peak_bytes < floor.peak_bytes]
-        floor, *points = [*below, floor, *points]
+        points = [*below[1:], floor, *points]
+        floor = below[0] if below else floor
     within = (each for each in points if floor.peak_bytes < each.peak_bytes < plain.peak_bytes)
     answer = Answer(
         question,
