@@ -54,7 +54,7 @@ class SavedInputs:
         self._inputs.append(_Input(saved, key, tracked, as_read, len(tracker.calls)))
 
     def settle(self) -> None:
-        """Before the tape closes: an input that was overwritten is supplied by its old value."""
+        """Before the tape closes: guards each input against the writes that it has had, or may."""
         tracker, old = self._tracker, dict[int, Tracked]()
         tracker.look_before_freeing()
         tracker.exposed.clear()  # or they would seem to outlive the block

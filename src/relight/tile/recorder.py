@@ -203,10 +203,7 @@ class TilingRecorder(Recorder):
         Autograd then hands out the weights' gradients in the order of plain training, which ZeRO
         needs to be the same on a rank that tiles and on one that does not.
         """
-        places = range(len(tensors))
-        for tensor in [
-            tensors[at] for at in (places if operation.name == "linear" else places[::-1])
-        ]:
+        for tensor in tensors if operation.name == "linear" else tensors[::-1]:
             if type(tensor) is Lazy or id(tensor) in self._given:
                 continue
             state = self.writer.tracker.read(tensor).state
