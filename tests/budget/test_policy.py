@@ -75,3 +75,11 @@ def test_inputs_are_dropped_within_each_forward_alike():
     first = [policy.may_drop_input(depth, 10) for depth in range(10)]
     assert first == [policy.may_drop_input(depth, 10) for depth in range(10, 20)]
     assert sum(first) == 6 and not first[0]
+
+
+@pytest.mark.parametrize(
+    ("estimated", "measured", "limit"),
+    [(50, 0, 100), (300, 0, 300), (300, 200, 200), (300, 80, 100), (150, 200, 150)],
+)
+def test_backward_may_go_over_only_as_far_as_the_step_does_anyway(estimated, measured, limit):
+    assert policy.backward_limit(Memory(0, 100), estimated, measured) == limit
