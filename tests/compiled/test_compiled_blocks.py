@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from support import (
     BUDGETS,
     ROWS,
+    WIDE,
     WIDTH,
     Block,
     batch,
@@ -148,6 +150,71 @@ def test_a_hook_on_one_block_is_not_lost_in_a_shared_compilation():
         return loss
 
     assert_all_budgets_agree(dropping, step, ["min"])
+
+
+def test_a_global_hook_that_comes_after_compiling_runs_and_goes():
+    def double(module, _, result):
+        return 2 * result if isinstance(module, nn.LayerNorm) else None
+
+    def step(model):
+        one_step(model)
+        with nn.modules.module.register_module_forward_hook(double):
+            one_step(model)
+        return one_step(model)
+
+    with pytest.warns(relight.RelightWarning, match="global module hook"):
+        assert_all_budgets_agree(dropping, step, ["min"])
+
+
+class Thresholds(Block):
+    """Backward must find the very elements that forward found."""
+
+    def forward(self, x):
+        hidden = F.gelu(self.up(x))
+        least = hidden.topk(2).values[..., -1:]
+        return x + self.down(hidden * (hidden >= least)) / hidden.max() + hidden.amax(1, True)
+
+
+def test_comparisons_under_autocast_come_out_in_backward_as_in_forward():
+    def step(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = loss_of(model)
+        loss.backward()
+        return loss
+
+    make = partial(stack, depth=2, block=Thresholds)
+    assert_all_budgets_agree(make, step, ("min", 2**30), tolerance=0.02)
+
+
+class Shifted(Block):
+    def __init__(self, middle):
+        super().__init__(middle)
+        self.register_buffer("shift", torch.rand(WIDE))
+
+    def forward(self, x):
+        return self.down((self.up(self.norm(x)) + self.shift).tanh())
+
+
+@pytest.mark.parametrize("seen", [False, True])
+def test_a_buffer_that_eager_backward_does_not_read_may_change_before_it(seen):
+    def step(model):
+        loss = loss_of(model)
+        for block in model:
+            (block.shift if seen else block.shift.data).add_(0.5)
+        loss.backward()
+        return loss
+
+    assert_all_budgets_agree(partial(stack, depth=3, block=Shifted), step, ("min", 2**30))
+
+
+class DropsPaths(Block):
+    def forward(self, x):
+        kept = x.new_empty(len(x), 1).bernoulli_(0.8)
+        return x + kept * self.down(self.up(x * torch.empty_like(x).uniform_(0.9, 1.1)).tanh())
+
+
+def test_uninitialised_memory_in_a_piece_is_no_fault_to_the_audit():
+    assert_all_budgets_agree(partial(stack, block=DropsPaths), one_step, ["min"])
 
 
 def test_weights_that_move_and_a_new_seed_before_backward():

@@ -1,7 +1,7 @@
 """The private parts of torch's compiler. Importing this is slow, so only `compiled/` does."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._inductor import compile_fx
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils.checkpoint import CheckpointPolicy
 
 _torch: Any = torch
 _compile_fx: Any = compile_fx
@@ -43,6 +44,7 @@ _PARTITIONING = {
     "ban_recompute_materialized_backward": False,
 }
 _LOWERING = {
+    "emulate_precision_casts": True,  # or backward would redo in float32 what forward has rounded
     "fallback_random": True,  # dropout draws what it draws in eager mode
     "comprehensive_padding": False,  # each piece is compiled for the strides that were traced
     "layout_optimization": False,
@@ -69,9 +71,28 @@ def compile_training(
     graph: fx.GraphModule,
     examples: Sequence[Any],
     forward: Callable[[fx.GraphModule, list[Input]], Boxed],
+    unrepeatable: Callable[[list[fx.Node], list[fx.Node], set[fx.Node]], Iterable[fx.Node]],
     progress: Callable[[], None],
 ) -> Callable[..., Any]:
     """Inductor compiles the backward whole, and `forward` makes what it likes of the forward."""
+    constant_places = {
+        place
+        for place, each in enumerate(examples)
+        if type(each) is torch.Tensor and not each.requires_grad
+    }
+
+    def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+        (output,) = joint.graph.find_nodes(op="output")
+        outputs = _torch.utils._pytree.tree_leaves(output.args)[: options["num_fwd_outputs"]]
+        results = [each for each in outputs if isinstance(each, fx.Node)]
+        constants = {
+            node
+            for node in joint.graph.find_nodes(op="placeholder")
+            if getattr(node.meta["desc"], "idx", None) in constant_places
+        }
+        for node in unrepeatable(list(joint.graph.nodes), results, constants):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        return _compile_fx.partition_fn(joint, inputs, **options)
 
     def compile_forward(module: fx.GraphModule, _: Any) -> Any:
         metadata = _torch._guards.TracingContext.get().fw_metadata
@@ -92,7 +113,7 @@ def compile_training(
         backend: Any = aot_autograd(
             fw_compiler=compile_forward,
             bw_compiler=compile_backward,
-            partition_fn=_compile_fx.partition_fn,
+            partition_fn=partition,
             decompositions=select_decomp_table(),
         )
         compiled: Callable[..., Any] = backend(graph, examples)

@@ -68,6 +68,9 @@ DispatchMode = find("utils._python_dispatch.TorchDispatchMode")
 tree_leaves = find("utils._pytree.tree_leaves")
 tree_map_only = find("utils._pytree.tree_map_only")
 
+# Hooks for all modules can be registered in public, and listed only here.
+has_global_module_hooks: Callable[[], Any] = find("nn.modules.module._has_any_global_hook")
+
 # DeepSpeed replaces `F.linear` with a Function of its own, which a mode does not see.
 native_linear = find("_C._nn.linear")
 

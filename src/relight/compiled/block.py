@@ -16,6 +16,7 @@ from torch.nn import Parameter
 from relight.compat import allocations, inductor, private
 from relight.compiled import forward
 from relight.compiled.cutting import Unfit
+from relight.compiled.redoing import unrepeatable
 from relight.record import recorder
 
 
@@ -75,7 +76,7 @@ def relight_pieces(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[.
     progress = _Progress(_thread.attempt.name)
     build = partial(forward.build, begin=progress.begin, progress=progress.advance)
     try:
-        compiled = inductor.compile_training(graph, examples, build, progress.advance)
+        compiled = inductor.compile_training(graph, examples, build, unrepeatable, progress.advance)
     finally:
         progress.end()
 

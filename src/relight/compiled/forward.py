@@ -80,8 +80,9 @@ class _Builder:
         graph.output(tuple(copies[node] for node in makes))
         boxed = inductor.compile_piece(GraphModule({}, graph))
 
-        names = (op_of(node).name for node in piece if node.target is not operator.getitem)
-        op = _fused(", ".join(dict.fromkeys(names)))
+        fused = [op_of(node) for node in piece if node.target is not operator.getitem]
+        names = ", ".join(dict.fromkeys(each.name for each in fused))
+        op = _fused(names, any(each.leaves_gaps for each in fused))
         call = _recorded(op, lambda *args: boxed(list(args)), piece[-1])
         results = self.graph.call_function(call, tuple(map(self.copy, reads)))
         for place, node in enumerate(makes):
@@ -128,5 +129,6 @@ def _compiled(op: Op, gradients: int) -> Op:
 
 
 @lru_cache(maxsize=1024)
-def _fused(names: str) -> Op:
-    return Op(f"fused({names})", Kind.POINTWISE, pure=True, raw=True, draws=False, gradients=0)
+def _fused(names: str, leaves_gaps: bool) -> Op:
+    op = Op(f"fused({names})", Kind.POINTWISE, pure=True, raw=True, draws=False, gradients=0)
+    return replace(op, leaves_gaps=leaves_gaps)

@@ -36,7 +36,7 @@ def modified_in_place(tensor_version: int, expected: int, place: str) -> Runtime
     return RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace "
         f"operation: a tensor saved in {place} is at version {tensor_version}; expected version "
-        f"{expected} instead. This fails without relight too. Hint: "
+        f"{expected} instead. This fails without relight too, unless the block is compiled. Hint: "
         "torch.autograd.set_detect_anomaly(True) shows the call that saved it."
     )
 

@@ -1,0 +1,34 @@
+"""What a compiled backward must not redo, on traced graphs alone."""
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from relight.compiled.redoing import unrepeatable
+
+
+def kept_of(function):
+    """`function` takes a tensor that needs a gradient, and a buffer."""
+
+    def joint(x, buffer, gradient):
+        result = function(x, buffer)
+        return result, torch.autograd.grad(result, x, gradient)[0]
+
+    x = torch.rand(4, 4, requires_grad=True)
+    graph = make_fx(joint, tracing_mode="fake")(x, torch.rand(4), torch.rand(4, 4)).graph
+    nodes = list(graph.nodes)
+    return {node.name for node in unrepeatable(nodes, nodes[-1].args[0][:1], {nodes[1]})}
+
+
+@pytest.mark.parametrize(
+    ("function", "kept"),
+    [
+        (lambda x, _: x.sin().exp(), set()),
+        (lambda x, _: x * (x.sin() - x.sin().mean() >= 0), {"ge"}),
+        (lambda x, _: x * x.sin().floor().detach(), {"floor"}),
+        (lambda x, _: x + x.sin().t().amax(0), {"sin", "amax"}),  # backward compares these two
+        (lambda x, buffer: (x.sin() + buffer[None]).exp(), {"add"}),
+    ],
+)
+def test_only_what_decides_a_jump_or_reads_a_buffer_is_kept(function, kept):
+    assert kept_of(function) == kept
