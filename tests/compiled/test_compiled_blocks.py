@@ -192,19 +192,33 @@ class Shifted(Block):
         self.register_buffer("shift", torch.rand(WIDE))
 
     def forward(self, x):
-        return self.down((self.up(self.norm(x)) + self.shift).tanh())
+        return self.down((self.up(self.norm(x.sigmoid())) + self.shift).tanh())
 
 
 @pytest.mark.parametrize("seen", [False, True])
-def test_a_buffer_that_eager_backward_does_not_read_may_change_before_it(seen):
+def test_what_eager_backward_does_not_read_may_change_before_it(seen):
     def step(model):
-        loss = loss_of(model)
+        hidden = batch().clone()
         for block in model:
+            update = block(hidden)
+            (hidden if seen else hidden.data).add_(update if seen else 0.5)
+            hidden = hidden + update
             (block.shift if seen else block.shift.data).add_(0.5)
-        loss.backward()
+        (loss := hidden.square().mean()).backward()
         return loss
 
     assert_all_budgets_agree(partial(stack, depth=3, block=Shifted), step, ("min", 2**30))
+
+
+def test_a_bias_that_changes_before_backward_is_not_read_by_it():
+    def step(model):
+        loss = loss_of(model)
+        model[1].norm.bias.data.add_(0.5)
+        loss.backward()
+        return loss
+
+    make = partial(stack, depth=3, block=Shifted)
+    assert_all_budgets_agree(make, lambda model: one_step(model) + step(model), [2**30])
 
 
 class DropsPaths(Block):

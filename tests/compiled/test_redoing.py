@@ -24,11 +24,13 @@ def kept_of(function):
     ("function", "kept"),
     [
         (lambda x, _: x.sin().exp(), set()),
-        (lambda x, _: x * (x.sin() - x.sin().mean() >= 0), {"ge"}),
-        (lambda x, _: x * x.sin().floor().detach(), {"floor"}),
-        (lambda x, _: x + x.sin().t().amax(0), {"sin", "amax"}),  # backward compares these two
+        (lambda x, _: x.cos() * (x.sin() - x.sin().mean() >= 0), {"ge"}),
+        (lambda x, _: x.cos() * x.sin().floor().detach(), {"floor"}),
+        (lambda x, _: x * x.sin().t().amax(0), {"sin", "amax"}),  # backward compares these two
         (lambda x, buffer: (x.sin() + buffer[None]).exp(), {"add"}),
+        (lambda x, _: x.sigmoid().sin(), {"sigmoid"}),  # backward reads its result, and not `x`
+        (lambda x, _: x.double().sin().float(), set()),
     ],
 )
-def test_only_what_decides_a_jump_or_reads_a_buffer_is_kept(function, kept):
+def test_only_what_decides_a_jump_or_reads_what_may_change_is_kept(function, kept):
     assert kept_of(function) == kept

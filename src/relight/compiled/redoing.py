@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from relight.compat import private
 
+_CASTS = (torch.ops.prims.convert_element_type.default, torch.ops.aten._to_copy.default)
 _ROUNDINGS = {getattr(torch.ops.aten, name) for name in ("ceil", "floor", "round", "sign", "trunc")}
 
 
@@ -23,22 +24,33 @@ def unrepeatable(
     for node in reversed(nodes):
         if node in forward:
             forward.update(node.all_input_nodes)
-    for node in nodes:
-        if not isinstance(node.meta.get("val"), Tensor) or _is_view(node):
-            continue
+    calls = [node for node in nodes if _makes_tensors(node)]
+    unread = {node for node in nodes if node.op == "placeholder" and _is_floating(node)} - {
+        _input_of(each) for node in calls if node not in forward for each in node.all_input_nodes
+    }
+    for node in calls:
         reads = [_base_of(each) for each in node.all_input_nodes]
         # Another kernel may round otherwise, and then no element equals the maximum of them all.
         if _jumps(node):
             yield from (node,) if node in forward else forward.intersection(reads)
-        # A buffer may be updated before backward, which eager training need not notice.
-        if node in forward and not constants.isdisjoint(reads):
+        # These may change before backward, and eager training would not notice.
+        if node in forward and not (
+            constants.isdisjoint(reads) and unread.isdisjoint(map(_input_of, reads))
+        ):
             yield node
+
+
+def _makes_tensors(node: Node) -> bool:
+    is_call = node.op == "call_function" and not _is_view(node)
+    return is_call and isinstance(node.meta.get("val"), Tensor | tuple | list)
 
 
 def _jumps(node: Node) -> bool:
     """Whether the last bit of what it reads can decide its result, as in a comparison."""
     is_rounding = getattr(node.target, "overloadpacket", None) in _ROUNDINGS
-    return any(map(_is_floating, node.all_input_nodes)) and (is_rounding or not _is_floating(node))
+    value = node.meta["val"]
+    is_discrete = is_rounding or (isinstance(value, Tensor) and not value.is_floating_point())
+    return is_discrete and any(map(_is_floating, node.all_input_nodes))
 
 
 def _is_floating(node: Node) -> bool:
@@ -52,3 +64,9 @@ def _is_view(node: Node) -> bool:
 
 def _base_of(node: Node) -> Node:
     return _base_of(node.all_input_nodes[0]) if _is_view(node) else node
+
+
+def _input_of(node: Node) -> Node:
+    """Through casts too, which are redone: keeping each weight's would cost a copy of the model."""
+    base = _base_of(node)
+    return _input_of(base.all_input_nodes[0]) if base.target in _CASTS else base
