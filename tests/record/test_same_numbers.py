@@ -550,3 +550,17 @@ def test_a_block_whose_kernel_depends_on_the_cast_cache_runs_once():
     model = relight.enable(stack(UngradedProduct()), "min")
     loss_of(model).backward()
     assert "autocast's cache chooses the kernel" in str(relight.report(model).to_dict()["rows"])
+
+
+def test_a_least_squares_solution_is_not_solved_again():
+    def fitted(hidden):  # with a driver that repeats, so that the numbers can be compared
+        found = torch.linalg.lstsq(hidden[:2, :3], hidden[:2, 3:4], driver="gels")
+        return hidden + found.solution.sum()
+
+    def solutions(model):
+        with torch.profiler.profile() as profile:
+            loss_of(model).backward()
+        return [event.name for event in profile.events()].count("aten::linalg_lstsq")
+
+    assert solutions(relight.enable(stack(fitted, 2), "min")) == solutions(stack(fitted, 2)) > 0
+    assert_same_as_plain(lambda: stack(fitted, 2))

@@ -186,6 +186,7 @@ _row("fused_moving_avg_obs_fake_quant", writes=tuple(map(Argument, range(3, 7)))
 _pinned("numpy __array__ data_ptr __dlpack__ __set__", reason="its memory was handed out")
 _pinned("set_", reason="it was given another storage", writes=_FIRST)
 _pinned("record_stream", reason="another stream uses it", writes=_FIRST)
+_pinned("linalg_lstsq", reason="its default driver gives other bits on each run")
 _row(
     "lstm gru rnn_tanh rnn_relu",
     gpu_reason="cuDNN keeps the state of its dropout to itself",
