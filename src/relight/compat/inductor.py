@@ -15,6 +15,8 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils.checkpoint import CheckpointPolicy
 
+from relight.compat.private import tree_leaves
+
 _torch: Any = torch
 _compile_fx: Any = compile_fx
 
@@ -83,7 +85,7 @@ def compile_training(
 
     def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
         (output,) = joint.graph.find_nodes(op="output")
-        outputs = _torch.utils._pytree.tree_leaves(output.args)[: options["num_fwd_outputs"]]
+        outputs = tree_leaves(output.args)[: options["num_fwd_outputs"]]
         results = [each for each in outputs if isinstance(each, fx.Node)]
         constants = {
             node

@@ -34,8 +34,8 @@ def unrepeatable(
         if _jumps(node):
             yield from (node,) if node in forward else forward.intersection(reads)
         # These may change before backward, and eager training would not notice.
-        if node in forward and not (
-            constants.isdisjoint(reads) and unread.isdisjoint(map(_input_of, reads))
+        if node in forward and any(
+            each in constants or _input_of(each) in unread for each in reads
         ):
             yield node
 

@@ -31,6 +31,10 @@ _NOT_WITH_TILES = (
     "with tile=True, blocks run on the eager tape, and your torch.compile does not reach them. "
     "Turn tile off to have them compiled."
 )
+_NOT_WITH_GLOBAL_HOOKS = (
+    "Blocks are not compiled while a global module hook is registered, and run on the eager tape. "
+    "Remove the hook, or register it on the modules that need it."
+)
 
 
 class BlockWrapper(Wrapper):
@@ -121,7 +125,12 @@ class BlockWrapper(Wrapper):
             return False
         if around.is_watched or (hidden is not None and hidden.is_meta):
             return False
-        return self.name not in self.manager.compiler.failures and not obstacle()
+        if self.name in self.manager.compiler.failures or obstacle():
+            return False
+        if private.has_global_module_hooks():  # no guard of the compiler's notices one come or go
+            self.manager.warn_once("global hook", _NOT_WITH_GLOBAL_HOOKS)
+            return False
+        return True
 
     def _is_frozen(self, module: nn.Module, hidden: Tensor | None, args: Any, kwargs: Any) -> bool:
         """It may use trained weights from elsewhere, so it must have been seen to save nothing."""

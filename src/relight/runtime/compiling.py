@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from relight.compat import private
 from relight.record import recorder
 from relight.store import engines
 
@@ -45,13 +44,6 @@ class Compiler:
         from relight.compiled import block
         from relight.compiled.cutting import Unfit
 
-        if private.has_global_module_hooks():  # no guard of the compiler's notices one come or go
-            self._warn_once(
-                "global hook",
-                "Blocks are not compiled while a global module hook is registered, and run on the "
-                "eager tape. Remove the hook, or register it on the modules that need it.",
-            )
-            return forward(*args, **kwargs)
         kind = type(module)
         attempt = block.Attempt(name or "the model", self._refusal(kind))
         try:
