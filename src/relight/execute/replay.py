@@ -77,7 +77,7 @@ def run(
                     with generators.rewound(draws):
                         result = func(*args, **kwargs)
                 else:
-                    result = func(*args, **kwargs)
+                    result = func(*args, **kwargs) if kwargs else func(*args)
                 if (
                     is_gradless
                     and op.ignores_grad

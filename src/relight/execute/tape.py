@@ -163,10 +163,10 @@ class Tape:
         return [each for feed in self._feeds if (each := feed()) is not None and each.source]
 
     def _replay_stage(self, value: int) -> None:
-        graph, store = self.layout.graph, self.store
+        graph, geometries, store = self.layout.graph, self.layout.geometries, self.store
         stage = next((each for each in self._stages if value in each), graph.saved)
         self._stages = [each for each in self._stages if not each <= stage]
-        empty = store.unfilled(self.layout.geometries, stage | {value})
+        empty = store.unfilled(geometries, stage | {value})
         carried = self._carried.difference(store.kept) if self._stages else frozenset()
         made = self._compute(carried | (empty.keys() & graph.producer.keys()) - store.kept.keys())
         for each in carried:
@@ -180,7 +180,7 @@ class Tape:
             if tensor is None or (each not in graph.producer and self.invocations):
                 # A kernel may overwrite what it saved, and a later replay still reads this.
                 tensor = own_copy(store.kept[each] if tensor is None else tensor)
-            saved.fill(tensor, self.layout.geometries[each])
+            saved.fill(tensor, geometries[each])
 
     def _hand_over(self, filling: Set[int]) -> dict[int, Tensor]:
         self.rebuild()

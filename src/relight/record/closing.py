@@ -1,5 +1,6 @@
 """When a block ends: completes its tape, and lets go of all that no replay can need."""
 
+from functools import lru_cache
 from weakref import ref
 
 from torch import Tensor, UntypedStorage
@@ -15,6 +16,8 @@ from relight.store.kinds import is_dense
 from relight.store.snapshots import export
 from relight.store.views import view_storage
 from relight.store.weights import Weight, span_of
+
+_save = lru_cache(maxsize=4096)(Save)  # a tape has one for each saved tensor, and they recur
 
 
 def close(tracker: Tracker, returned: list[Tensor]) -> Tape:
@@ -41,14 +44,14 @@ def close(tracker: Tracker, returned: list[Tensor]) -> Tape:
         if snapshot.source:
             tape.depth = max(tape.depth, snapshot.source.depth + 1)
     by_storage = {ref(tensor.untyped_storage()): tensor for tensor in returned}
-    are_away = tape.inner_units or any(each.sharded for each in store.weights.values())
+    are_away = tape.inner_units or store.has_sharded_weights
     chains = request.chains and not are_away
     exports = _settle_storages(tracker, outputs if chains else [], by_storage)
     recording = Recording(
         calls=tuple(tracker.calls),
         sizes=tuple(tracker.sizes),
         geometries=tuple(tracker.geometries),
-        saves=tuple([Save(at, each.value) for at, each in tracker.saves if each.state != UNKNOWN]),
+        saves=tuple([_save(at, each.value) for at, each in tracker.saves if each.state != UNKNOWN]),
         outputs=tuple(dict.fromkeys([each.value for each in outputs])),
         unkeepable=frozenset(tracker.overwritten | stream),
         weights=frozenset(store.weights),

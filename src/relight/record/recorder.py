@@ -157,7 +157,7 @@ class Recorder(TorchFunctionMode):
         kind = op.kind
         if kind is _PASS:
             return func(*args, **kwargs) if kwargs else func(*args)
-        if types and private.subclasses_enabled() and any(each is not Tensor for each in types):
+        if types and private.subclasses_enabled() and types.count(Tensor) < len(types):
             return NotImplemented  # the subclass goes first, and the calls it makes come back here
         writer, kwargs = self.writer, kwargs or NO_KEYWORDS
         if writer.pending is not None:
@@ -181,7 +181,7 @@ class Recorder(TorchFunctionMode):
             if op.spread:
                 func, args, kwargs = op.spread(func, args, kwargs)
             if op.is_view and args and type(args[0]) is Tensor and op.is_view(args, kwargs):
-                return func(*args, **kwargs)
+                return func(*args, **kwargs) if kwargs else func(*args)
             if self.script and op not in takes_pointers:
                 return script.follow(writer, self.script, op, func, args, kwargs)
         if kind.replayable:

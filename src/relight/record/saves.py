@@ -39,7 +39,7 @@ class SavingTracker(Tracker):
                 tracked.saved = SavedStorage()
             saved.storage, saved.counter, saved.geometry = tracked.saved, None, geometry
             self.saves.append((len(self.calls), tracked))
-        elif is_dense(tensor):
+        elif geometry or is_dense(tensor):
             self._save_dense(saved, tensor)
         else:
             self._save_in_parts(saved, tensor)

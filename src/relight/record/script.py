@@ -5,10 +5,12 @@ settings and inputs reads and makes the same, so its record is shared and not bu
 line stands alone: one that does not match goes to the writer, and the next may match again.
 
 Between two kernels the interpreter runs on cold caches, where each call of a helper or of torch
-costs a microsecond or two. That is why `follow` is one long function.
+costs a microsecond or two. That is why `follow` is one long function, and why a line has slots,
+which are read several times faster than a named tuple's fields.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
@@ -23,20 +25,21 @@ from relight.compat.private import (
     is_zero_tensor,
     transforms_active,
 )
-from relight.compat.settings import Checks, Outline
+from relight.compat.settings import Checks
 from relight.execute.replay import Invocation
 from relight.execute.tape import Tape
 from relight.ir.arguments import is_constant
 from relight.ir.layout import Layout, gives_one_result
 from relight.ir.op import Op
-from relight.ir.records import Call, Geometry, Make
+from relight.ir.records import Call, Geometry
 from relight.record.tracker import PINNED, WEIGHT
 from relight.record.writer import Arguments, Keywords, Outcome, Writer
 from relight.store import engines
 from relight.store.kinds import Positional
 
 
-class Expected(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Expected:
     """A `Read`, with its geometry looked up."""
 
     place: int
@@ -46,19 +49,25 @@ class Expected(NamedTuple):
     requires_grad: bool
 
 
-class Line(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Line:
     func: Any
     arity: int
     constants: tuple[tuple[int, Any], ...]
     kwargs: Keywords
     reads: tuple[Expected, ...]
-    outline: Outline
+    grad: bool
+    autocasts: bool
+    threads: int
     checks: tuple[Checks, Checks] | None  # further settings: on a GPU, on the CPU
-    result: Make
+    value: int  # of its result
+    geometry: Geometry
     nbytes: int
     is_alone: bool  # it makes nothing but that result
     call: Call
     invocation: Invocation
+    draws: bool  # its constants decide that
+    saves: tuple[Geometry | None, ...]
 
 
 Script = list[Line | None]
@@ -101,19 +110,23 @@ def _line(layout: Layout, call: Call, invocation: Invocation) -> Line | None:
         return None
     places = {read.place for read in reads}
     on_gpu, on_cpu = (settings.checks(state, is_cpu, bool(dtypes)) for is_cpu in (False, True))
+    outline, result = settings.outline(state), call.makes[0]
     return Line(
         invocation.func,
         len(invocation.args),
         tuple((place, x) for place, x in enumerate(invocation.args) if place not in places),
         invocation.kwargs,
         reads,
-        settings.outline(state),
+        *outline,
         (on_gpu, on_cpu) if on_gpu or on_cpu else None,
-        call.makes[0],
-        layout.sizes[call.makes[0].value],
-        len(call.makes) == 1 and not settings.outline(state).autocasts,
+        result.value,
+        result.geometry,
+        layout.sizes[result.value],
+        len(call.makes) == 1 and not outline.autocasts,
         call,
         invocation,
+        bool(invocation.draws),
+        invocation.saves,
     )
 
 
@@ -123,38 +136,26 @@ def follow(
     tracker = writer.tracker
     at = len(tracker.calls)
     line = script[at] if at < len(script) else None
-    if line is None or line.func is not func:
-        return writer.call(op, func, args, kwargs)
-    (
-        _,
-        arity,
-        constants,
-        keywords,
-        reads,
-        outline,
-        checks,
-        expected,
-        nbytes,
-        is_alone,
-        call,
-        invocation,
-    ) = line
     if (
-        len(args) != arity
-        or ((kwargs or keywords) and not _same_keywords(kwargs, keywords))
-        or outline != (is_grad_enabled(), any_autocast(), get_num_threads())
+        line is None
+        or line.func is not func
+        or len(args) != line.arity
+        or ((kwargs or line.kwargs) and not _same_keywords(kwargs, line.kwargs))
+        or is_grad_enabled() is not line.grad
+        or any_autocast() is not line.autocasts
+        or get_num_threads() != line.threads
         or dispatch_modes()
         or transforms_active()
         or (writer.stream is not None and not writer.on_own_stream())
     ):
         return writer.call(op, func, args, kwargs)
-    for place, constant in constants:
+    for place, constant in line.constants:
         if args[place] is not constant and not _same_constant(args[place], constant):
             return writer.call(op, func, args, kwargs)
 
     tensor: Any = None
-    for place, value, geometry, is_as_made, requires_grad in reads:
-        tensor = args[place]
+    for read in line.reads:
+        tensor, geometry = args[read.place], read.geometry
         tracked = tracker.results.get(id(tensor))
         # `set_` reaches no mode, but it moves the version.
         if (
@@ -162,7 +163,7 @@ def follow(
             and tracked.result() is tensor
             and tracked.version == tensor._version
         ):
-            matches = is_as_made and tracked.geometry == geometry and is_copy_on_write(tensor)
+            matches = read.is_as_made and tracked.geometry == geometry and is_copy_on_write(tensor)
         elif (kind := type(tensor)) is Tensor or kind is Parameter:
             try:
                 tracked = tracker.storages.get(key := ref(tensor.untyped_storage()))
@@ -175,27 +176,30 @@ def follow(
                 tracked = tracker.read_weight(tensor, key, geometry, tensor)
             elif tracked is None or tracked.state > PINNED or not is_copy_on_write(tensor):
                 tracked = tracker.read(tensor)
-            matches = is_as_made == (tracked.geometry == geometry)
-            if not is_as_made and tracked.state == WEIGHT and engines.gathering:
+            matches = read.is_as_made == (tracked.geometry == geometry)
+            if not read.is_as_made and tracked.state == WEIGHT and engines.gathering:
                 matches = False  # its view may count from another start
         else:
             return writer.call(op, func, args, kwargs)
-        if not (matches and tracked.value == value and tensor.requires_grad is requires_grad):
+        if not (
+            matches and tracked.value == read.value and tensor.requires_grad is read.requires_grad
+        ):
             return writer.call(op, func, args, kwargs)
-    if expected.value != len(tracker.sizes):
+    if line.value != len(tracker.sizes):
         return writer.call(op, func, args, kwargs)
-    if checks:
-        for read, wanted in checks[tensor.is_cpu]:
-            if read() != wanted:
+    if line.checks:
+        for setting, wanted in line.checks[tensor.is_cpu]:
+            if setting() != wanted:
                 return writer.call(op, func, args, kwargs)
 
-    if invocation.draws:  # its constants decide that it draws
+    call, invocation = line.call, line.invocation
+    if line.draws:
         result, draws, pending = writer.run(op, func, args, kwargs, retry=True)
         invocation = invocation._replace(draws=draws)
     else:
         pending = writer.pending = []
         try:
-            result = func(*args, **kwargs)
+            result = func(*args, **kwargs) if kwargs else func(*args)
         except BaseException as error:
             if not writer.recover(error, pending):
                 raise
@@ -205,24 +209,24 @@ def follow(
 
     if (
         type(result) is not Tensor  # as for `where` with one argument
-        or len(pending) != len(invocation.saves)
+        or len(pending) != len(line.saves)
         or (key := ref(result.untyped_storage())) in tracker.storages
-        or not tracker.made(result, key, nbytes, expected.geometry)
+        or not tracker.made(result, key, line.nbytes, line.geometry)
     ):
         outcome = Outcome(result, invocation.draws, pending)
         call = call._replace(makes=writer.new_values(outcome))
-        return writer.append(call, func, invocation.args, keywords, args, outcome)
+        return writer.append(call, func, invocation.args, line.kwargs, args, outcome)
     # What autocast saves depends on its cache, so that is looked at afresh.
     if (
         pending
-        and not is_alone
-        and (makes := (expected, *writer.saved_besides(pending))) != call.makes
+        and not line.is_alone
+        and (makes := (call.makes[0], *writer.saved_besides(pending))) != call.makes
     ):
         call = call._replace(makes=makes)
     tracker.calls.append(call)
     tracker.tape.invocations.append(invocation)
     if pending:
-        for (saved, tensor), shape in zip(pending, invocation.saves):  # noqa: B905
+        for (saved, tensor), shape in zip(pending, line.saves):  # noqa: B905
             if saved is not None:
                 tracker.save(saved, tensor, result, shape)
     if tracker.tape.audit:

@@ -58,6 +58,7 @@ class Store:
         self.snapshots: Mapping[int, Snapshot] = self._snapshots
         self.causes: Mapping[int, Cause] = self._causes  # of the pinned ones
         self.weights: Mapping[int, Weight] = self._weights
+        self.has_sharded_weights = False
         self.lock = threading.RLock()  # another device's backward may evict
 
     def place_of(self, value: int) -> Place:
@@ -92,6 +93,8 @@ class Store:
 
     def add_weight(self, value: int, weight: Weight) -> None:
         self._weights[value] = weight
+        if weight.sharded:
+            self.has_sharded_weights = True
 
     def remove_weight(self, value: int) -> None:
         del self._weights[value]
@@ -163,8 +166,8 @@ class Store:
     ) -> dict[int, SavedStorage]:
         """What autograd still waits for, of `values` or of all."""
         found = {}
-        for value in self._saved if values is None else values:
-            saved = self.saved(value)
+        for value in self._saved if values is None else self._saved.keys() & values:
+            saved = self._saved[value]()
             if saved is None or saved.tensor is not None:
                 continue
             if saved.original is not None and (storage := saved.original()) is not None:
