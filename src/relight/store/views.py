@@ -1,6 +1,7 @@
 """Other views and real copies of a tensor's memory. None of them ends its arming."""
 
 import ctypes
+from functools import lru_cache
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -25,6 +26,7 @@ def view_storage(storage: UntypedStorage, geometry: Geometry) -> Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, size, stride)
 
 
+@lru_cache(maxsize=1024)
 def extent_of(geometry: Geometry) -> range:
     """The bytes of its storage that a tensor spans."""
     size, stride, offset, dtype = geometry

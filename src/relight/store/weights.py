@@ -211,9 +211,9 @@ def span_of(tensor: Tensor, parameter: Tensor) -> Geometry:
     """What later reads of this weight may cover: all of the parameter, or else of the storage."""
     storage = tensor.untyped_storage()
     if is_dense(parameter) and parameter.untyped_storage() is storage:
-        own, read = (extent_of(geometry_of(each)) for each in (parameter, tensor))
+        own, read = extent_of(whole := geometry_of(parameter)), extent_of(geometry_of(tensor))
         if own.start <= read.start and read.stop <= own.stop:
-            return geometry_of(parameter)
+            return whole
     return bytes_in(range(storage.nbytes()))
 
 
