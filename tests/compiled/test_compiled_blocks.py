@@ -13,6 +13,7 @@ from support import (
     WIDE,
     WIDTH,
     Block,
+    assert_same_as_plain,
     batch,
     causal_model,
     flops,
@@ -219,6 +220,64 @@ def test_a_bias_that_changes_before_backward_is_not_read_by_it():
 
     make = partial(stack, depth=3, block=Shifted)
     assert_all_budgets_agree(make, lambda model: one_step(model) + step(model), [2**30])
+
+
+class ScaledByACopy(Shifted):
+    def forward(self, x):
+        return x + self.down(self.up(x) * self.shift.clone())
+
+
+class Divide(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, divisor):
+        ctx.save_for_backward(1 / divisor)
+        return x / divisor
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0], None
+
+
+class Divided(Shifted):
+    def forward(self, x):
+        return x + self.down(Divide.apply(self.up(x), self.shift))
+
+
+def step_that_updates_buffers(model):
+    loss = loss_of(model)
+    for buffer in model.buffers():
+        buffer.data.add_(0.5)
+    loss.backward()
+    return loss
+
+
+def test_backward_reads_the_copy_of_a_buffer_and_not_the_buffer():
+    make = partial(stack, depth=2, block=ScaledByACopy)
+    assert_all_budgets_agree(make, step_that_updates_buffers, ("min", 2**30))
+
+
+def test_a_block_stays_eager_if_its_backward_would_redo_work_on_a_buffer():
+    make = partial(stack, depth=2, block=Divided)
+    with pytest.warns(relight.RelightWarning, match="would redo aten.reciprocal"):
+        assert_same_as_plain(make, step_that_updates_buffers, ["min"], compile=True)
+
+
+class AttendsByHand(Block):
+    def __init__(self, middle):
+        super().__init__(middle)
+        self.register_buffer("mask", torch.zeros(1, 1, ROWS, ROWS))
+        self.mask[:, :, :2] = torch.finfo(torch.float32).min  # as left padding gives
+        self.key, self.value = nn.Linear(WIDTH, WIDE), nn.Linear(WIDTH, WIDE)
+        self.key.bias = None  # softmax cancels its gradient
+
+    def forward(self, x):
+        query, key, value = (each(x)[None, None] for each in (self.up, self.key, self.value))
+        weights = torch.softmax(query @ key.transpose(-2, -1) / 4.0 + self.mask, dim=-1)
+        return x + self.down((weights @ value)[0, 0])
+
+
+def test_attention_by_hand_keeps_its_gradient_on_a_row_that_is_masked_throughout():
+    assert_all_budgets_agree(partial(stack, depth=2, block=AttendsByHand), one_step, ["min"])
 
 
 class DropsPaths(Block):

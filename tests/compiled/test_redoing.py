@@ -34,3 +34,13 @@ def kept_of(function):
 )
 def test_only_what_decides_a_jump_or_reads_what_may_change_is_kept(function, kept):
     assert kept_of(function) == kept
+
+
+def test_work_on_a_frozen_weight_of_integers_is_kept():
+    def joint(x, codes, gradient):
+        result = (x.sin() + codes).exp()
+        return result, torch.autograd.grad(result, x, gradient)[0]
+
+    x = torch.rand(4, requires_grad=True)
+    nodes = list(make_fx(joint, tracing_mode="fake")(x, torch.arange(4), torch.rand(4)).graph.nodes)
+    assert [node.name for node in unrepeatable(nodes, nodes[-1].args[0][:1], set())] == ["add"]

@@ -10,6 +10,7 @@ import torch._dynamo.exc
 import torch.fx.experimental._config
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import compile_fx
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -19,6 +20,7 @@ from relight.compat.private import tree_leaves
 
 _torch: Any = torch
 _compile_fx: Any = compile_fx
+_MUST_SAVE = CheckpointPolicy.MUST_SAVE
 
 Boxed = Callable[[list[Any]], Sequence[Any]]  # empties its list, so that it can free the tensors
 
@@ -93,8 +95,14 @@ def compile_training(
             if getattr(node.meta["desc"], "idx", None) in constant_places
         }
         for node in unrepeatable(list(joint.graph.nodes), results, constants):
-            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-        return _compile_fx.partition_fn(joint, inputs, **options)
+            node.meta["recompute"] = _MUST_SAVE
+        # Not Inductor's own: it first rewrites the graph, erasing the copy of a buffer, and turning
+        # attention by hand into a kernel whose gradient differs on a row that is masked throughout.
+        halves = min_cut_rematerialization_partition(joint, inputs, "inductor", **options)
+        for node in halves[1].graph.nodes:
+            if node.op == "call_function" and node.meta.get("recompute") is _MUST_SAVE:
+                raise RuntimeError(f"its backward would redo {node.target} on what may change")
+        return halves
 
     def compile_forward(module: fx.GraphModule, _: Any) -> Any:
         metadata = _torch._guards.TracingContext.get().fw_metadata
@@ -139,6 +147,11 @@ def _keep_strides(module: fx.GraphModule) -> None:
     places = [place for place, each in enumerate(output.args[0]) if isinstance(each, fx.Node)]
     output.meta["user_visible_output_idxs"] = places
     _compile_fx.record_original_output_strides(module)
+
+
+def was_traced_in_forward(node: fx.Node) -> bool:
+    """Also if no result depends on it, as with what a Function works out for its backward."""
+    return node.meta.get("partitioner_tag") == "is_forward"
 
 
 def depends_on_data(node: fx.Node) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from relight.compat import private
+from relight.compat import inductor, private
 
 _CASTS = (torch.ops.prims.convert_element_type.default, torch.ops.aten._to_copy.default)
 _ROUNDINGS = {getattr(torch.ops.aten, name) for name in ("ceil", "floor", "round", "sign", "trunc")}
@@ -25,16 +25,17 @@ def unrepeatable(
         if node in forward:
             forward.update(node.all_input_nodes)
     calls = [node for node in nodes if _makes_tensors(node)]
-    unread = {node for node in nodes if node.op == "placeholder" and _is_floating(node)} - {
-        _input_of(each) for node in calls if node not in forward for each in node.all_input_nodes
-    }
+    eager_forward = forward.union(filter(inductor.was_traced_in_forward, calls))
+    inputs = {node for node in nodes if node.op == "placeholder" and _is_tensor(node)}
+    eager_backward = [node for node in calls if node not in eager_forward]
+    unread = inputs - {_input_of(each) for node in eager_backward for each in node.all_input_nodes}
     for node in calls:
         reads = [_base_of(each) for each in node.all_input_nodes]
         # Another kernel may round otherwise, and then no element equals the maximum of them all.
         if _jumps(node):
             yield from (node,) if node in forward else forward.intersection(reads)
         # These may change before backward, and eager training would not notice.
-        if node in forward and any(
+        if node in eager_forward and any(
             each in constants or _input_of(each) in unread for each in reads
         ):
             yield node
@@ -53,8 +54,12 @@ def _jumps(node: Node) -> bool:
     return is_discrete and any(map(_is_floating, node.all_input_nodes))
 
 
+def _is_tensor(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), Tensor)
+
+
 def _is_floating(node: Node) -> bool:
-    return isinstance(value := node.meta.get("val"), Tensor) and value.is_floating_point()
+    return _is_tensor(node) and node.meta["val"].is_floating_point()
 
 
 def _is_view(node: Node) -> bool:
