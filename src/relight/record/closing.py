@@ -10,7 +10,7 @@ from relight.execute.tape import Outliving, Tape, live_weights
 from relight.ir.layout import Recording, layout_of
 from relight.ir.records import OUTSIDE, Save
 from relight.record.tracker import MADE, PINNED, UNKNOWN, WEIGHT, Tracked, Tracker
-from relight.store import arming
+from relight.store import arming, engines
 from relight.store.arming import StorageRef, arm, disarm
 from relight.store.kinds import is_dense
 from relight.store.snapshots import export
@@ -44,7 +44,8 @@ def close(tracker: Tracker, returned: list[Tensor]) -> Tape:
         if snapshot.source:
             tape.depth = max(tape.depth, snapshot.source.depth + 1)
     by_storage = {ref(tensor.untyped_storage()): tensor for tensor in returned}
-    are_away = tape.inner_units or store.has_sharded_weights
+    are_sharded = engines.gathering and any(each.sharded for each in store.weights.values())
+    are_away = tape.inner_units or are_sharded
     chains = request.chains and not are_away
     exports = _settle_storages(tracker, outputs if chains else [], by_storage)
     recording = Recording(

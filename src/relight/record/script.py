@@ -6,7 +6,7 @@ line stands alone: one that does not match goes to the writer, and the next may 
 
 Between two kernels the interpreter runs on cold caches, where each call of a helper or of torch
 costs a microsecond or two. That is why `follow` is one long function, and why a line has slots,
-which are read several times faster than a named tuple's fields.
+which cost less to read than a named tuple does to unpack.
 """
 
 from dataclasses import dataclass

@@ -58,7 +58,6 @@ class Store:
         self.snapshots: Mapping[int, Snapshot] = self._snapshots
         self.causes: Mapping[int, Cause] = self._causes  # of the pinned ones
         self.weights: Mapping[int, Weight] = self._weights
-        self.has_sharded_weights = False
         self.lock = threading.RLock()  # another device's backward may evict
 
     def place_of(self, value: int) -> Place:
@@ -93,8 +92,6 @@ class Store:
 
     def add_weight(self, value: int, weight: Weight) -> None:
         self._weights[value] = weight
-        if weight.sharded:
-            self.has_sharded_weights = True
 
     def remove_weight(self, value: int) -> None:
         del self._weights[value]
