@@ -7,7 +7,7 @@ import contenders
 import measure
 from workloads import WORKLOADS
 
-from relight.execute import audit
+from relight.replay import audit
 
 RUN = 1000  # steps
 

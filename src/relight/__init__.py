@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from relight.api import checkpoint, disable, enable, pin, replayable
-    from relight.doctor import check
     from relight.errors import RelightWarning, ReplayError
-    from relight.reporting import log_to, report
-    from relight.takeover import install
+    from relight.tools.check import check
+    from relight.tools.report import log_to, report
+    from relight.tools.takeover import install
 
 __all__ = [
     "RelightWarning",
@@ -27,10 +27,10 @@ __all__ = [
 _HOMES = {
     "RelightWarning": "errors",
     "ReplayError": "errors",
-    "check": "doctor",
-    "install": "takeover",
-    "log_to": "reporting",
-    "report": "reporting",
+    "check": "tools.check",
+    "install": "tools.takeover",
+    "log_to": "tools.report",
+    "report": "tools.report",
 }
 
 

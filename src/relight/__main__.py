@@ -1,5 +1,5 @@
 import sys
 
-from relight.cli import main
+from relight.tools.cli import main
 
 sys.exit(main())

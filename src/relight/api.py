@@ -25,11 +25,10 @@ from relight.integrations import (  # noqa: F401  (importing registers their rul
     transformers,
 )
 from relight.ir import ops, rules
-from relight.record import functions, recorder, selftest
-from relight.runtime import discovery, regions
-from relight.runtime.blocks import BlockWrapper
-from relight.runtime.fallbacks import compiled_checkpoint
-from relight.runtime.forward import (
+from relight.model import discovery, regions
+from relight.model.blocks import BlockWrapper
+from relight.model.fallbacks import compiled_checkpoint
+from relight.model.forward import (
     Forward,
     Replicator,
     Wrapper,
@@ -39,11 +38,12 @@ from relight.runtime.forward import (
     wrapper_of,
     wrappers_in,
 )
-from relight.runtime.model import Manager
-from relight.runtime.outer import OuterWrapper
+from relight.model.manager import Manager
+from relight.model.outer import OuterWrapper
 from relight.sizes import parse_budget, warn_of_missing_unit
-from relight.store import arming
-from relight.store.kinds import tensors_in
+from relight.trace import functions, recorder, selftest
+from relight.values import arming
+from relight.values.kinds import tensors_in
 
 M = TypeVar("M", bound=nn.Module)
 T = TypeVar("T")

@@ -26,8 +26,8 @@ from torch.utils.checkpoint import checkpoint
 import relight
 from relight.budget import memory
 from relight.budget.ledger import ledger_of
+from relight.model.forward import manager_of
 from relight.plan import profile
-from relight.runtime.forward import manager_of
 from relight.sizes import parse_size
 
 

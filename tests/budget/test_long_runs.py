@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 import relight
 from relight.compat import private
-from relight.record import recorder
+from relight.trace import recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*below this batch's floor")
 
@@ -101,7 +101,7 @@ def fails_in_backward(model, fault):
 def fails_in_replay(model, fault):
     """Replay hides from modes, so its own calls are made to raise."""
     loss = loss_of(model)
-    for tape in relight.execute.tape.live:
+    for tape in relight.replay.tape.live:
         tape.invocations = [
             each._replace(func=lambda *a, f=each.func, **k: (fault(), f(*a, **k))[1])
             for each in tape.invocations

@@ -19,7 +19,7 @@ from support import (
 )
 
 import relight
-from relight.record.writer import Writer
+from relight.trace.writer import Writer
 
 BUDGETS = "min", 400_000, 2**30
 

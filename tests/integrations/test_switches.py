@@ -8,7 +8,7 @@ import transformers
 from support import ROOT, causal_model, held_bytes, python, tokens
 
 import relight
-from relight.runtime.forward import manager_of
+from relight.model.forward import manager_of
 
 
 def test_relight_run_stands_behind_every_switch():

@@ -10,8 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from relight.integrations import flash_attention  # noqa: F401  (it registers its rules)
 from relight.ir import ops, rules
 from relight.plan.profile import profile_of
-from relight.record import recorder, selftest
-from relight.record.request import Request
+from relight.trace import recorder, selftest
+from relight.trace.request import Request
 
 
 class Noting(Request):

@@ -5,8 +5,8 @@ from support import WIDTH, batch, one_step, stack
 import relight
 from relight.ir import ops
 from relight.ir.op import Kind
-from relight.record import recorder
-from relight.record.request import Request
+from relight.trace import recorder
+from relight.trace.request import Request
 
 
 class Noting(Request):

@@ -14,7 +14,7 @@ from relight.plan.costs import Cost
 from relight.plan.cut import cheapest_to_keep
 from relight.plan.profile import Rung
 from relight.plan.transfers import BufferBook, Shipment, choose_shipment
-from relight.store.host import HostLink
+from relight.values.host import HostLink
 
 
 def random_graph(seed, calls=8):

@@ -13,8 +13,8 @@ from support import causal_model, tokens
 from torch.distributed import fsdp
 
 import relight
-from relight.cli import main
-from relight.store.kinds import storages_in
+from relight.tools.cli import main
+from relight.values.kinds import storages_in
 
 WIDTH, TOKENS = 256, 256
 PARTS = "weights", "gradients", "optimizer", "master"

@@ -17,7 +17,7 @@ from support import VOCAB, causal_model, held_bytes, tokens, with_lora
 from torch.utils.checkpoint import checkpoint
 
 import relight
-from relight.runtime.forward import blocks_in, manager_of
+from relight.model.forward import blocks_in, manager_of
 
 
 def language_loss(model):

@@ -6,8 +6,8 @@ import torch
 from support import assert_same_as_plain, held_bytes, share_held
 
 import relight
-from relight.runtime.discovery import find_blocks
-from relight.runtime.forward import manager_of
+from relight.model.discovery import find_blocks
+from relight.model.forward import manager_of
 
 try:
     importlib.import_module("torchvision")

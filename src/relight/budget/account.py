@@ -8,7 +8,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from relight.budget.corrections import Corrections, Point
+from relight.budget.corrections import Corrections, Junction
 from relight.budget.log import StepLog
 from relight.errors import warn
 from relight.sizes import Budget
@@ -32,7 +32,7 @@ class Measured(NamedTuple):
 class LateWork(NamedTuple):
     """The stretch outside the blocks that took the most, such as the loss."""
 
-    point: Point
+    point: Junction
     size: int
     sizes: dict[str, int]  # of each block's input at that time
 

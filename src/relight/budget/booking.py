@@ -6,13 +6,13 @@ from relight.budget import offload, policy
 from relight.budget.log import BlockLog
 from relight.budget.policy import Offer
 from relight.budget.step import BACKWARD, Step
-from relight.execute.tape import Owner, Tape
 from relight.ir.graph import Program, Stages
 from relight.ir.records import OUTSIDE, Cause
 from relight.plan.profile import profile_of
-from relight.store.arming import StorageRef
-from relight.store.host import HostCopy
-from relight.store.snapshots import Snapshot, Source
+from relight.replay.tape import Owner, Tape
+from relight.values.arming import StorageRef
+from relight.values.host import HostCopy
+from relight.values.snapshots import Snapshot, Source
 
 _OPAQUE = Cause("", "a saved tensor", "it is of a kind that cannot be taken apart")
 

@@ -7,7 +7,7 @@ _NEAR = 1.15  # a batch this much larger stands for a smaller one
 _FURTHEST = 2  # beyond this many times the largest batch so far, nothing is known
 
 
-class Point(NamedTuple):
+class Junction(NamedTuple):
     """Where the ledger acts. It stands for the stretch from there to the next one."""
 
     phase: str
@@ -31,8 +31,10 @@ def _grown(found: Correction, ratio: float) -> Correction:
 
 class Corrections:
     def __init__(self) -> None:
-        self._sizes: dict[Point, list[int]] = {}  # of the block inputs that were measured, in order
-        self._found: dict[tuple[Point, int], Correction] = {}
+        self._sizes: dict[
+            Junction, list[int]
+        ] = {}  # of the block inputs that were measured, in order
+        self._found: dict[tuple[Junction, int], Correction] = {}
         self._most_unseen = 0, 1  # and at which size
 
     def most_unseen(self, size: int) -> int:
@@ -40,7 +42,7 @@ class Corrections:
         nbytes, then = self._most_unseen
         return nbytes * max(size, then) // then
 
-    def look_up(self, point: Point, size: int) -> tuple[Correction | None, bool]:
+    def look_up(self, point: Junction, size: int) -> tuple[Correction | None, bool]:
         """A safe correction if there is one, and whether it is close enough not to measure."""
         sizes = self._sizes.get(point, ())
         if (place := bisect.bisect_left(sizes, size)) < len(sizes):
@@ -50,7 +52,7 @@ class Corrections:
             return None, False
         return _grown(self._found[point, sizes[-1]], size / sizes[-1]), False
 
-    def learn(self, point: Point, size: int, new: Correction) -> None:
+    def learn(self, point: Junction, size: int, new: Correction) -> None:
         """The worst case stands, since a loss may be large only now and then."""
         self._most_unseen = max(self._most_unseen, (new.unseen, max(size, 1)))
         sizes = self._sizes.setdefault(point, [])

@@ -21,8 +21,8 @@ from relight.budget import memory
 from relight.compat import allocations, patches
 from relight.compat.allocations import Observer
 from relight.compat.private import backward_id, dispatch_modes
-from relight.store.arming import StorageRef
-from relight.store.kinds import storages_in
+from relight.values.arming import StorageRef
+from relight.values.kinds import storages_in
 
 _MOST_OPS_UNREAD = 50_000  # no reading will come, as after a forward whose loss is only stored
 

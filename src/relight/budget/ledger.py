@@ -20,7 +20,7 @@ from relight.budget import policy
 from relight.budget.gauge import Gauge
 from relight.budget.policy import Offer, Option
 from relight.compat import private
-from relight.store.snapshots import Snapshot
+from relight.values.snapshots import Snapshot
 
 
 class Evictable(Protocol):
@@ -37,7 +37,7 @@ class _Queued(NamedTuple):
     holder: ReferenceType[Evictable]
 
 
-class _Input(NamedTuple):
+class _Droppable(NamedTuple):
     holder: ReferenceType[Any]
     value: int
 
@@ -62,7 +62,7 @@ class Ledger:
         self.end_stretch: Callable[[], int] | None = None  # by the step that last read the gauge
         self._lines: dict[ReferenceType[Any], int] = {}
         self._optional: list[_Queued] = []
-        self._inputs: deque[_Input] = deque()
+        self._inputs: deque[_Droppable] = deque()
         self._order = itertools.count()
         self._steps_since_failure = 0
 
@@ -139,7 +139,7 @@ class Ledger:
 
     def offer_input(self, holder: Any, value: int) -> None:
         """`holder.drop_input(value)` lets go of it."""
-        self._inputs.append(_Input(ref(holder), value))
+        self._inputs.append(_Droppable(ref(holder), value))
 
     def evict(self, need: float, limit: float, dearest: float = math.inf) -> bool:
         """Drop optional tensors, cheapest first, until `need` more bytes fit. Whether they do."""
@@ -192,12 +192,12 @@ class _Charge:
             self.ledger.waiting.discard(self)
 
 
-class _Thread(threading.local):
+class _Ledgers(threading.local):
     def __init__(self) -> None:
         self.ledgers: dict[torch.device, Ledger] = {}
 
 
-_thread = _Thread()
+_thread = _Ledgers()
 
 
 def ledger_of(device: torch.device) -> Ledger:

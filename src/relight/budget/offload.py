@@ -7,11 +7,11 @@ from torch import Tensor
 
 from relight.budget import memory
 from relight.budget.ledger import Ledger
-from relight.execute.tape import Tape
 from relight.ir.records import OUTSIDE
 from relight.plan.profile import Profile
 from relight.plan.transfers import choose_shipment
-from relight.store.host import HostCopy, HostLink
+from relight.replay.tape import Tape
+from relight.values.host import HostCopy, HostLink
 
 HOST_SHARE = 0.5  # of the host memory that is free to this rank when offloading starts
 DEVICE_TYPES = {"cuda"}

@@ -15,14 +15,14 @@ from torch import Tensor
 
 from relight.budget import messages, policy
 from relight.budget.account import Account, LateWork, Measured
-from relight.budget.corrections import Correction, Corrections, Point
+from relight.budget.corrections import Correction, Corrections, Junction
 from relight.budget.gauge import calibrating, can_follow
 from relight.budget.ledger import Ledger
 from relight.budget.policy import Memory
 from relight.compat import private
 from relight.errors import add_note
-from relight.execute.tape import Tape
 from relight.ir.graph import Graph
+from relight.replay.tape import Tape
 
 FORWARD, OUTSIDE_BLOCKS, LOSS, BACKWARD = "forward", "outside", "loss", "backward"
 
@@ -31,8 +31,8 @@ _SURPRISE = 0.01  # of the budget
 
 
 @dataclass(slots=True)
-class _Stretch:
-    point: Point
+class _Interval:
+    point: Junction
     size: int
     unseen: int
     expected: int  # beyond the ledger's count and the estimate
@@ -54,8 +54,8 @@ class Step:
         self._corrections = account.corrections.setdefault(ledger.device, Corrections())
         self._turns: dict[tuple[str, str], int] = {}
         self._sizes: dict[str, int] = {}
-        self._stretch: _Stretch | None = None
-        self._highest, self._highest_at, self._most_outside = 0, Point("", "", 0), 0
+        self._stretch: _Interval | None = None
+        self._highest, self._highest_at, self._most_outside = 0, Junction("", "", 0), 0
         self._reviewing = -1
         self._trained: list[ReferenceType[Tensor]] | None = None
         self._is_over = False
@@ -111,7 +111,7 @@ class Step:
             self.account.most_forwards = max(self.account.most_forwards, self.forwards())
         forwards = self._turns.get((FORWARD, name), 0) if phase == BACKWARD else 0
         tiles = may_tile or self.log.is_tiled
-        point = Point(phase, name, min(turn, _MOST_TURNS), min(forwards, _MOST_TURNS), tiles)
+        point = Junction(phase, name, min(turn, _MOST_TURNS), min(forwards, _MOST_TURNS), tiles)
         found, is_close = self._corrections.look_up(point, size)
         if found is None:
             self.log.is_careful, self.account.steps_to_follow = True, 2
@@ -122,7 +122,7 @@ class Step:
         is_seen = self._is_whole or (phase != BACKWARD and self._sees_forward())
         ledger.unseen = max(0, (unseen if is_seen else max(unseen, found.unseen)) + found.rise)
         is_followed = gauge.follows_all
-        self._stretch = _Stretch(point, size, unseen, ledger.unseen, ledger.counted, is_followed)
+        self._stretch = _Interval(point, size, unseen, ledger.unseen, ledger.counted, is_followed)
         gauge.most_expected = ledger.used + _SURPRISE * (self.budget or math.inf)
         ledger.end_stretch, ledger.after_block = self._end_stretch, phase != FORWARD
 

@@ -32,7 +32,7 @@ Listener = Callable[[Any, bool], None]  # takes an op's results, and whether the
 Interceptor = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # makes the call itself
 
 
-class _Thread(threading.local):
+class _Listening(threading.local):
     is_listening = False
     interceptor: Interceptor | None = None
 
@@ -40,7 +40,7 @@ class _Thread(threading.local):
 class Observer:
     def __init__(self) -> None:
         self.listener: Listener = lambda *_: None
-        self._thread = thread = _Thread()
+        self._thread = thread = _Listening()
         self._key, inner = (_C._dispatch_key_parse(name) for name in (_OUTER, _INNER))
         if any(map(_C._dispatch_has_backend_fallback, (self._key, inner))):
             raise RuntimeError(f"the dispatch key {_OUTER} or {_INNER} is taken")

@@ -17,7 +17,7 @@ from relight.compat import allocations, inductor, private
 from relight.compiled import forward
 from relight.compiled.cutting import Unfit
 from relight.compiled.redoing import unrepeatable
-from relight.record import recorder
+from relight.trace import recorder
 
 
 @dataclass(slots=True)

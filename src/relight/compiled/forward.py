@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from relight.compat import inductor
 from relight.compiled.cutting import Piece, Role, Unfit, cut, op_of, roles_in, wanting_gradients
 from relight.ir.op import Kind, Op
-from relight.record import recorder
+from relight.trace import recorder
 
 
 def build(

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from relight.integrations.scalers import SkipWatch
-from relight.record import recorder
-from relight.store import engines
-from relight.store.engines import Engine
-from relight.store.views import copy_of
+from relight.trace import recorder
+from relight.values import engines
+from relight.values.engines import Engine
+from relight.values.views import copy_of
 
 _MARKER = "ds_id"  # on every module and parameter that ZeRO-3 manages
 

@@ -11,9 +11,9 @@ from typing import Any
 from torch.compiler import is_compiling
 
 from relight.compat import fsdp, modules
-from relight.record import recorder
-from relight.store import engines
-from relight.store.engines import Engine
+from relight.trace import recorder
+from relight.values import engines
+from relight.values.engines import Engine
 
 
 def _off_the_tape(move: Callable[..., Any], gather_again: Callable[..., None] | None) -> Any:

@@ -13,9 +13,9 @@ from typing import Any
 
 from torch import nn
 
-from relight.runtime.discovery import NoBlocksError, find_blocks
-from relight.runtime.forward import blocks_in, mend, wrapper_of, wrappers_in
-from relight.runtime.model import Manager
+from relight.model.discovery import NoBlocksError, find_blocks
+from relight.model.forward import blocks_in, mend, wrapper_of, wrappers_in
+from relight.model.manager import Manager
 
 # How transformers and diffusers, and how timm, switch on their own checkpointing.
 STOCK_FLAGS = ("gradient_checkpointing", "grad_checkpointing")

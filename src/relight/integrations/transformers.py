@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from relight import runtime
 from relight.budget import policy
 from relight.budget.loss_room import LossRoom
 from relight.compat import private
@@ -18,14 +19,13 @@ from relight.integrations import trl
 from relight.integrations.transformers_switch import take_over_switches
 from relight.ir.op import Kind
 from relight.ir.rules import Rule, register_operator
-from relight.loss.head import HeadCall
-from relight.loss.lazy import deferring
-from relight.record import recorder
-from relight.runtime import format1
-from relight.runtime.fallbacks import obstacle
-from relight.runtime.forward import Wrapper, first_tensor, swapped_forward
-from relight.runtime.model import Manager
-from relight.store import engines
+from relight.model.fallbacks import obstacle
+from relight.model.forward import Wrapper, first_tensor, swapped_forward
+from relight.model.manager import Manager
+from relight.rows.loss.head import HeadCall
+from relight.rows.loss.lazy import deferring
+from relight.trace import recorder
+from relight.values import engines
 
 _CACHES = ("past_key_values", "cache", "cache_params", "past_key_value", "mems", "state")
 
@@ -42,7 +42,7 @@ def head_of(model: Any) -> nn.Module | None:
     return head if isinstance(head, nn.Module) else None
 
 
-Model = format1.Model  # where format 1 looks for it
+Model = runtime.Model  # where format 1 looks for it
 
 
 class PretrainedWrapper(Wrapper):

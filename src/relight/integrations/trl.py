@@ -14,8 +14,8 @@ import torch
 
 from relight.budget.loss_room import LossRoom
 from relight.budget.step import Step
-from relight.record import recorder
-from relight.runtime.model import Manager
+from relight.model.manager import Manager
+from relight.trace import recorder
 
 _NAME = "ChunkedLogProbFunction"
 # Of a tile, in float32, where no Triton kernel works on it in place.
@@ -23,11 +23,11 @@ _USUAL_COPIES, _MOST_COPIES = 8, 11
 _ALIGNMENT = 8  # of a tile's width, for tensor cores
 
 
-class _Thread(threading.local):
+class _LastModel(threading.local):
     manager: ReferenceType[Manager] | None = None
 
 
-_thread = _Thread()
+_thread = _LastModel()
 
 
 def model_runs(manager: Manager) -> None:

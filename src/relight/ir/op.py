@@ -41,7 +41,7 @@ class Backward(Enum):
     SCRATCH = "two temporaries"
 
 
-class Rows(Enum):
+class RowEffect(Enum):
     """What a call does to the rows of a matrix, which decides whether lazy logits can note it."""
 
     MIXES = "anything"
@@ -101,7 +101,7 @@ class Op:
     flops: Callable[[Sizes, torch.Size], float] | None = None
     priced_by: Callable[[Sequence[Any], dict[str, Any]], Constants] | None = None  # for `flops`
     backward: Backward = Backward.SCRATCH
-    rows: Rows = Rows.MIXES
+    rows: RowEffect = RowEffect.MIXES
     gradients: int | None = None  # in a compiled block: how many of its inputs get one
     tiles: Tiles | None = None
 

@@ -27,7 +27,7 @@ from relight.ir.arguments import (
     spread_keywords,
     spread_list,
 )
-from relight.ir.op import Argument, Backward, Kind, Op, Rows
+from relight.ir.op import Argument, Backward, Kind, Op, RowEffect
 from relight.ir.rules import Rule
 
 COLLECTIVE = "a collective is never replayed"
@@ -59,41 +59,42 @@ _passes(
     "register_hook retain_grad view_as transpose t permute expand expand_as unflatten select "
     "movedim swapaxes _set_grad_enabled"
 )
-_passes("view squeeze unsqueeze", rows=Rows.RESHAPES)
-_passes("narrow split chunk unbind", rows=Rows.SLICES)
-_row("detach", Kind.ALIAS, rows=Rows.KEEPS)
+_passes("view squeeze unsqueeze", rows=RowEffect.RESHAPES)
+_passes("narrow split chunk unbind", rows=RowEffect.SLICES)
+_row("detach", Kind.ALIAS, rows=RowEffect.KEEPS)
 
-_copies("add __add__ __radd__", rows=Rows.LINEAR)
-_copies("clone", rows=Rows.KEEPS)
-_copies("contiguous", is_view=is_contiguous, rows=Rows.KEEPS)
-_copies("reshape", is_view=is_contiguous, rows=Rows.RESHAPES)
-_pointwise("flatten", is_view=is_contiguous, rows=Rows.RESHAPES)
-_simple("mul __mul__", takes_masks=True, rows=Rows.LINEAR)
-_simple("__rmul__", rows=Rows.LINEAR)
-_simple("to", is_view=casts_to_own_dtype, rows=Rows.LINEAR, lags=moves_to_host_unawaited)
+_copies("add __add__ __radd__", rows=RowEffect.LINEAR)
+_copies("clone", rows=RowEffect.KEEPS)
+_copies("contiguous", is_view=is_contiguous, rows=RowEffect.KEEPS)
+_copies("reshape", is_view=is_contiguous, rows=RowEffect.RESHAPES)
+_pointwise("flatten", is_view=is_contiguous, rows=RowEffect.RESHAPES)
+_simple("mul __mul__", takes_masks=True, rows=RowEffect.LINEAR)
+_simple("__rmul__", rows=RowEffect.LINEAR)
+_simple("to", is_view=casts_to_own_dtype, rows=RowEffect.LINEAR, lags=moves_to_host_unawaited)
 _row("copy", lags=copies_to_host_unawaited)
-_simple("float", is_view=is_float32, rows=Rows.LINEAR)
-_simple("neg exp tanh sigmoid", rows=Rows.ELEMENTWISE)
-_simple("softmax log_softmax", rows=Rows.ALONG_DIM)
-_simple("sum", rows=Rows.REDUCES)
+_simple("float", is_view=is_float32, rows=RowEffect.LINEAR)
+_simple("neg exp tanh sigmoid", rows=RowEffect.ELEMENTWISE)
+_simple("softmax log_softmax", rows=RowEffect.ALONG_DIM)
+_simple("sum", rows=RowEffect.REDUCES)
 _simple("silu relu")
 _simple("cat", spread=spread_list)
 _simple("layer_norm", spread=spread_keywords)
-_simple("__getitem__", is_view=indexes_plainly, rows=Rows.SLICES)
-_pointwise("div __truediv__", backward=Backward.DIVIDES, rows=Rows.LINEAR)
+_simple("__getitem__", is_view=indexes_plainly, rows=RowEffect.SLICES)
+_pointwise("div __truediv__", backward=Backward.DIVIDES, rows=RowEffect.LINEAR)
 _pointwise(
-    "sub __sub__ __rsub__ __rtruediv__ __rdiv__ __neg__ clamp half bfloat16", rows=Rows.ELEMENTWISE
+    "sub __sub__ __rsub__ __rtruediv__ __rdiv__ __neg__ clamp half bfloat16",
+    rows=RowEffect.ELEMENTWISE,
 )
 _pointwise(
     "rsub true_divide pow __pow__ __rpow__ rsqrt sqrt log sin cos softplus square abs reciprocal "
     "type_as repeat"
 )
-_pointwise("mean", rows=Rows.REDUCES)
+_pointwise("mean", rows=RowEffect.REDUCES)
 _pointwise("where masked_fill", takes_masks=True)
 _pointwise("stack", spread=spread_list)
-_row("double type", rows=Rows.ELEMENTWISE)
-_row("logsumexp amax", rows=Rows.REDUCES)
-_row("gather", backward=Backward.SIMPLE, rows=Rows.REDUCES)
+_row("double type", rows=RowEffect.ELEMENTWISE)
+_row("logsumexp amax", rows=RowEffect.REDUCES)
+_row("gather", backward=Backward.SIMPLE, rows=RowEffect.REDUCES)
 
 # A backend switch or `requires_grad` may choose the kernel of these.
 _pure("gelu", backward=Backward.SIMPLE)
@@ -147,7 +148,7 @@ _row(
     "unique_consecutive searchsorted bucketize",
     discrete=True,
 )
-_row("argmax", discrete=True, rows=Rows.REDUCES)
+_row("argmax", discrete=True, rows=RowEffect.REDUCES)
 _row("dropout1d dropout2d dropout3d bernoulli normal uniform", draws_by_shard=True)
 _row("rand_like randn_like randint_like", draws_by_shard=True)
 _row(
@@ -261,4 +262,4 @@ def _of_name(name: str, writes: tuple[Argument, ...] = ()) -> Op:
         "is_view": None,
         "spread": None,
     }
-    return replace(row, name=name, writes=writes, writes_if=always, rows=Rows.MIXES, **unlike)
+    return replace(row, name=name, writes=writes, writes_if=always, rows=RowEffect.MIXES, **unlike)

@@ -1,0 +1,241 @@
+"""Wraps a module's forward in place: no name changes, and copying and pickling still work."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from types import MethodType
+from typing import Any, ClassVar
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from relight.compat import dynamo, modules
+from relight.model.compiling import around
+from relight.model.manager import Manager
+from relight.saved import FORMAT, restore
+
+_ATTRIBUTE = "_relight"
+
+
+class Wrapper:
+    """What relight does around one module's forward. Its manager, name and `off` are copied."""
+
+    kind: ClassVar[str]  # by which a saved model names it
+
+    def __init__(self, manager: Manager, name: str) -> None:
+        self.manager = manager
+        self.name = name
+        self.off = False  # by the switch of its part of the model
+
+    def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def compiled(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Stands in for `run` while torch.compile traces, and allows no graph break."""
+        return forward(*args, **kwargs)
+
+    def untaped(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Stands in for `run` on a torch that has failed the probes."""
+        return forward(*args, **kwargs)
+
+
+class Forward:
+    def __init__(self, module: nn.Module, wrapper: Wrapper | None, inner: Any) -> None:
+        self.module = ref(module)  # weakly, so that deleting a model needs no garbage collection
+        self.inner = inner  # a forward that was already set on the instance, if any
+        self.wrapper: Wrapper | None = None
+        self.assign(wrapper)
+
+    def assign(self, wrapper: Wrapper | None) -> None:
+        self.wrapper = wrapper
+        if wrapper is not None and (module := self.module()) is not None:
+            wrapper.manager.modules.add(module)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The forward underneath. Trainer reads its signature to choose the dataset's columns."""
+        module = self.module()
+        if module is None:
+            raise ReferenceError("relight: this forward's module is gone; keep a reference to it")
+        return self.inner or partial(type(module).forward, module)
+
+    @property
+    def __self__(self) -> nn.Module | None:
+        return self.module()
+
+    @property
+    def __func__(self) -> "Unbound":
+        """Libraries take a forward for a method: they wrap its function, and bind that again."""
+        return Unbound(self)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        wrapper = self.wrapper
+        if wrapper is None or wrapper.off or wrapper.manager.paused or not torch.is_grad_enabled():
+            return self.__wrapped__(*args, **kwargs)
+        if wrapper.manager.failure:
+            return wrapper.untaped(self.module(), self.__wrapped__, args, kwargs)
+        if torch.compiler.is_compiling():
+            backend = dynamo.tracing_for() if is_dynamo_compiling() else dynamo.WHOLE
+            if backend == dynamo.OWN_BACKEND:
+                return self.__wrapped__(*args, **kwargs)
+            if backend == dynamo.WHOLE:
+                return wrapper.compiled(self.module(), self.__wrapped__, args, kwargs)
+            return _run_outside_compiler(self, wrapper, backend, args, kwargs)
+        if dynamo.watcher() is not None:  # it has given up on this frame, but not on the next
+            return _run_outside_compiler(self, wrapper, wrapper.manager.user_backend, args, kwargs)
+        return wrapper.run(self.module(), self.__wrapped__, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = None
+        if (own := self.wrapper) is not None:
+            settings = own.manager.saved_state()
+            state = {"kind": own.kind, "name": own.name, "off": own.off, "settings": settings}
+        return restore, (FORMAT, "forward", self.module(), self.inner, state)
+
+
+@dynamo.outside
+def _run_outside_compiler(
+    forward: Forward, wrapper: Wrapper, backend: str, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """A plan changes from step to step, so no graph can hold it. relight compiles the blocks."""
+    wrapper.manager.user_backend = backend
+    before, around.is_inductor = around.is_inductor, backend == dynamo.INDUCTOR
+    try:
+        return wrapper.run(forward.module(), forward.__wrapped__, args, kwargs)
+    finally:
+        around.is_inductor = before
+
+
+class Unbound:
+    """A `Forward` as a function of its module, so that a copy of the module runs itself.
+
+    It has no `__wrapped__`, which accelerate would follow past relight when it unwraps a model.
+    """
+
+    __slots__ = ("forward",)
+    __name__ = "forward"
+
+    def __init__(self, forward: Forward) -> None:
+        self.forward = forward
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        bound = inspect.signature(self.forward)
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        return bound.replace(parameters=[first, *bound.parameters.values()])
+
+    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        forward = vars(module).get(_ATTRIBUTE) or partial(type(module).forward, module)
+        return forward(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        """accelerate puts the forward itself back, if it finds something equal to it."""
+        return self.forward is (other.forward if isinstance(other, Unbound) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.forward)
+
+
+class Replicator:
+    """Makes DataParallel's copy of a module, with a forward of its own."""
+
+    def __init__(self, forward: Forward) -> None:
+        self.forward = forward
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (FORMAT, "replicator", self.forward)
+
+    def __call__(self) -> nn.Module:
+        module = self.forward.module()
+        replica: nn.Module = getattr(type(module), modules.REPLICATE)(module)
+        own = Forward(replica, None, self.forward.inner)
+        own.wrapper = self.forward.wrapper
+        _attach(replica, own)
+        return replica
+
+
+def _attach(module: nn.Module, forward: Forward) -> None:
+    vars(module).update({"forward": forward, _ATTRIBUTE: forward})
+    vars(module)[modules.REPLICATE] = Replicator(forward)
+
+
+def mend(module: nn.Module) -> None:
+    """Puts our forward back where a library has bound it again, or the class's in its place."""
+    state = vars(module)
+    if _ATTRIBUTE in state and isinstance(present := state.get("forward"), MethodType):
+        if isinstance(present.__func__, Unbound):
+            state["forward"] = state[_ATTRIBUTE]
+        elif present.__func__ is inspect.unwrap(type(module).forward) or (
+            present.__func__ is type(module).forward
+        ):
+            state["forward"], state[_ATTRIBUTE].inner = state[_ATTRIBUTE], present
+
+
+def wrap(module: nn.Module, wrapper: Wrapper) -> None:
+    if (forward := vars(module).get(_ATTRIBUTE)) is not None:
+        forward.assign(wrapper)
+    else:
+        _attach(module, Forward(module, wrapper, vars(module).get("forward")))
+
+
+def unwrap(module: nn.Module) -> None:
+    state = vars(module)
+    if _ATTRIBUTE not in state:
+        return
+    mend(module)
+    forward: Forward = state[_ATTRIBUTE]
+    forward.wrapper = None
+    # If another library has wrapped ours since, ours stays in its chain and does nothing.
+    if state.setdefault("forward", forward) is forward:
+        del state["forward"], state[_ATTRIBUTE], state[modules.REPLICATE]
+        if forward.inner is not None:
+            state["forward"] = forward.inner
+
+
+@contextmanager
+def swapped_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    before = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if before is not None:
+            vars(module)["forward"] = before
+
+
+def wrapper_of(module: nn.Module) -> Wrapper | None:
+    forward = vars(module).get(_ATTRIBUTE)
+    return forward.wrapper if forward else None
+
+
+def wrappers_in(model: nn.Module) -> Iterator[tuple[nn.Module, Wrapper]]:
+    for module in model.modules():
+        if (wrapper := wrapper_of(module)) is not None:
+            yield module, wrapper
+
+
+def blocks_in(model: nn.Module) -> Iterator[tuple[nn.Module, Wrapper]]:
+    return (each for each in wrappers_in(model) if each[1].kind == "block")
+
+
+def manager_of(model: nn.Module) -> Manager | None:
+    """That of its blocks, since an embedding may be shared with another model."""
+    return next(
+        (wrapper.manager for _, wrapper in chain(blocks_in(model), wrappers_in(model))), None
+    )
+
+
+def first_tensor(item: Any) -> Tensor | None:
+    """The hidden state, among a block's arguments or results."""
+    if isinstance(item, Tensor):
+        return item
+    if isinstance(item, list | tuple | dict):
+        for each in item.values() if isinstance(item, dict) else item:
+            if (found := first_tensor(each)) is not None:
+                return found
+    return None

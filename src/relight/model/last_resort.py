@@ -1,0 +1,93 @@
+"""When a block's pins are given up for a second run: only if the budget leaves no other way."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from relight.budget import policy
+from relight.budget.booking import Booking
+from relight.model.block_run import BlockRun
+from relight.plan.profile import profile_of
+from relight.replay.tape import Tape
+from relight.trace.second_run import OTHER_RESULTS, SecondRun
+
+_LEAST_BYTES = 2**12
+_FAILED_TRIAL = (
+    "{name} keeps its pins, and takes more memory for it: in a trial of a second run, {why}. If "
+    "that is for state which relight cannot reach, such as a C extension's generator, the trial "
+    "has moved it on, and from here on this run differs from one without relight. relight.pin() on "
+    "one of the block's tensors prevents the trial."
+)
+
+
+def run_block(
+    run: BlockRun,
+    record: Callable[[], Any],
+    module: nn.Module,
+    forward: Any,
+    args: Any,
+    kwargs: Any,
+) -> Any:
+    """`record` makes the first run."""
+    history, log = run.history, run.log
+    is_known = history.layout is not None and not run.labels
+    if (is_known and not history.pins_much) or history.failed_trial or not _may_decide(run):
+        result = record()
+        history.pins_much = _is_much(run, run.log.pinned_bytes)
+        log.runs_once = history.failed_trial
+        return result
+    second = SecondRun(module, forward, args, kwargs)
+    run.on_save = second.note
+    try:
+        result = record()
+    finally:
+        run.on_save = None
+    tape = run.tape()
+    freed = second.droppable_bytes(tape) if tape else 0
+    history.pins_much = _is_much(run, freed)
+    if tape is None or not history.pins_much or _fits(run, tape, freed):
+        return result
+    if why := second.obstacle(tape, result):
+        run.log.runs_once = why
+        return result
+    second.prepare(result)
+    if run.audits or history.tried is not tape.layout.graph:
+        history.tried = tape.layout.graph
+        if why := second.trial():
+            log.runs_once = history.failed_trial = f"in a trial {why}"
+            if why == OTHER_RESULTS:
+                run.manager.warn_once("trial", _FAILED_TRIAL.format(name=run.name, why=why))
+            return result
+    second.take_over(tape)
+    assert isinstance(tape.owner, Booking)
+    tape.owner.runs_again(freed)
+    return result
+
+
+def _is_much(run: BlockRun, nbytes: int) -> bool:
+    return nbytes >= max(run.input_bytes, _LEAST_BYTES)
+
+
+def _may_decide(run: BlockRun) -> bool:
+    """Unseen kernels may talk to other ranks, so no rank's own batch must decide how often."""
+    distributed = torch.distributed
+    has_ranks = distributed.is_available() and distributed.is_initialized()
+    is_alone = not has_ranks or distributed.get_world_size() == 1
+    is_real = run.step.ledger.device.type != "meta"
+    return is_real and not run.offloads and (is_alone or run.manager.options.budget == "min")
+
+
+def _fits(run: BlockRun, tape: Tape, pins: int) -> bool:
+    """Whether these pins, and as much for each block to come, can stay."""
+    step, manager = run.step, run.manager
+    later_forwards = max(0, manager.most_forwards - step.forwards())
+    to_come = step.blocks_to_come() + later_forwards * manager.block_count
+    on_top = step.late_bytes(run.log.name, run.input_bytes)
+    need = policy.need_with_pins(
+        to_come * (pins + run.input_bytes),
+        max(on_top, profile_of(tape.layout).backward_peak() + pins),
+        is_measured=not step.log.is_careful,
+    )
+    return step.ledger.clear_out(need, policy.limit_of(step.budget, step.ledger.ceiling))

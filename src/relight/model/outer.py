@@ -1,0 +1,39 @@
+"""Leaf modules outside the blocks. They are never replayed, but a step may begin with one."""
+
+from typing import Any
+
+from torch import nn
+
+from relight.budget.gauge import can_follow
+from relight.budget.loss_room import LOSS_BYTES_PER_LOGIT
+from relight.compat import private
+from relight.errors import is_out_of_memory
+from relight.model.fallbacks import obstacle
+from relight.model.forward import Wrapper, first_tensor
+from relight.trace import recorder
+
+
+class OuterWrapper(Wrapper):
+    kind = "outer"
+
+    def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        hidden = first_tensor((args, kwargs))
+        is_busy = recorder.current.recorder or recorder.current.again or private.backward_id() >= 0
+        if is_busy or hidden is None or obstacle():
+            return forward(*args, **kwargs)
+        step = self.manager.step(hidden.device, self)
+        # A widening linear layer outside the blocks is taken to feed a loss.
+        if isinstance(module, nn.Linear) and module.out_features > module.in_features:
+            logits = hidden.numel() // max(module.in_features, 1) * module.out_features
+            step.log.logits_bytes = max(step.log.logits_bytes, 4 * logits)
+            if not (can_follow() or self.manager.options.chunk_loss):
+                step.make_room(logits * (4 + LOSS_BYTES_PER_LOGIT))
+        try:
+            return forward(*args, **kwargs)
+        except RuntimeError as error:
+            # Only a layer that is known to have no side effect can be run again.
+            if not (is_out_of_memory(error) and step.out_of_memory(error, False)):
+                raise
+            if type(module) is not nn.Linear:
+                raise
+        return forward(*args, **kwargs)

@@ -1,0 +1,112 @@
+"""What autograd holds in place of a saved tensor, and how it gets the tensor back."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+from weakref import ReferenceType
+
+from torch import Tensor
+
+from relight.compat import private
+from relight.compat.private import data_address
+from relight.ir.records import Geometry
+from relight.replay.tape import Tape
+from relight.values.arming import StorageRef, own_copy
+from relight.values.kinds import fill
+from relight.values.snapshots import Snapshot
+from relight.values.store import SavedStorage
+from relight.values.views import geometry_of, view
+from relight.values.weights import Weight
+
+
+class Saved:
+    """What autograd holds in place of a saved tensor."""
+
+    __slots__ = ("__weakref__", "counter", "detour", "geometry", "storage", "tape", "version")
+
+    tape: Tape
+    storage: SavedStorage | None
+    geometry: Geometry | None
+    counter: Tensor | None  # shares the tensor's version counter, and none of its memory
+    version: int
+    detour: Callable[[], Tensor | None] | None  # gives the tensor, unless `storage` is to
+
+
+def modified_in_place(tensor_version: int, expected: int, place: str) -> RuntimeError:
+    """Saved-tensor hooks switch off autograd's own check, so this stands in for its error."""
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: a tensor saved in {place} is at version {tensor_version}; expected version "
+        f"{expected} instead. This fails without relight too, unless the block is compiled. Hint: "
+        "torch.autograd.set_detect_anomaly(True) shows the call that saved it."
+    )
+
+
+# A view of a weight, its version, the parameter, and the weights of its tape.
+SavedWeight = tuple[Tensor, int, Tensor, Mapping[int, Weight]]
+
+
+def if_moved(tensor: Tensor, parameter: Tensor, weights: Mapping[int, Weight]) -> Tensor | None:
+    """For an alias of a weight. If that has moved, its old place may be another weight's by now."""
+    with private.without_torch_function():
+        for weight in weights.values():
+            if weight.parameter is parameter and weight.storage() is tensor.untyped_storage():
+                is_moved = weight.is_repointed()
+                return view(weight.now("a block"), geometry_of(tensor)) if is_moved else None
+    return None
+
+
+def if_repointed(
+    root: ReferenceType[Tensor],
+    storage: StorageRef,
+    geometry: Geometry | None,
+    snapshot: ReferenceType[Snapshot],
+) -> Tensor | None:
+    """The same for a view of a buffer. For the buffer itself, autograd reads the new data."""
+    with private.without_torch_function():
+        if (buffer := root()) is None or buffer.untyped_storage() is storage():
+            return None
+        if geometry is None:
+            return buffer.detach()
+        if (held := snapshot()) is None or held.tensor is None or held.is_copy:
+            return None
+        return view(held.tensor, geometry)
+
+
+def put_together(template: Any, parts: list[Saved]) -> Tensor:
+    whole: Tensor = fill(template, [unpack(part) for part in parts])
+    return whole.detach()
+
+
+def unpack(saved: Saved | SavedWeight) -> Tensor:
+    if isinstance(saved, tuple):
+        weight, version, parameter, weights = saved
+        if weight._version != version:
+            raise modified_in_place(weight._version, version, "a block")
+        if data_address(parameter) == data_address(weight):
+            return weight
+        return weight if (found := if_moved(weight, parameter, weights)) is None else found
+    tape, storage, counter = saved.tape, saved.storage, saved.counter
+    if counter is None and storage is not None:
+        counter = storage.counter
+    if counter is not None and counter._version != saved.version:
+        raise modified_in_place(counter._version, saved.version, tape.name)
+    if saved.detour is not None and (found := saved.detour()) is not None:
+        return found
+    if storage is None:
+        assert counter is not None
+        return counter  # its call is still running, so this is the tensor itself
+    if tape.finish is not None:
+        tape.finish()
+    if tape.backward != private.backward_id():
+        tape.enter_backward()
+    tensor = storage.tensor
+    if tensor is None:
+        tensor = tape.supply(storage)
+    if storage.is_lent:
+        tensor = own_copy(tensor)
+    if saved.geometry is None or saved.geometry == storage.geometry:
+        return tensor
+    return view(tensor, saved.geometry)
+
+
+private.hide_from_dynamo(unpack)

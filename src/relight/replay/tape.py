@@ -1,0 +1,258 @@
+"""One run of one block, from the end of its recording: it replays what backward asks for."""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence, Set
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import ReferenceType, WeakSet, ref
+
+import torch
+from torch import Tensor
+
+from relight.compat import private
+from relight.errors import is_out_of_memory
+from relight.ir.graph import Program, Stages
+from relight.ir.layout import Layout
+from relight.ir.printing import format_tape
+from relight.ir.records import Cause
+from relight.replay import executor
+from relight.replay.audit import Fingerprints
+from relight.replay.executor import Invocation
+from relight.values.arming import StorageRef, disarm, own_copy
+from relight.values.snapshots import Snapshot
+from relight.values.store import Place, SavedStorage, Store
+from relight.values.weights import Weight
+
+live: WeakSet["Tape"] = WeakSet()
+_thread = threading.local()  # .serving: the tape whose backward this thread is in
+
+
+class Owner:
+    """What a tape tells whoever manages its memory. The defaults manage nothing."""
+
+    def backward_begins(self, tape: "Tape") -> Stages:
+        return Stages()
+
+    def backward_ends(self, tape: "Tape") -> None:
+        """The tape has served a backward that keeps the graph."""
+
+    def replayed(self, program: Program) -> None:
+        """`program` has run."""
+
+    def rebuilt(self, snapshot: Snapshot) -> None:
+        """A later tape's dropped input is back in memory."""
+
+    def out_of_memory(self, error: BaseException) -> bool:
+        """Whether memory was freed, so that a call is worth another try."""
+        return False
+
+
+class Outliving(NamedTuple):
+    """A storage that outlives the block, and that the store does not hold."""
+
+    storage: StorageRef
+    cause: Cause | None  # if autograd holds it pinned
+
+
+class Tape:
+    def __init__(self, name: str, device: torch.device, audit: Fingerprints | None) -> None:
+        self.name, self.audit = name, audit
+        self.device = device
+        self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self.store = Store()
+        self.owner = Owner()
+        self.layout: Layout
+        self.invocations: list[Invocation] = []  # one for each call; none once it is used up
+        self.modules: Sequence[str] = ()  # that made the calls, where known
+        self.outliving: list[Outliving] = []
+        self.fetched: dict[int, Tensor] = {}  # by id, what an engine gathered during the recording
+        self.fetched_bytes = 0
+        self.inner_units: dict[int, Callable[[], None]] = {}  # each gathers its weights again
+        self.depth = 0
+        self.opaque_bytes = 0  # that autograd holds, in tensors of kinds that are not known
+        self.let_out: set[StorageRef] = set()  # that it made; known if a second run may follow
+        self.runs_once = ""  # why the block's Python must not run again
+        self.forget_second_run: Callable[[], None] | None = None  # if one stands in for replay
+        self.finish: Callable[[], None] | None = None  # set while it is being recorded
+        self.backward: int | None = None  # the backward that it is serving
+        self._feeds: list[ReferenceType[Snapshot]] = []  # later tapes' inputs that it can rebuild
+        self._keeps_graph = False  # that backward
+        self._stages: list[frozenset[int]] = []
+        self._carried: frozenset[int] = frozenset()
+        live.add(self)
+
+    def __str__(self) -> str:
+        needed = self.layout.graph.program(self.layout.graph.saved, self.store.optional()).made
+
+        def fate(value: int) -> str:
+            place = self.store.place_of(value)
+            return "freed" if place is Place.NOWHERE and value not in needed else place.value
+
+        return format_tape(self.layout, self.modules, fate)
+
+    def inputs(self) -> Iterable[Snapshot]:
+        return self.store.snapshots.values()
+
+    def feed(self, snapshot: Snapshot) -> bool:
+        self._feeds.append(ref(snapshot))
+        return bool(self.invocations)
+
+    def give_up(self, snapshots: Iterable[int], forget_second_run: Callable[[], None]) -> None:
+        """A second run stands in for replay from now on."""
+        with self.store.lock:
+            self.invocations, self.forget_second_run = [], forget_second_run
+            self.store.drop(self.store.optional())
+            for value in self.store.causes.keys() & snapshots:
+                self.store.unpin(value)
+
+    def weights_have_stayed(self) -> bool:
+        with private.without_torch_function():
+            return all(weight.has_stayed() for weight in self.store.weights.values())
+
+    def enter_backward(self, *_: Any) -> None:
+        """Runs before a backward's first unpack, whatever the plan: ranks must gather alike."""
+        if self.backward == (backward := private.backward_id()):
+            return
+        with self.store.lock, private.without_torch_function():
+            _leave(getattr(_thread, "serving", None))
+            _thread.serving = mine = ref(self)
+            self.backward, self._keeps_graph = backward, private.backward_keeps_graph()
+            groups, carried = self.owner.backward_begins(self)
+            self._stages, self._carried = list(groups), carried - self.store.optional()
+            self.store.gather(list(self.fetched.values()), self.layout.geometries)
+            if backward >= 0:
+                private.after_backward(partial(_leave, mine))
+            for gather in self.inner_units.values():
+                gather()
+            # All at once, since each unit frees its weights as soon as backward has passed it.
+            if self.inner_units and self.invocations:
+                for saved in self.store.unfilled(self.layout.geometries).values():
+                    self.supply(saved)
+
+    def leave_backward(self) -> None:
+        with self.store.lock:
+            stays = self.backward is not None and bool(self.invocations)
+            self.store.end_backward(self.layout.graph.saved if stays else ())
+            if self.forget_second_run and self._keeps_graph:
+                self.forget_second_run()
+            if stays:
+                self.store.drop(self._carried)
+                self.owner.backward_ends(self)
+            self.backward = None
+
+    def supply(self, saved: SavedStorage) -> Tensor:
+        """Fill `saved`, and the others of its stage."""
+        with self.store.lock, private.without_torch_function():
+            if saved.value in self.store.weights:
+                return self.store.read(saved.value, self.name)
+            if saved.tensor is None:
+                self._replay_stage(saved.value)
+            assert saved.tensor is not None
+            return saved.tensor
+
+    def rebuild(self) -> None:
+        with self.store.lock:
+            dropped = [each for each in self._fed() if each.tensor is None]
+            made = self._compute(frozenset(each.value_in_source for each in dropped))
+            for each in dropped:
+                each.restore(made[each.value_in_source])
+                self.owner.rebuilt(each)
+
+    def _fed(self) -> list[Snapshot]:
+        return [each for feed in self._feeds if (each := feed()) is not None and each.source]
+
+    def _replay_stage(self, value: int) -> None:
+        graph, geometries, store = self.layout.graph, self.layout.geometries, self.store
+        stage = next((each for each in self._stages if value in each), graph.saved)
+        self._stages = [each for each in self._stages if not each <= stage]
+        empty = store.unfilled(geometries, stage | {value})
+        carried = self._carried.difference(store.kept) if self._stages else frozenset()
+        made = self._compute(carried | (empty.keys() & graph.producer.keys()) - store.kept.keys())
+        for each in carried:
+            store.keep(each, made.pop(each))
+        for each in empty.keys() - graph.producer.keys():
+            made[each] = store.read(each, self.name)
+        if self.backward is not None and self.backward >= 0 and not private.backward_keeps_graph():
+            made |= self._hand_over(empty.keys())
+        for each, saved in empty.items():
+            tensor = made.get(each)
+            if tensor is None or (each not in graph.producer and self.invocations):
+                # A kernel may overwrite what it saved, and a later replay still reads this.
+                tensor = own_copy(store.kept[each] if tensor is None else tensor)
+            saved.fill(tensor, geometries[each])
+
+    def _hand_over(self, filling: Set[int]) -> dict[int, Tensor]:
+        self.rebuild()
+        for each in self._fed():
+            each.source = None
+        store = self.store
+        later = frozenset(store.unfilled(self.layout.geometries)).difference(filling, store.weights)
+        still_read = later and later | self.layout.graph.program(later, store.optional()).inputs
+        if not later:
+            self.invocations = []
+        given = {
+            v: tensor for v, tensor in store.hand_over(still_read, later).items() if v in filling
+        }
+        self._carried = self._carried.intersection(store.kept)
+        for tensor in given.values():
+            disarm(tensor.untyped_storage())
+        return given
+
+    def _compute(self, wanted: frozenset[int]) -> dict[int, Tensor]:
+        while wanted:
+            try:
+                return self._run(wanted)
+            except RuntimeError as error:
+                if not (is_out_of_memory(error) and self.owner.out_of_memory(error)):
+                    raise
+        return {}
+
+    def _run(self, wanted: frozenset[int]) -> dict[int, Tensor]:
+        store, optional = self.store, self.store.optional()
+        program = self.layout.graph.program(wanted, optional)
+        values = {value: store.read(value, self.name) for value in program.inputs}
+        proved = [store.weights[v] for v in program.inputs & self.layout.read_by_pointer]
+        with ExitStack() as stack:
+            if private.dispatch_modes():
+                stack.enter_context(private.without_dispatch_modes())
+            if private.batching_active():
+                stack.enter_context(private.without_batching())
+            if self.stream is not None:
+                self._enter_stream(self.stream, stack)
+            proved = [each for each in proved if each.watch and each.is_untouched()]
+            executor.run(self.layout, self.invocations, program, values, self.audit)
+            for weight in proved:
+                weight.rearm()
+            if self.audit:
+                self.audit.verify(self.name, self.layout.graph)
+        self.owner.replayed(program)
+        for value in wanted & optional:
+            values[value] = own_copy(store.read(value, self.name))
+        return {value: values[value] for value in wanted}
+
+    def _enter_stream(self, stream: torch.cuda.Stream, stack: ExitStack) -> None:
+        caller = torch.cuda.current_stream(self.device)
+        if caller != stream:
+            stream.wait_stream(caller)
+            stack.callback(caller.wait_stream, stream)
+        stack.enter_context(torch.cuda.stream(stream))
+
+
+def _leave(reference: ReferenceType[Tape] | None) -> None:
+    if reference is not None and (tape := reference()) is not None:
+        tape.leave_backward()
+
+
+def live_weights() -> list[Weight]:
+    return [each for tape in list(live) for each in tape.store.weights.values()]
+
+
+def note_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Fused optimizers write weights without moving their version."""
+    if weights := live_weights():
+        groups = optimizer.param_groups
+        stepped = {id(p) for group in groups for p in group["params"] if p.grad is not None}
+        for weight in weights:
+            if id(weight.parameter) in stepped:
+                weight.distrust()

@@ -1,0 +1,125 @@
+"""One call of a model's head, whose wide products are put off.
+
+The head's Python runs once, on the whole batch, with all its hooks. Only calls of `F.linear` are
+left for later, and those give the same on some rows as on all, whatever class made them.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import ReferenceType, ref
+
+import torch
+from torch import Tensor
+
+from relight.budget.loss_room import LossRoom
+from relight.compat import private, settings
+from relight.trace import recorder
+from relight.values import weights
+from relight.values.views import geometry_of
+from relight.values.weights import Weight
+
+
+@dataclass
+class HeadCall:
+    room: LossRoom
+    is_sharded: bool  # its engine may free the weights, and fetch them when backward comes by
+    has_engine_nodes: bool = False  # on its lazy tensors, and every backward must run them
+    saved_hooks: Any = field(default_factory=private.top_saved_hooks)
+    went_into_loss: bool = False
+    backward_has_run: bool = False
+    rows: Tensor | None = None  # the place of each row, in the shape of the hidden states
+    family: list[ReferenceType[Any]] = field(default_factory=list)  # its lazy tensors' recipes
+    in_graph: list[ReferenceType[Tensor]] = field(default_factory=list)  # those with nodes we know
+    versions: list[tuple[Tensor, int]] = field(default_factory=list)  # of the real ones, as made
+
+    @property
+    def may_choose(self) -> bool:
+        """Whether free memory may decide between whole and chunked.
+
+        Ranks must agree on a sharded head's backward, and a checkpoint's two runs on what is saved.
+        """
+        return not self.is_sharded and self.saved_hooks is None
+
+    def anchors(self) -> list[Tensor]:
+        """Lazy tensors that get no gradient, but lead backward through the engines' nodes."""
+        found = [each() for each in self.in_graph if self.has_engine_nodes]
+        return [each for each in found if each is not None]
+
+    def was_written(self) -> bool:
+        return any(counter._version != version for counter, version in self.versions)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides work that plain training did earlier from modes, tapes and saved-tensor hooks.
+
+    A checkpoint would expect its second run to save the same tensors again.
+    """
+    lifted = []
+    while (hooks := private.top_saved_hooks()) is not None:
+        lifted.append(hooks)
+        private.pop_saved_hooks()
+    try:
+        with recorder.paused(), private.without_torch_function():
+            yield
+    finally:
+        for hooks in reversed(lifted):
+            private.push_saved_hooks(*hooks)
+
+
+class Product:
+    """`F.linear(hidden, weight, bias)`, on the values that these had when it was called."""
+
+    def __init__(self, *inputs: Tensor) -> None:
+        self.settings = settings.all_settings()
+        # An engine may shrink a parameter after the call, and a gradient must keep its shape.
+        self.edges = [each.view_as(each) for each in inputs]
+        self._held = [_hold(each) for each in inputs]
+        self.inputs_of_whole: list[Tensor] = []
+        device = inputs[0].device.type
+        casts = device != "meta" and torch.is_autocast_enabled(device)
+        is_cast = casts and inputs[0].dtype is not torch.float64
+        self.dtype = torch.get_autocast_dtype(device) if is_cast else inputs[0].dtype
+
+    def values(self) -> list[Tensor]:
+        """Raises if they are gone, as after an optimizer step."""
+        return [each.now("the head, whose logits chunk_loss=True left out,") for each in self._held]
+
+    def in_graph(self, anchors: Sequence[Tensor] = ()) -> list[Tensor]:
+        """The values, as nodes at which `autograd.grad` stops: a tied weight is reached twice."""
+        pairs = zip(self.edges, self.values(), strict=True)
+        return [_Graft.apply(e, [value], *anchors if e.requires_grad else ()) for e, value in pairs]
+
+    def compute(self, inputs: Sequence[Tensor], switcher: settings.Switcher) -> Tensor:
+        switcher.set(self.settings)
+        result: Tensor = private.native_linear(*inputs)
+        return result
+
+    def whole(self, head: HeadCall) -> Tensor:
+        anchors = head.anchors()
+        if anchors and head.is_sharded:  # this backward comes before the engine's fetch
+            for each in self._held[1:]:
+                each.preserve()
+        with torch.enable_grad(), settings.Switcher() as switcher:
+            self.inputs_of_whole = self.in_graph(anchors)
+            return self.compute(self.inputs_of_whole, switcher)
+
+
+def _hold(tensor: Tensor) -> Weight:
+    held = Weight(tensor, tensor, ref(tensor.untyped_storage()), geometry_of(tensor))
+    weights.lasting.add(held)
+    return held
+
+
+class _Graft(torch.autograd.Function):
+    """A value, whose gradient goes to `edge`."""
+
+    @staticmethod
+    def forward(ctx: Any, edge: Tensor, value: list[Tensor], *anchors: Tensor) -> Tensor:
+        return value[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * (len(ctx.needs_input_grad) - 1)

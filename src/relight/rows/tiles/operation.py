@@ -1,0 +1,140 @@
+"""One row-wise call without its tensors: what it gives, and which rows it reads for which."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from relight.compat.settings import Settings
+from relight.ir.arguments import CONSTANT_TYPES
+from relight.ir.rowwise import PRODUCTS, Form, Needs, RowRule
+from relight.rows.tiles.rows import Rows
+from relight.values.kinds import Unrepeatable
+
+
+class Outline(NamedTuple):
+    """A tensor without its data."""
+
+    size: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.size) * self.dtype.itemsize
+
+
+def outline_of(tensor: Tensor) -> Outline:
+    return Outline(tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad)
+
+
+class Hole(NamedTuple):
+    place: int
+
+
+def take_out(item: Any, tensors: list[Tensor]) -> Any:
+    """`item`, with holes for its tensors. All else in it must be constant."""
+    kind = type(item)
+    if kind in CONSTANT_TYPES:
+        return item
+    if isinstance(item, Tensor):
+        tensors.append(item)
+        return Hole(len(tensors) - 1)
+    if kind is tuple or kind is list:
+        return kind([take_out(each, tensors) for each in item])
+    if kind is dict:
+        return {key: take_out(each, tensors) for key, each in item.items()}
+    if kind is slice and {type(item.start), type(item.stop), type(item.step)} <= CONSTANT_TYPES:
+        return item
+    raise Unrepeatable(f"it takes a {kind.__name__}")
+
+
+def put_in(item: Any, tensors: Sequence[Tensor]) -> Any:
+    kind = type(item)
+    if kind is Hole:
+        return tensors[item.place]
+    if kind is tuple or kind is list:
+        return kind([put_in(each, tensors) for each in item])
+    return {key: put_in(each, tensors) for key, each in item.items()} if kind is dict else item
+
+
+class Template(NamedTuple):
+    func: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Any:
+        return self.func(*put_in(self.args, tensors), **put_in(self.kwargs, tensors))
+
+
+def as_tuple(result: Any) -> tuple[Tensor, ...]:
+    return (result,) if isinstance(result, Tensor) else tuple(result)
+
+
+# For each axis of the results that a call does not mix: that axis in each argument, or None for an
+# argument that all rows read whole.
+Axes = dict[int, tuple[int | None, ...]]
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """Equal calls share one, so it is compared by identity."""
+
+    name: str
+    rule: RowRule
+    template: Template
+    settings: Settings
+    inputs: tuple[Outline, ...]
+    results: tuple[Outline, ...]
+    axes: Axes
+    gives_tuple: bool = False
+    is_view: bool = False
+    is_identity: bool = False  # it returns its very argument
+
+    def rows_read(self, rows: Rows) -> tuple[Rows | None, ...] | None:
+        """What of each argument these rows of the results depend on. None if it mixes them."""
+        if self.rule.form is Form.RESHAPE:
+            found = rows.reshaped(self.results[0].size, self.inputs[0].size)
+            return None if found is None else (found,)
+        if rows.axis not in self.axes or (self.rule.form is Form.GROUPED and rows.outer > 1):
+            return None
+        return tuple(None if at is None else rows._replace(axis=at) for at in self.axes[rows.axis])
+
+    def on_tile(self, tensors: Sequence[Tensor], rows: Rows, tile: range) -> tuple[Tensor, ...]:
+        if self.rule.form is Form.RESHAPE:  # its constants describe the whole
+            return (tensors[0].reshape(rows.size_of_tile(self.results[0].size, len(tile))),)
+        if self.rule.form is Form.GROUPED:
+            ends = (tensors[2] - tile.start * rows.inner).clamp(0, len(tile) * rows.inner)
+            tensors = [*tensors[:2], ends]
+        return as_tuple(self.template(tensors))
+
+    @property
+    def factors(self) -> tuple[int, int]:
+        """The places of the two that it multiplies."""
+        return self.rule.place - 1, self.rule.place
+
+    @property
+    def has_one_matrix(self) -> bool:
+        return self.rule.form is Form.PRODUCT and len(self.inputs[self.factors[1]].size) == 2
+
+    def read_by_backward(self) -> list[int]:
+        """The places of the arguments whose values its gradients depend on."""
+        if self.rule.needs is Needs.NOTHING or not self.results[0].requires_grad:
+            return []
+        divides_first = self.rule.needs is Needs.DIVISOR and self.template.args[0] == Hole(0)
+        if divides_first and not any(each.requires_grad for each in self.inputs[1:]):
+            return list(range(1, len(self.inputs)))
+        if self.rule.needs is not Needs.OTHER_FACTOR:
+            return list(range(len(self.inputs)))
+        pairs = [self.factors, self.factors[::-1]] if self.inputs[1:] else []
+        return [own for own, other in pairs if self.inputs[other].requires_grad]
+
+    @property
+    def flops(self) -> float:
+        if self.rule.form not in PRODUCTS:
+            return 0.0
+        return 2.0 * prod(self.results[0].size) * self.inputs[self.factors[0]].size[-1]

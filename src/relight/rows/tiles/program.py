@@ -1,0 +1,192 @@
+"""A stretch as plain data: its calls over numbered slots, its memory, and its number of tiles."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+from typing import NamedTuple
+
+from relight.cache import Cache
+from relight.ir import ops
+from relight.ir.op import Backward, Op, Tiles
+from relight.ir.rowwise import Form, Needs
+from relight.plan import tiles
+from relight.rows.tiles.operation import Operation, Outline
+from relight.rows.tiles.pending import Result, Value
+from relight.rows.tiles.rows import Rows
+from relight.rows.tiles.stretches import Stretch
+
+
+class TileCall(NamedTuple):
+    operation: Operation
+    rows: Rows
+    reads: tuple[int, ...]
+    makes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TileProgram:
+    """The inputs have the first slots."""
+
+    inputs: tuple[Rows | None, ...]  # None for one that every tile reads whole, such as a weight
+    lines: tuple[TileCall, ...]
+    block_bytes: int  # of the block's input
+
+    @property
+    def length(self) -> int:
+        return self.lines[0].rows.length
+
+    @property
+    def output(self) -> int:
+        return self.lines[-1].makes[0]
+
+    @cached_property
+    def outlines(self) -> dict[int, Outline]:
+        found: dict[int, Outline] = {}
+        for operation, _, reads, makes in self.lines:
+            found.update(zip((*reads, *makes), operation.inputs + operation.results, strict=True))
+        return found
+
+    @cached_property
+    def rows(self) -> dict[int, Rows]:
+        given = {slot: rows for slot, rows in enumerate(self.inputs) if rows is not None}
+        return given | {slot: line.rows for line in self.lines for slot in line.makes}
+
+    @cached_property
+    def frees(self) -> list[list[int]]:
+        """For each line, the slots that no later one reads."""
+        last = {slot: at for at, x in enumerate(self.lines) for slot in (*x.makes, *x.reads)}
+        frees: list[list[int]] = [[] for _ in self.lines]
+        for slot in last.keys() - {self.output}:
+            frees[last[slot]].append(slot)
+        return frees
+
+    @cached_property
+    def unread(self) -> frozenset[TileCall]:
+        """The products on whose results no gradient depends, such as an MLP's last."""
+        needed, unread = set[int](), []
+        for line in reversed(self.lines):
+            if not needed.isdisjoint(line.makes):
+                needed.update(line.reads)
+            elif line.operation.has_one_matrix:
+                unread.append(line)
+            needed.update(line.reads[place] for place in line.operation.read_by_backward())
+        return frozenset(unread)
+
+    @cached_property
+    def _bases(self) -> dict[int, int]:
+        """For each slot in memory of the stretch's own making, the slot that owns that memory."""
+        bases: dict[int, int] = {}
+        for operation, _, reads, makes in self.lines:
+            if not operation.is_view:
+                bases[makes[0]] = makes[0]
+            elif reads[0] in bases:
+                bases |= dict.fromkeys(makes, bases[reads[0]])
+        return bases
+
+    def _sizes(self, slots: set[int]) -> list[int]:
+        owners = {self._bases[slot] for slot in slots if slot in self._bases}
+        return [self.outlines[slot].nbytes for slot in owners]
+
+    @cached_property
+    def _savers(self) -> dict[int, int]:
+        """For each slot of its own making that plain autograd holds: the first line to save it."""
+        savers: dict[int, int] = {}
+        for at, (operation, _, reads, makes) in enumerate(self.lines):
+            slots = [reads[place] for place in operation.read_by_backward()]
+            for slot in makes if slots and operation.rule.needs is Needs.RESULT else slots:
+                if slot in self._bases:
+                    savers.setdefault(self._bases[slot], at)
+        return savers
+
+    @cached_property
+    def whole_bytes(self) -> int:
+        """What its backward takes without tiles, besides its inputs."""
+        size = {slot: outline.nbytes for slot, outline in self.outlines.items()}
+        gradients, peak = {self.output: size[self.output]}, 0
+        for at, (operation, _, reads, makes) in reversed(list(enumerate(self.lines))):
+            if operation.is_view:
+                continue
+            trained = [x for x in reads if x in self.rows and self.outlines[x].requires_grad]
+            new = {self._bases.get(slot, slot): size[slot] for slot in trained}
+            held = sum(size[slot] for slot, saver in self._savers.items() if saver <= at)
+            backward = ops.describe(operation.template.func).backward
+            rise = 0 if backward is Backward.PASSES_ON else sum(size[slot] for slot in trained)
+            if backward is Backward.SCRATCH and not operation.flops and trained:
+                rise += 2 * size[makes[0]]
+            peak = max(peak, held + sum(gradients.values()) + rise)
+            gradients.pop(makes[0], None)
+            gradients |= new
+        return max(peak, 2 * max(self._sizes(set(self._bases))))
+
+    @cached_property
+    def _tile_bytes(self) -> int:
+        """Of all tiles together. Each also copies its rows, and has gradients for them."""
+        edges = [slot for slot in self.rows if slot < len(self.inputs) or slot == self.output]
+        return self.whole_bytes + sum(self.outlines[slot].nbytes for slot in edges)
+
+    @cached_property
+    def count(self) -> int:
+        rows = prod(self.outlines[self.output].size[:-1])
+        return tiles.count(self._tile_bytes, self.block_bytes, self.length, rows)
+
+    @cached_property
+    def _sum_bytes(self) -> int:
+        """The float32 sums of the weights' gradients, and one tile's share of the largest."""
+        whole = [self.outlines[slot] for slot, rows in enumerate(self.inputs) if rows is None]
+        sizes = [4 * prod(each.size) for each in whole if each.requires_grad]
+        return sum(sizes) + max(sizes, default=0)
+
+    def saves_memory(self) -> bool:
+        inner = sum(self._sizes(set(self._bases.values()) - {self.output}))
+        price = 2 * self._sum_bytes + self.block_bytes // 2
+        return self.count > 1 and min(inner, self.whole_bytes) > price
+
+    def ranges(self) -> list[range]:
+        size = -(-self.length // self.count)
+        return [range(at, min(at + size, self.length)) for at in range(0, self.length, size)]
+
+    @cached_property
+    def op(self) -> Op:
+        """How a tape sees it: as one call."""
+        operations, count = [line.operation for line in self.lines], len(self.ranges())
+        working = [each for each in operations if not each.is_view]
+        products = [each for each in operations if each.flops]
+        facts = Tiles(
+            count,
+            flops=sum(each.flops for each in products),
+            backward_flops=sum(
+                x.flops * x.inputs[at].requires_grad for x in products for at in x.factors
+            ),
+            repeated_flops=sum(x.operation.flops for x in self.lines if x not in self.unread),
+            moved_bytes=sum(x.nbytes for each in working for x in each.inputs + each.results),
+            calls=len(operations),
+            scratch_bytes=self._tile_bytes // count,
+            sum_bytes=self._sum_bytes,
+            plain_bytes=sum(self._sizes(set(self._savers))),
+            whole_bytes=self.whole_bytes,
+        )
+        grouped = any(each.rule.form is Form.GROUPED for each in operations)
+        return Op("tiles", pure=True, draws=False, raw=grouped, leaves_gaps=grouped, tiles=facts)
+
+
+_programs: Cache[TileProgram] = Cache(512)
+
+
+def program_of(stretch: Stretch, block_bytes: int) -> tuple[TileProgram, list[Value]]:
+    """With the values that it reads. Equal stretches share a program, and so tapes their plans."""
+    inputs: dict[tuple[Value, Rows | None], int] = {}
+    keys: dict[object, list[tuple[Value, Rows | None]]] = {}
+    for call in stretch.calls:
+        rows = call.operation.rows_read(stretch.rows[call])
+        assert rows is not None
+        keys[call] = list(zip(call.reads, rows, strict=True))
+        for value, own in keys[call]:
+            if not (isinstance(value, Result) and value.call in stretch.rows):
+                inputs.setdefault((value, own), len(inputs))
+    slots, lines = dict(inputs), []
+    for call in stretch.calls:
+        own = stretch.rows[call]
+        makes = tuple(slots.setdefault((value, own), len(slots)) for value in call.results)
+        lines.append(TileCall(call.operation, own, tuple(slots[key] for key in keys[call]), makes))
+    program = TileProgram(tuple(rows for _, rows in inputs), tuple(lines), block_bytes)
+    return _programs.get(program) or _programs.put(program, program), [x for x, _ in inputs]

@@ -1,0 +1,230 @@
+"""Proves which axes a call leaves unmixed, and finds what it will give without making it.
+
+The axes follow from the op's rule and the call's own arguments. A run on two rows then shows the
+result's dtype and order in memory, as this device and autocast choose them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from relight.cache import Cache
+from relight.compat import settings
+from relight.errors import is_out_of_memory
+from relight.ir.rowwise import PRODUCTS, RULES, Form, RowRule
+from relight.rows.tiles.operation import (
+    Axes,
+    Hole,
+    Operation,
+    Outline,
+    Template,
+    as_tuple,
+    outline_of,
+)
+from relight.rows.tiles.rows import Rows, order_of
+from relight.values.views import geometry_of
+
+_SAMPLE_ROWS, _SAMPLE_COLUMNS = 2, 16
+_PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)
+_REFUSED_KEYWORDS = {"out", "axis", "memory_format", "non_blocking", "out_dtype"}
+
+_operations: Cache[tuple[Operation | None]] = Cache(4096)
+
+
+class _Unproved(Exception):
+    pass
+
+
+def operation_for(name: str, template: Template, tensors: Sequence[Tensor]) -> Operation | None:
+    """None unless the call is proved row-wise. Lazy tensors among `tensors` are not computed."""
+    inputs, present = tuple(map(outline_of, tensors)), settings.all_settings()
+    devices = tuple(each.device for each in tensors)
+    # As text, since 1, 1.0 and True are equal.
+    key = template.func, repr((template.args, template.kwargs, present)), inputs, devices
+    if (known := _operations.get(key)) is not None:
+        return known[0]
+    try:
+        found = _prove(Operation(name, RULES[name], template, present, inputs, (), {}), devices)
+    except (_Unproved, RuntimeError, TypeError, ValueError, IndexError) as error:
+        if is_out_of_memory(error):
+            return None
+        found = None  # if the fault is the caller's, the real call raises it again
+    return _operations.put(key, (found,))[0]
+
+
+def _prove(draft: Operation, devices: Sequence[torch.device]) -> Operation:
+    form, (_, args, kwargs), inputs = draft.rule.form, draft.template, draft.inputs
+    is_refused = any(kwargs.get(name) is not None for name in _REFUSED_KEYWORDS)
+    if is_refused or kwargs.get("inplace") or not args:
+        raise _Unproved
+    if any(each.dtype.is_complex or 0 in each.size for each in inputs):
+        raise _Unproved
+    if form in (Form.VIEW, Form.RESHAPE):
+        return _prove_view(draft)
+    size = _size_of_result(draft)
+    axes = _axes(draft, size)
+    axis = max(axes, key=lambda each: size[each])
+    rows = Rows(axis, size[axis])
+    shrink = _narrowed if form in PRODUCTS else torch.Size  # or a sample would copy the weight
+    samples = [
+        _sample(outline._replace(size=shrink(outline.size)), device, at)
+        for outline, device, at in zip(inputs, devices, axes[axis], strict=True)
+    ]
+    versions = [each._version for each in samples]
+    with torch.no_grad():
+        result = draft.template(samples)
+    device = next(each for each, outline in zip(devices, inputs, strict=True) if outline.size)
+    if (
+        type(result) is not Tensor
+        or result.shape != rows.size_of_tile(shrink(size), _SAMPLE_ROWS)
+        or result.device != device
+        or result.dtype.is_complex
+        or versions != [each._version for each in samples]
+    ):
+        raise _Unproved
+    if draft.name == "contiguous":  # two rows do not show whether all of them are
+        is_identity, order = _on_meta(inputs[0]).is_contiguous(), list(range(len(size)))
+    else:
+        is_identity, order = result is samples[0], order_of(result.stride())
+    stride = torch.empty_permuted(size, order, device="meta").stride()
+    trains = any(each.requires_grad for each in inputs)
+    if trains and not result.is_floating_point():  # a stretch's gradient must reach all it trains
+        raise _Unproved
+    results = (Outline(size, stride, result.dtype, trains),)
+    return replace(draft, results=results, axes=axes, is_identity=is_identity)
+
+
+def _narrowed(size: Sequence[int]) -> torch.Size:
+    return torch.Size([min(each, _SAMPLE_COLUMNS) for each in size])
+
+
+def _on_meta(outline: Outline) -> Tensor:
+    return torch.empty_strided(outline.size, outline.stride, dtype=outline.dtype, device="meta")
+
+
+def _sample(outline: Outline, device: torch.device, axis: int | None) -> Tensor:
+    size = list(outline.size)
+    if axis is not None:
+        size[axis] = _SAMPLE_ROWS
+    stored = [extent if step else 1 for extent, step in zip(size, outline.stride, strict=True)]
+    made = torch.empty_permuted(
+        stored, order_of(outline.stride), dtype=outline.dtype, device=device
+    )
+    return made.fill_(1).expand(size)
+
+
+def _size_of_result(draft: Operation) -> torch.Size:
+    sizes = [each.size for each in draft.inputs]
+    if draft.rule.form is Form.ELEMENTWISE:
+        return torch.Size(torch.broadcast_shapes(*sizes))
+    if draft.rule.form is Form.CAST:
+        if sizes[1:]:
+            raise _Unproved
+        return sizes[0]
+    if draft.rule.form is Form.GROUPED:
+        _, args, kwargs = draft.template
+        is_plain = args == (Hole(0), Hole(1)) and kwargs.get("offs") == Hole(2)
+        if not is_plain or list(map(len, sizes)) != [2, 3, 1] or sizes[0][1] != sizes[1][1]:
+            raise _Unproved
+        return torch.Size([sizes[0][0], sizes[1][2]])
+    # All of one dtype, since autocast does not reach the meta device.
+    result = draft.template([torch.empty(each, device="meta") for each in sizes])
+    if not isinstance(result, Tensor):
+        raise _Unproved
+    return result.shape
+
+
+def _axes(draft: Operation, size: torch.Size) -> Axes:
+    rule, (_, args, kwargs), inputs = draft.rule, draft.template, draft.inputs
+    rank, first = len(size), len(inputs[0].size)
+    long = [axis for axis in range(rank) if size[axis] >= _SAMPLE_ROWS]
+
+    def broadcast(outline: Outline, axis: int) -> int | None:
+        own = axis - rank + len(outline.size)
+        return own if own >= 0 and outline.size[own] > 1 else None
+
+    if rule.form in (Form.ELEMENTWISE, Form.CAST):
+        return {axis: tuple(broadcast(each, axis) for each in inputs) for axis in long}
+    if rule.form is Form.PRODUCT:
+        left, right = draft.factors
+        is_plain = args[left : right + 1] == (Hole(left), Hole(right)) and set(kwargs) <= {"bias"}
+        if not is_plain or len(inputs[right].size) < 2 or len(inputs[left].size) != rank:
+            raise _Unproved
+        return {
+            axis: tuple(
+                None if (at, axis) == (right, rank - 2) else broadcast(each, axis)
+                for at, each in enumerate(inputs)
+            )
+            for axis in long
+            if axis < rank - 1
+        }
+    if rule.form is Form.GROUPED:
+        return {axis: (axis, None, None) for axis in long if axis == 0}
+    if rule.form is Form.NORM:
+        mixed = len(args[1] if args[1:] else kwargs.get("normalized_shape", size))
+        return {axis: (axis, *[None] * len(inputs[1:])) for axis in long if axis < rank - mixed}
+    if any(len(each.size) != first for each in inputs):
+        raise _Unproved
+    dims = _dims(rule, args, kwargs, max(rank, first))
+    if rule.form is Form.STACKS:
+        return {a: (a - (a > min(dims)),) * len(inputs) for a in long if a not in dims}
+    if rank == first:
+        return {axis: (axis,) * len(inputs) for axis in long if axis not in dims}
+    left_over = [axis for axis in range(first) if axis not in dims]
+    return {axis: (left_over[axis],) for axis in long}
+
+
+def _dims(rule: RowRule, args: tuple[Any, ...], kwargs: dict[str, Any], rank: int) -> set[int]:
+    """Only what the call spells out counts: defaults differ from op to op."""
+    given = args[rule.place] if len(args) > rule.place else kwargs.get("dim")
+    dims: Any = given if type(given) in (tuple, list) else [given]
+    if not dims or any(type(each) is not int for each in dims):
+        raise _Unproved
+    return {each % rank for each in dims}
+
+
+def _prove_view(draft: Operation) -> Operation:
+    """A view needs no kernel, so the meta device tells exactly what it is."""
+    (source,) = draft.inputs
+    result = draft.template([whole := _on_meta(source)])
+    parts = as_tuple(result)
+    is_view = all(each is whole or each._base is whole for each in parts)
+    if any(each.dtype is not source.dtype or not each.numel() for each in parts):
+        raise _Unproved
+    if draft.rule.form is Form.VIEW and not is_view:
+        raise _Unproved
+    return replace(
+        draft,
+        results=tuple(outline_of(x)._replace(requires_grad=source.requires_grad) for x in parts),
+        axes=_axes_of_view(draft.template, source.size) if draft.rule.form is Form.VIEW else {},
+        gives_tuple=not isinstance(result, Tensor),
+        is_view=is_view,
+        is_identity=result is whole,
+    )
+
+
+def _axes_of_view(template: Template, size: torch.Size) -> Axes:
+    """An axis passes if it comes through whole, and one row of it comes through as one row."""
+
+    def views(size: torch.Size) -> list[Any]:
+        probe = torch.empty_strided(size, _PRIMES[: len(size)], device="meta")  # they name the axes
+        return [geometry_of(each) for each in as_tuple(template([probe]))]
+
+    whole, axes = views(size), Axes()
+    for axis, (length, prime) in enumerate(zip(size, _PRIMES, strict=False)):
+        found = list(zip(whole[0].size, whole[0].stride, strict=True))
+        if length < _SAMPLE_ROWS or (length, prime) not in found:
+            continue
+        at = found.index((length, prime))
+        try:
+            narrow = views(Rows(axis, length).size_of_tile(size, 1))
+        except (RuntimeError, IndexError):
+            continue
+        expected = [(Rows(at, length).size_of_tile(x.size, 1), x.offset) for x in whole]
+        is_whole = all((x.size[at], x.stride[at]) == (length, prime) for x in whole)
+        if is_whole and [(x.size, x.offset) for x in narrow] == expected:
+            axes[at] = (axis,)
+    return axes

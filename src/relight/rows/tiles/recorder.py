@@ -1,0 +1,372 @@
+"""A recorder that puts row-wise calls off until something needs their results, and then tiles them.
+
+Until a call mixes rows, nobody knows where the stretch ends, and so which of its tensors need never
+exist in full. Each tiled stretch goes on the tape as one call, like any other to the ladder.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Protocol
+from weakref import ReferenceType, ref
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.nn import Parameter
+
+from relight.compat import patches, private
+from relight.ir import ops
+from relight.ir.op import Kind, Op
+from relight.ir.rowwise import RULES, Form
+from relight.replay.saved import Saved, SavedWeight, unpack
+from relight.rows.tiles import stretches
+from relight.rows.tiles.inputs import SavedInputs
+from relight.rows.tiles.lazy import (
+    Lazy,
+    asks_only_for_shape,
+    lazy_for,
+    state_of,
+    turn_real,
+    with_real_tensors,
+)
+from relight.rows.tiles.loop import run_in_tiles
+from relight.rows.tiles.operation import Operation, Template, take_out
+from relight.rows.tiles.pending import (
+    Given,
+    Pending,
+    Result,
+    Value,
+    calls_behind,
+    real_of,
+    run_whole,
+)
+from relight.rows.tiles.program import TileProgram, program_of
+from relight.rows.tiles.proof import operation_for
+from relight.rows.tiles.stretches import Stretch
+from relight.trace.recorder import Recorder, catch_up
+from relight.trace.request import Request
+from relight.trace.tracker import UNKNOWN, WEIGHT
+from relight.trace.writer import NO_KEYWORDS, Arguments, Keywords
+from relight.values import engines
+from relight.values.arming import StorageRef
+from relight.values.kinds import Unrepeatable, is_dense, tensors_in
+from relight.values.weights import is_weight
+
+PUTS_CALLS_OFF = "tile=True has put its calls off"
+
+_VIEWS = (Form.VIEW, Form.RESHAPE)
+_MOST_PUT_OFF = 256  # each looks back over the others, which a long loop must not make quadratic
+
+
+class Choice(Protocol):
+    """What the budget says about one run of a block."""
+
+    block_bytes: int
+
+    def tiles(self, whole_bytes: int) -> bool:
+        """Whether to tile stretches, of which the largest takes this much when whole."""
+
+    def bypassed(self) -> None:
+        """C++ has read a lazy tensor, which is right but saves nothing."""
+
+
+class TilingRecorder(Recorder):
+    def __init__(self, choice: Choice, request: Request, device: torch.device) -> None:
+        patches.announce_torchscript(catch_up)
+        self._choice = choice
+        self._bypassed: list[Tensor] = []
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._lazy: list[ReferenceType[Tensor]] = []
+        self._given: dict[int, Given] = {}  # by id
+        self._read_storages: set[StorageRef] = set()
+        self._is_busy = False  # with calls that go straight on the tape
+        self._packed: list[tuple[Saved, Tensor]] | None = None  # by the stretch that is running
+        super().__init__(request, device)
+
+    def _start(self) -> None:
+        super()._start()
+        self._inputs = SavedInputs(self.writer.tracker)
+        self.writer.tracker.tape.runs_once = PUTS_CALLS_OFF  # a second run would save other tensors
+
+    def finish(self, result: Any = None) -> None:
+        with private.without_torch_function(), private.without_transforms():
+            self._inputs.settle()
+        del self._inputs
+        self._bypassed.clear()
+        self._forget()
+        super().finish(result)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        if self._is_busy or self.writer.pending is not None:
+            return super().__torch_function__(func, types, args, kwargs)
+        if asks_only_for_shape(func):
+            return func(*args, **(kwargs or {}))
+        op, kwargs = ops.known.get(func) or ops.describe(func), kwargs or NO_KEYWORDS
+        with private.without_torch_function():
+            if op.name == "dropout" and args and op.is_view and op.is_view(args, kwargs):
+                return args[0]
+            is_plain = all(each is Tensor or each is Lazy for each in types)
+            if is_plain and (lazy := self._put_off(op, func, args, kwargs)) is not None:
+                return lazy
+            if self._given and (Lazy in types or self._must_wait(op, args, kwargs)):
+                self.catch_up()
+        if Lazy in types:
+            args, kwargs = _without_lazy((args, kwargs))
+            types = tuple(each for each in types if each is not Lazy)
+        self._is_busy = True
+        try:
+            return super().__torch_function__(func, types, args, kwargs)
+        finally:
+            self._is_busy = False
+
+    def apply(self, function: type, args: Arguments, kwargs: Keywords) -> Any:
+        """A Function may run raw kernels, on its arguments or on anything else."""
+        self.catch_up()
+        args, kwargs = _without_lazy((args, kwargs))
+        return super().apply(function, args, kwargs)
+
+    def pack(self, tensor: Tensor) -> Saved | SavedWeight:
+        if self._packed is None or self.writer.pending is None:
+            return super().pack(tensor)
+        if self.writer.tracker.read(tensor).state == WEIGHT:
+            self.writer.pending.append((None, tensor))
+            return self._inputs.handle_of_weight(tensor)
+        saved = super().pack(tensor)
+        assert isinstance(saved, Saved)
+        self._packed.append((saved, tensor))
+        return saved
+
+    # Putting calls off.
+
+    def _put_off(self, op: Op, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """The call's lazy results. None if it has to be made now."""
+        rule = RULES.get(op.name)
+        if rule is None or op.writes or not (op.kind.replayable or op.kind is Kind.PASS):
+            return None
+        is_full = len(self._lazy) >= _MOST_PUT_OFF
+        if is_full or isinstance(func, private.OPERATOR_TYPES) or not self._is_usual():
+            return None
+        if op.name in ("to", "type_as") and len(args) == 2 and isinstance(args[1], Tensor):
+            if args[0].device != args[1].device:
+                return None
+            func, args = Tensor.to, (args[0], args[1].dtype)
+        tensors: list[Tensor] = []
+        try:
+            template = Template(func, take_out(tuple(args), tensors), take_out(kwargs, tensors))
+        except Unrepeatable:
+            return None
+        tensors = [state_of(x).real if _has_real(x) else x for x in tensors]  # type: ignore[misc]
+        goes_on = any(type(each) is Lazy for each in tensors)
+        if not all(map(self._can_read, tensors)) or (rule.form is Form.RESHAPE and not goes_on):
+            return None
+        if not goes_on and all(each.ndim < 2 or is_weight(each) for each in tensors):
+            return None
+        if (operation := operation_for(op.name, template, tensors)) is None:
+            return None
+        if operation.is_identity:
+            return tensors[0]
+        if not (goes_on or self._is_large(operation, tensors)):
+            return None
+        if (reads := self._values_of(operation, tensors)) is None:
+            return None
+        call = Pending(operation, reads, self.request.locate() if self.request.labels else "")
+        results = [self._lazy_for(each) for each in call.results]
+        return tuple(results) if operation.gives_tuple else results[0]
+
+    def _is_usual(self) -> bool:
+        hooks = private.top_saved_hooks()
+        return (
+            torch.is_grad_enabled()
+            and hooks is not None
+            and hooks[1] is unpack  # or an inner checkpoint would count other saved tensors
+            and not (private.dispatch_modes() or private.transforms_active() or is_compiling())
+            and not private.forward_mode_active()
+            and (self._stream is None or self.writer.on_own_stream())
+        )
+
+    def _can_read(self, tensor: Tensor) -> bool:
+        if type(tensor) is Lazy:
+            return True
+        is_plain = type(tensor) in (Tensor, Parameter) and is_dense(tensor)
+        is_here = tensor.device == self.device or (tensor.is_cpu and not tensor.ndim)
+        is_away = engines.gatherer(tensor if tensor._base is None else tensor._base)
+        return is_plain and is_here and not (is_away or tensor.is_inference())
+
+    def _is_large(self, operation: Operation, tensors: list[Tensor]) -> bool:
+        """Whether a stretch may begin with it. Work on weights, masks and the like does not."""
+        sizes = [each.nbytes for each in tensors if not is_weight(each)]
+        result = operation.results[0]
+        # Parts are taken inside the stretch, or their gradients would be joined from full copies.
+        if operation.is_view and not (operation.gives_tuple and result.requires_grad):
+            return False
+        is_large = 2 * max(result.nbytes, *sizes) >= self._choice.block_bytes
+        return is_large and len(result.size) > 1 and result.dtype.is_floating_point
+
+    def _values_of(self, operation: Operation, tensors: list[Tensor]) -> tuple[Value, ...] | None:
+        """Each weight is read through an alias that is made now, and not when the stretch runs.
+
+        Autograd then hands out the weights' gradients in the order of plain training, which ZeRO
+        needs to be the same on a rank that tiles and on one that does not.
+        """
+        for tensor in tensors if operation.name == "linear" else tensors[::-1]:
+            if type(tensor) is Lazy or id(tensor) in self._given:
+                continue
+            state = self.writer.tracker.read(tensor).state
+            if state == UNKNOWN:  # a write to it would go unnoticed
+                return None
+            alias = tensor.view_as(tensor) if type(tensor) is Parameter else None
+            self._given[id(tensor)] = Given(tensor, alias, is_armed=state != WEIGHT)
+            self._read_storages.add(ref(tensor.untyped_storage()))
+        return tuple(state_of(x).value if type(x) is Lazy else self._given[id(x)] for x in tensors)
+
+    def _lazy_for(self, value: Result) -> Tensor:
+        self.expects_function = value.outline.requires_grad
+        lazy = lazy_for(value, self.device, self._note_bypass)
+        self._lazy.append(ref(lazy))
+        return lazy
+
+    def _note_bypass(self, lazy: Tensor) -> None:
+        self._bypassed.append(lazy)
+        self._choice.bypassed()
+
+    def _must_wait(self, op: Op, args: Arguments, kwargs: Keywords) -> bool:
+        """Whether a call on real tensors could tell that it comes before the pending ones."""
+        if op.raw or not (op.kind.replayable or op.kind in (Kind.PASS, Kind.ALIAS)):
+            return True
+        only_views = op.name in RULES and RULES[op.name].form in _VIEWS
+        return any(
+            ref(each.untyped_storage()) in self._read_storages
+            for each in tensors_in((args, kwargs))
+            if each.requires_grad or not only_views
+        )
+
+    # Computing them.
+
+    def _forget(self) -> None:
+        for given in self._given.values():
+            given.unwatch()
+        self._lazy, self._given, self._read_storages = [], {}, set()
+
+    def catch_up(self) -> None:
+        """Makes every lazy tensor real that somebody still holds."""
+        held = [lazy for each in self._lazy if (lazy := each()) is not None]
+        self._lazy = []
+        try:
+            if held := [each for each in held if not _has_real(each)]:
+                self._compute(held)
+        finally:
+            self._forget()
+        for lazy in self._bypassed:
+            state_of(lazy).check_unshared()
+
+    def _compute(self, held: list[Tensor]) -> None:
+        values = [state_of(each).value for each in held]
+        ends, real = {each.call for each in values}, dict[Value, Tensor]()
+        with self._as_when_put_off():
+            found = stretches.split(ends)
+            programs = self._programs_to_tile(found)
+            if not programs:  # in the block's own order, so that nothing rounds differently
+                run_whole(calls_behind(ends), ends, real, self._record_whole)
+            else:
+                self._record_stretches(found, programs, real)
+            for lazy, value in zip(held, values, strict=True):
+                turn_real(lazy, real.pop(value))
+
+    def _programs_to_tile(self, found: list[Stretch]) -> dict[int, tuple[TileProgram, list[Value]]]:
+        """By the place of the stretch, with what each reads."""
+        size = self._choice.block_bytes
+        every = {place: program_of(each, size) for place, each in enumerate(found) if each.rows}
+        if not (every and self._choice.tiles(max(x.whole_bytes for x, _ in every.values()))):
+            return {}
+        return {place: each for place, each in every.items() if each[0].saves_memory()}
+
+    def _record_stretches(
+        self,
+        found: list[Stretch],
+        programs: dict[int, tuple[TileProgram, list[Value]]],
+        real: dict[Value, Tensor],
+    ) -> None:
+        for read in {read for each in found for call in each.calls for read in call.reads}:
+            if isinstance(read, Given) and read.alias is not None:
+                read.checked()
+                real[read] = read.alias
+        for place, stretch in enumerate(found):
+            if place not in programs:
+                run_whole(stretch.calls, stretch.calls[-1:], real, self._record_whole)
+                continue
+            program, inputs = programs[place]
+            tensors = [real_of(each, real) for each in inputs]
+            real[Result(stretch.calls[-1], 0)] = self._record_tiled(program, tensors)
+            self._label(_common_modules(stretch.calls))
+
+    def _label(self, module: str) -> None:
+        """For the last call on the tape, which was put off in another module."""
+        if modules := self.writer.tracker.modules:
+            modules[-1] = module
+
+    def _record_whole(self, call: Pending, args: Arguments, kwargs: Keywords) -> Any:
+        before = len(self.writer.tracker.modules)
+        result = super().__torch_function__(call.operation.template.func, (), args, kwargs)
+        if len(self.writer.tracker.modules) > before:
+            self._label(call.module)
+        return result
+
+    def _record_tiled(self, program: TileProgram, inputs: list[Tensor]) -> Tensor:
+        packed = self._packed = []
+        try:
+            call = partial(run_in_tiles, program)
+            write = self.writer.nested_call if program.op.raw else self.writer.call
+            output: Tensor = write(program.op, call, (*inputs,), {})
+        finally:
+            self._packed = None
+        for saved, tensor in packed:
+            self._inputs.add(saved, tensor)
+        return output
+
+    @contextmanager
+    def _as_when_put_off(self) -> Iterator[None]:
+        """The call that needs the results may come under `no_grad`, or any other context."""
+        with ExitStack() as stack:
+            if private.is_on_stack(self):  # or the audit's kernels would be taken for the block's
+                private.remove_mode(self)
+                stack.callback(private.insert_innermost_mode, self)
+            stack.enter_context(private.without_torch_function())
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.enable_grad())
+            if private.dispatch_modes():
+                stack.enter_context(private.without_dispatch_modes())
+            if private.batching_active():
+                stack.enter_context(private.without_batching())
+            if self._stream is not None and not self.writer.on_own_stream():
+                stack.callback(torch.cuda.current_stream(self.device).wait_stream, self._stream)
+                stack.enter_context(torch.cuda.stream(self._stream))
+            private.push_saved_hooks(self.pack, unpack)
+            stack.callback(private.pop_saved_hooks)
+            stack.callback(setattr, self, "_is_busy", self._is_busy)
+            self._is_busy = True
+            yield
+
+
+def _common_modules(calls: list[Pending]) -> str:
+    return ", ".join(dict.fromkeys(x.module.partition(".")[0] for x in calls if x.module))
+
+
+def _has_real(tensor: Tensor) -> bool:
+    return type(tensor) is Lazy and state_of(tensor).real is not None
+
+
+def _without_lazy(item: Any) -> Any:
+    """Leaves the arguments' containers as they are, unless one is still lazy."""
+    is_lazy = any(type(each) is Lazy for each in private.tree_leaves(item))
+    return with_real_tensors(item) if is_lazy else item
+
+
+private.hide_from_dynamo(
+    TilingRecorder.catch_up,
+    TilingRecorder.__torch_function__,
+    TilingRecorder.apply,
+    TilingRecorder.pack,
+)

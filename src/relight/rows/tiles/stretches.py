@@ -1,0 +1,81 @@
+"""Splits pending calls into stretches: groups that one loop over the same rows can compute.
+
+A tensor that Python still holds ends a stretch. It gets an ordinary place in the graph, so whatever
+is done with it later, such as `retain_grad`, sees all of its gradient.
+"""
+
+from collections.abc import Iterable, Set
+from typing import NamedTuple
+
+from relight.rows.tiles.pending import Pending, Result, calls_behind
+from relight.rows.tiles.rows import Rows
+
+
+class Stretch(NamedTuple):
+    """Only its last call's result becomes real.
+
+    Two results would share one node of the graph, and backward would reach an unused one's weights.
+    """
+
+    calls: list[Pending]
+    rows: dict[Pending, Rows]  # of each call's results. Empty if it cannot be tiled
+
+
+def split(held: Iterable[Pending]) -> list[Stretch]:
+    """In an order in which they can run."""
+    ends: set[Pending] = set()
+    more = set(held)
+    while True:
+        for call in more:
+            ends.update(_with_bases(call))
+        stretches, more = _group(ends)
+        if not more:
+            return stretches
+
+
+def _with_bases(call: Pending) -> list[Pending]:
+    """Views are taken of the real base, so that they alias as they would have."""
+    base = call.reads[0]
+    if call.operation.is_view and isinstance(base, Result):
+        return [call, *_with_bases(base.call)]
+    return [call]
+
+
+def _group(ends: Set[Pending]) -> tuple[list[Stretch], set[Pending]]:
+    """The stretches, or else calls that must become ends too."""
+    stretches: list[Stretch] = []
+    for end in sorted(ends, key=lambda call: call.number):
+        calls = calls_behind([end], ends)
+        tries = [_follow(calls, rows) for rows in _candidates(end)]
+        proved = [rows for rows, obstacles in tries if not obstacles]
+        if not proved and (obstacles := tries[0][1] if tries else set(calls[:-1])):
+            return [], obstacles
+        stretches.append(Stretch(calls, proved[0] if proved else {}))
+    return stretches, set()
+
+
+def _candidates(end: Pending) -> list[Rows]:
+    """Longest first. The last axis holds a row's own columns."""
+    if end.operation.is_view:
+        return []
+    size = end.operation.results[0].size
+    every = [Rows(axis, length) for axis, length in enumerate(size[:-1]) if length > 1]
+    unmixed = [each for each in every if end.operation.rows_read(each) is not None]
+    return sorted(unmixed, key=lambda each: -each.length)
+
+
+def _follow(calls: list[Pending], last: Rows) -> tuple[dict[Pending, Rows], set[Pending]]:
+    """Follows the last call's rows back. Also gives the calls that are needed in another way."""
+    rows, obstacles, own = {calls[-1]: last}, set[Pending](), set(calls)
+    for call in reversed(calls):
+        if call not in rows or call in obstacles:
+            continue
+        if (reads := call.operation.rows_read(rows[call])) is None:
+            obstacles.add(call)
+            continue
+        for read, wanted in zip(call.reads, reads, strict=True):
+            if not (isinstance(read, Result) and read.call in own):
+                continue
+            if wanted is None or rows.setdefault(read.call, wanted) != wanted:
+                obstacles.add(read.call)
+    return rows, obstacles

@@ -1,0 +1,127 @@
+"""Will it fit, and how fast? Answers from a model's config, with no weights and no GPU."""
+
+import argparse
+import json
+from dataclasses import fields
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from relight.errors import warn
+from relight.sizes import parse_size
+from relight.tools.cli.arguments import explained
+from relight.tools.cli.cards import find_card
+
+_DTYPES = {
+    "bfloat16": ("bf16",),
+    "float16": ("fp16", "half"),
+    "float32": ("fp32", "float"),
+}
+_QUANTIZATIONS = {"4bit": ("4", "nf4", "int4"), "8bit": ("8", "int8")}
+_DEVICES = {"cuda": ("gpu", "cuda:0"), "cpu": ()}
+_SHARDS = {"ddp": (), "zero1": (), "zero2": (), "zero3": (), "fsdp": ("fsdp1", "fsdp2")}
+_OPTIMIZERS = {
+    "adamw": ("adam", "adamwtorch", "adamwtorchfused"),
+    "adamw-8bit": ("adamw8bit", "adam8bit", "adamwbnb8bit", "pagedadamw8bit"),
+    "adafactor": (),
+    "sgd": (),
+}
+
+
+def _count(text: str) -> int:
+    digits = text.strip().lower()
+    digits, factor = (digits[:-1], 1024) if digits.endswith("k") else (digits, 1)
+    if not digits.replace("_", "").isdecimal() or int(digits) < 1:
+        raise ValueError(
+            f"{text!r} is not a count: give a whole number above 0, such as 8192 or 8k"
+        )
+    return int(digits) * factor
+
+
+def _memory(text: str) -> int:
+    if text.strip().isdecimal() and 0 < int(text) < 1000:
+        warn(f"--memory {text} means {text} bytes. You probably meant {text}GiB.")
+    return parse_size(text)
+
+
+def _one_of(spellings: dict[str, tuple[str, ...]], text: str) -> str:
+    word = text.strip().lower().removeprefix("torch.").replace("-", "").replace("_", "")
+    for name, others in spellings.items():
+        if word in (name, *others):
+            return name
+    raise ValueError(f"{text!r} is not one of {', '.join(spellings)}")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, count = parser.add_argument, explained(_count)
+    add("model", help="a hub name, or a folder with a config.json")
+    add("--tokens", type=count, default=2048, help="sequence length (default 2048)")
+    add("--batch", type=count, default=1, help="micro-batch of each device (default 1)")
+    add("--lora", type=count, metavar="RANK", help="train LoRA on all linear layers")
+    add(
+        "--quantize",
+        type=explained(lambda text: _one_of(_QUANTIZATIONS, text)),
+        nargs="?",
+        const="4bit",
+        help="4bit or 8bit base weights; needs --lora",
+    )
+    add(
+        "--dtype",
+        type=explained(lambda text: _one_of(_DTYPES, text)),
+        help="bfloat16 (the default on cuda), float16 or float32 (the default on cpu)",
+    )
+    device = explained(lambda text: _one_of(_DEVICES, text))
+    add("--device", type=device, default="cuda", help="cuda (the default) or cpu")
+    card = explained(find_card)
+    add("--gpu", type=card, metavar="CARD", help='such as H100, a100-40gb or "RTX 4090"')
+    add("--memory", type=explained(_memory), help="all the memory of one device, such as 24GiB")
+    add("--gpus", type=count, default=1, metavar="N", help="how many devices (default 1)")
+    add(
+        "--shard",
+        type=explained(lambda text: _one_of(_SHARDS, text)),
+        help="ddp (the default on several devices), zero1, zero2, zero3 or fsdp",
+    )
+    add(
+        "--optimizer",
+        type=explained(lambda text: _one_of(_OPTIMIZERS, text)),
+        default="adamw",
+        help="adamw (the default), adamw-8bit, adafactor or sgd",
+    )
+    add("--tile", action="store_true", help="plan for tile=True, which lowers the floor")
+    add("--effective-batch", type=count, metavar="N", help="give the accumulation that keeps N")
+    add("--plot", type=Path, metavar="FILE", help="draw the frontier")
+    add("--json", action="store_true", help="print JSON")
+
+
+def execute(options: argparse.Namespace) -> int:
+    if options.quantize and not options.lora:
+        options.fail("quantised weights cannot be trained: add --lora RANK")
+    if options.gpu and options.device == "cpu":
+        options.fail("--gpu names a card, but --device is cpu: leave one of them out")
+    if options.effective_batch and options.effective_batch % options.gpus:
+        options.fail(f"--effective-batch must be a multiple of --gpus, which is {options.gpus}")
+    if options.plot and not options.plot.parent.is_dir():
+        options.fail(f"--plot: there is no folder {str(options.plot.parent)!r}")
+    needs = ["transformers", *["peft"] * bool(options.lora), *["matplotlib"] * bool(options.plot)]
+    if missing := [name for name in needs if find_spec(name) is None]:
+        options.fail(f"this needs {' and '.join(missing)}: pip install {' '.join(missing)}")
+
+    from relight.tools.forecast import ModelError, Question, forecast
+
+    settled: dict[str, Any] = vars(options) | {
+        "dtype": options.dtype or ("float32" if options.device == "cpu" else "bfloat16"),
+        "shard": options.shard or ("ddp" if options.gpus > 1 else None),
+        "gpu": options.gpu and options.gpu.name,
+        "memory": options.gpu.memory if options.gpu and not options.memory else options.memory,
+    }
+    try:
+        answer = forecast(Question(**{each.name: settled[each.name] for each in fields(Question)}))
+    except ModelError as error:
+        options.fail(str(error))
+    if options.plot:
+        try:
+            answer.plot(options.plot)
+        except (OSError, ValueError) as error:
+            options.fail(f"--plot: {error}")
+    print(json.dumps(answer.to_dict(), indent=1) if options.json else answer)
+    return 0

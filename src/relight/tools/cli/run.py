@@ -1,0 +1,80 @@
+"""Run a training script unedited, with relight behind its checkpointing switch."""
+
+import argparse
+import os
+import runpy
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from relight.errors import refuse_tiles_with_compile
+from relight.sizes import parse_budget
+from relight.tools.cli.arguments import explained
+from relight.tools.takeover import install
+
+
+def _budget_as_typed(text: str) -> str:
+    """`install` warns of a missing unit, which only the text shows."""
+    parse_budget(text)
+    return text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "relight run [options] (SCRIPT | -m MODULE) [its arguments]"
+    add = parser.add_argument
+    add(
+        "--budget",
+        type=explained(_budget_as_typed),
+        default="auto",
+        help="what a step may take beyond weights, gradients and optimizer state, not the size "
+        "of the card: a size such as 20GiB, a share such as 80%%, min, or auto (the default)",
+    )
+    add("--chunk-loss", "--chunk_loss", action="store_true", help="never hold the full logits")
+    add("--offload", action="store_true", help="move kept tensors to host memory when short")
+    add("--compile", action="store_true", help="fuse each block's work with torch's compiler")
+    add("--tile", action="store_true", help="do row-wise work in tiles if a batch does not fit")
+    add("--check", action="store_true", help="check a Trainer's first batch against plain training")
+    add("--report", action="store_true", help="end with the whole report, not its summary")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    add("script", nargs=argparse.REMAINDER, help="the script, and its own arguments")
+
+
+def execute(options: argparse.Namespace) -> int:
+    try:
+        refuse_tiles_with_compile(options.tile, options.compile)
+    except ValueError as error:
+        options.fail(str(error))
+    is_module = options.module is not None
+    # argparse ends a remainder at "--", which belongs to the script all the same.
+    command = [*options.module, *options.script] if is_module else options.script
+    command = command[1:] if command[:1] == ["--"] else command
+    if not command:
+        options.fail("name a script or -m MODULE, as in: relight run train.py")
+    target, *arguments = command
+    if is_module:
+        sys.path.insert(0, os.getcwd())
+        # Only the top package: looking further would import it.
+        if target.startswith(".") or not target or find_spec(target.partition(".")[0]) is None:
+            options.fail(f"no module named {target!r}: check the name, and that it is installed")
+    elif not (Path(target).is_file() or (Path(target) / "__main__.py").is_file()):
+        options.fail(f"no such script: {target!r}. Give its path after relight's own options")
+    else:
+        sys.path.insert(0, str(Path(target).resolve().parent))
+    if options.local_rank is not None:
+        arguments.insert(0, f"--local_rank={options.local_rank}")
+
+    install(
+        options.budget,
+        chunk_loss=options.chunk_loss,
+        offload=options.offload,
+        compile=options.compile,
+        tile=options.tile,
+        check=options.check,
+        report=options.report,
+    )
+    sys.argv = [target, *arguments]
+    if is_module:
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(target, run_name="__main__")
+    return 0

@@ -1,0 +1,130 @@
+"""`relight plan`: what a training step will take, by taping tensors that have no data."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from relight.sizes import format_size
+from relight.tools.forecast.answer import Answer, Stock
+from relight.tools.forecast.command import command_for
+from relight.tools.forecast.config import ModelError, load_config
+from relight.tools.forecast.estimates import Estimator
+from relight.tools.forecast.model import Skeleton
+from relight.tools.forecast.question import Question
+from relight.tools.forecast.room import room_on
+from relight.tools.forecast.state import fused_expert_bytes, state_of, update_bytes
+
+__all__ = ["ModelError", "Question", "forecast"]
+
+_MOST_TOKENS, _MOST_ROWS = 2**22, 2**16
+
+
+def forecast(question: Question) -> Answer:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    config = load_config(question.model)
+    skeleton = Skeleton(config, getattr(torch, question.dtype), question.lora, question.device)
+    estimator, state = Estimator(skeleton, question), state_of(skeleton, question)
+    shapes = skeleton.trace(question.batch, question.tokens)
+    plain, (floor, *points) = estimator.plain(shapes), estimator.frontier(shapes)
+    if _tiles(question):
+        tiled = estimator.frontier(skeleton.trace(question.batch, question.tokens, tile=True))
+        below = [each for each in tiled if each.peak_bytes < floor.peak_bytes]
+        points = [*below[1:], floor, *points]
+        floor = below[0] if below else floor
+    within = (each for each in points if floor.peak_bytes < each.peak_bytes < plain.peak_bytes)
+    answer = Answer(
+        question,
+        *state,
+        plain_peak_bytes=plain.peak_bytes,
+        floor_peak_bytes=floor.peak_bytes,
+        frontier=[floor, *within, plain],
+        position_limit=getattr(config.get_text_config(), "max_position_embeddings", None),
+        stock=Stock(*estimator.stock(shapes)),
+        notes=_notes(skeleton, question),
+    )
+    if question.memory is not None:
+        _fit(answer, estimator, sum(state))
+    micro_batch = question.batch if question.memory is None else answer.largest_micro_batch
+    if question.effective_batch and micro_batch:
+        total = question.effective_batch // question.gpus
+        size = max(n for n in range(1, min(total, micro_batch) + 1) if total % n == 0)
+        answer.micro_batch, answer.accumulation_steps = size, total // size
+    if answer.fits is not False:
+        answer.command = command_for(
+            question, answer.budget_bytes, floor.peak_bytes, skeleton.chunks_loss
+        )
+    return answer
+
+
+def _tiles(question: Question) -> bool:
+    return question.tile and not question.quantize and question.shard != "zero3"
+
+
+def _fit(answer: Answer, estimator: Estimator, state_bytes: int) -> None:
+    question, skeleton, stock = answer.question, estimator.skeleton, answer.stock
+    room = room_on(question, state_bytes, update_bytes(skeleton, question))
+
+    @cache
+    def peaks(batch: int, tokens: int) -> tuple[int, int]:
+        shapes = skeleton.trace(batch, tokens)
+        least = skeleton.trace(batch, tokens, tile=True) if _tiles(question) else shapes
+        floor = min(estimator.floor(each).peak_bytes for each in (shapes, least))
+        return floor, estimator.stock(shapes).peak_bytes
+
+    def limits(side: int, most: int) -> tuple[int, int]:
+        def fits(batch: int, tokens: int) -> bool:
+            return most > 0 and peaks(batch, tokens)[side] <= most
+
+        return (
+            _largest(lambda tokens: fits(question.batch, tokens), question.tokens, _MOST_TOKENS),
+            _largest(lambda batch: fits(batch, question.tokens), question.batch, _MOST_ROWS),
+        )
+
+    answer.context_bytes, answer.budget_bytes = room.context, room.budget
+    answer.fits = answer.floor_peak_bytes <= room.budget
+    answer.extra_compute = answer.extra_at(room.budget) if answer.fits else None
+    answer.longest_sequence, answer.largest_micro_batch = limits(0, room.budget)
+    stock.fits = stock.peak_bytes <= room.for_stock
+    stock.longest_sequence, stock.largest_micro_batch = limits(1, room.for_stock)
+
+
+def _largest(fits: Callable[[int], bool], guess: int, most: int) -> int:
+    """The largest count that fits, to within 1%. 0 if none does."""
+    low, high = 0, guess
+    while fits(high):
+        if high >= most:
+            return high
+        low, high = high, 4 * high
+    while high - low > max(1, low // 100):
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low
+
+
+def _notes(skeleton: Skeleton, question: Question) -> list[str]:
+    notes = []
+    if question.tile and not _tiles(question):
+        notes.append("--tile is left out of these figures: quantised or ZeRO-3 layers stay whole.")
+    if question.quantize and (experts := fused_expert_bytes(skeleton)):
+        notes.append(
+            f"The experts stay unquantised, {format_size(experts)} in all: they are stacked in "
+            "plain tensors, and bitsandbytes quantises only linear layers."
+        )
+    if skeleton.config.is_encoder_decoder and not hasattr(skeleton.config, "num_mel_bins"):
+        notes.append("The encoder and the decoder each get that many tokens.")
+    if not skeleton.chunks_loss:
+        notes.append("This model adds a bias to its logits, so its loss cannot be chunked.")
+    if size := skeleton.image_size:
+        notes.append(f"Each sample has one image of {size} x {size}, whose tokens are among those.")
+    elif skeleton.has_tower:
+        notes.append(
+            "The vision tower's weights are counted, but not its activations, which depend on the "
+            "images. Count the images' tokens in --tokens."
+        )
+    if question.optimizer == "adamw-8bit" and skeleton.embedding.weight.requires_grad:
+        more = format_size(6 * skeleton.embedding.weight.numel())
+        notes.append(f"transformers' Trainer keeps the embedding's state in float32: {more} more.")
+    return notes

@@ -1,0 +1,184 @@
+"""How `relight plan` answers: as text, as JSON and as a picture."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from relight.plan.frontier import Point
+from relight.sizes import format_size
+from relight.tools.forecast.question import Question
+from relight.tools.report.picture import draw_frontier
+from relight.tools.report.text import Table
+
+_POINTS_SHOWN = 6
+
+
+@dataclass
+class Stock:
+    """Stock checkpointing of every block, with the model's own loss."""
+
+    peak_bytes: int
+    extra_compute: float
+    fits: bool | None = None
+    longest_sequence: int | None = None
+    largest_micro_batch: int | None = None
+
+
+@dataclass
+class Answer:
+    """Sizes are per device."""
+
+    question: Question
+    weights_bytes: int
+    gradients_bytes: int
+    optimizer_bytes: int
+    master_bytes: int
+    engine_bytes: int
+    plain_peak_bytes: int
+    floor_peak_bytes: int
+    frontier: list[Point]
+    position_limit: int | None
+    stock: Stock
+    notes: list[str]
+    context_bytes: int | None = None
+    budget_bytes: int | None = None
+    fits: bool | None = None
+    extra_compute: float | None = None
+    longest_sequence: int | None = None
+    largest_micro_batch: int | None = None
+    micro_batch: int | None = None
+    accumulation_steps: int | None = None
+    command: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name != "question"}
+        nested = {"frontier": [p._asdict() for p in self.frontier], "stock": asdict(self.stock)}
+        return asdict(self.question) | own | nested
+
+    def extra_at(self, budget: int) -> float:
+        return self._plan_at(budget).extra_compute
+
+    def _plan_at(self, budget: int) -> Point:
+        within = [point for point in self.frontier if point.peak_bytes <= budget]
+        return min(within, key=lambda point: point[::-1], default=self.frontier[0])
+
+    def plot(self, path: Path) -> None:
+        marks = {
+            "floor": self.frontier[0],
+            "current plan": self._plan_at(self.budget_bytes or 0) if self.fits else None,
+            "stock checkpointing": Point(self.stock.peak_bytes, self.stock.extra_compute),
+            "no checkpointing": self.frontier[-1],
+        }
+        draw_frontier(self.frontier, marks, self.budget_bytes or 0, self._title(), path)
+
+    def _title(self) -> str:
+        asked = self.question
+        tuning = f"LoRA rank {asked.lora}" if asked.lora else "full tuning"
+        devices = f"{asked.gpus} x " * (asked.gpus > 1) + (asked.gpu or asked.device)
+        each = " on each device" * (asked.gpus > 1)
+        words = filter(None, (tuning, asked.quantize, asked.dtype, devices, asked.shard))
+        return f"{asked.model}: {asked.batch} x {asked.tokens} tokens{each}, {', '.join(words)}"
+
+    def __str__(self) -> str:
+        parts = self._title(), self._memory(), self._budgets(), self._beside_stock()
+        return "\n".join([*map(str, parts), *self.notes, *self._verdicts()])
+
+    def _memory(self) -> Table:
+        asked = self.question
+        context = "CUDA context" + " and NCCL" * (asked.gpus > 1) if asked.gpu else "Set aside"
+        always = {
+            "Weights": self.weights_bytes,
+            "Gradients": self.gradients_bytes,
+            f"Optimizer state ({asked.optimizer})": self.optimizer_bytes,
+        }
+        if_any = {
+            "Master copies in float32": self.master_bytes,
+            "The engine's buffers": self.engine_bytes,
+            context: self.context_bytes,
+        }
+        rows = always | {name: size for name, size in if_any.items() if size}
+        if asked.memory and self.budget_bytes:
+            if asked.gpu:
+                unused = asked.memory - sum(rows.values()) - self.budget_bytes
+                rows["Gaps between tensors, in CUDA's allocator"] = unused
+            rows["Left as a budget"] = self.budget_bytes
+        size = f"Of {format_size(asked.memory)}" if asked.memory else "Size"
+        return Table(("Per device", size), [(k, format_size(v)) for k, v in rows.items()])
+
+    def _budgets(self) -> Table:
+        low = self.floor_peak_bytes
+        high = max(low, self._plan_at(self.plain_peak_bytes).peak_bytes)
+        steps = _POINTS_SHOWN - 1
+        budgets = [round(low * (high / low) ** (k / steps)) for k in range(steps + 1)]
+        rows = {format_size(each): f"{self.extra_at(each):.0%}" for each in budgets}
+        return Table(("Budget, with a chunked loss", "Extra compute"), rows.items())
+
+    def _beside_stock(self) -> Table:
+        asked, stock = self.question, self.stock
+        rows = [
+            (
+                "Least memory for a step",
+                *map(format_size, (stock.peak_bytes, self.floor_peak_bytes)),
+            )
+        ]
+        if asked.memory is None:
+            least = f"{self.frontier[0].extra_compute:.0%}"
+            rows.append(("Extra compute in that", f"{stock.extra_compute:.0%}", least))
+        else:
+            extra = f"{self.extra_compute:.0%}" if self.fits else "-"
+            sides: tuple[Stock | Answer, ...] = stock, self
+            rows += [
+                ("Fits", *("yes" if each.fits else "no" for each in sides)),
+                ("Extra compute", f"{stock.extra_compute:.0%}", extra),
+                (
+                    f"Longest sequence at batch {asked.batch}",
+                    *(f"{x.longest_sequence}" for x in sides),
+                ),
+                (
+                    f"Largest micro-batch at {asked.tokens} tokens",
+                    *(f"{each.largest_micro_batch}" for each in sides),
+                ),
+            ]
+        legend = f"Without checkpointing, a step takes {format_size(self.plain_peak_bytes)}."
+        if stock.fits and stock.peak_bytes > (self.budget_bytes or 0):
+            legend += " Stock checkpointing fits in more than the budget, as it leaves fewer gaps."
+        if (limit := self.position_limit) and max(self.longest_sequence or 0, asked.tokens) > limit:
+            legend += f" The model's own limit is {limit} tokens."
+        return Table(("Estimates", "Stock checkpointing", "relight"), rows, legend)
+
+    def _verdicts(self) -> list[str]:
+        asked, lines = self.question, []
+        if self.accumulation_steps:
+            devices = f"{asked.gpus} devices" if asked.gpus > 1 else "one device"
+            lines.append(
+                f"For an effective batch of {asked.effective_batch} on {devices}: micro-batch "
+                f"{self.micro_batch}, {self.accumulation_steps} accumulation steps."
+            )
+        if asked.memory is not None:
+            memory, budget = format_size(asked.memory), format_size(self.budget_bytes or 0)
+            if self.fits:
+                extra = f"{self.extra_compute:.0%} extra compute"
+                lines.append(f"It fits in {memory}, with a budget of {budget} and {extra}.")
+            elif self.budget_bytes:
+                lines.append(
+                    f"It does not fit in {memory}, which leaves a budget of {budget}. Try fewer "
+                    f"tokens or a smaller batch, or {self._ways_to_shrink()}."
+                )
+            else:
+                lines.append(
+                    f"It does not fit in {memory}: weights, gradients and optimizer state fill it. "
+                    f"Try {self._ways_to_shrink()}."
+                )
+        if self.command:
+            lines += ["With checkpointing turned on in train.py, run:", self.command]
+        return lines
+
+    def _ways_to_shrink(self) -> str:
+        asked = self.question
+        ways = {
+            "--lora": not asked.lora,
+            "--quantize": asked.lora and not asked.quantize,
+            "--optimizer adamw-8bit": asked.optimizer == "adamw" and not asked.lora,
+            "more --gpus" + " with --shard fsdp" * (asked.shard not in ("fsdp", "zero3")): True,
+        }
+        return ", ".join(way for way, helps in ways.items() if helps)

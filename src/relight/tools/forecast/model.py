@@ -1,0 +1,198 @@
+"""A model without weights, built from its config, and what a tape says of its blocks."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from relight.api import enable
+from relight.budget.account import Options
+from relight.budget.log import BlockLog
+from relight.compat import private
+from relight.ir.layout import Layout
+from relight.model.forward import blocks_in, manager_of
+from relight.plan.frontier import Link
+from relight.tools.forecast.config import ModelError, first_line
+
+
+def _grouped_product(rows: Tensor, experts: Tensor) -> Tensor:
+    """The sizes and FLOPs of a product with stacked experts, which meta has only for bfloat16."""
+    size = len(experts), -(-len(rows) // len(experts)), rows.shape[1]
+    groups = rows.as_strided(size, (0, *rows.stride()))
+    return torch.bmm(groups, experts).flatten(0, 1)[: len(rows)]
+
+
+class _AsOnDevice(TorchFunctionMode):
+    """Makes meta tensors take the paths that a full, unpadded batch takes on the real device."""
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if func is F.scaled_dot_product_attention:
+            mask = kwargs.get("attn_mask")
+            is_fused_on_cpu = not (kwargs.get("dropout_p") or getattr(mask, "requires_grad", False))
+            if self.device == "cuda" or is_fused_on_cpu:
+                query, key, value = args[:3]
+                return private.flash_attention_on_meta(query, key, value, True)
+        elif args and isinstance(args[0], Tensor) and args[0].is_meta:
+            if name == "all" and len(args) == 1 and not kwargs:
+                return torch.ones((), dtype=torch.bool, device="cpu")
+            if name in ("__bool__", "__contains__"):
+                return False
+            if name in ("_grouped_mm", "grouped_mm") and args[0].dtype is not torch.bfloat16:
+                return _grouped_product(*args[:2])
+        return func(*args, **kwargs)
+
+
+class Shapes(NamedTuple):
+    links: list[Link]
+    layouts: list[Layout]  # a profile is valid only while its layout lives
+    rows: int
+    hidden_bytes: int
+
+
+class Skeleton:
+    def __init__(self, config: Any, dtype: torch.dtype, lora: int | None, device: str) -> None:
+        self.config, self.device, self.dtype = config, device, dtype
+        try:
+            with torch.device("meta"):
+                base = _auto_class(config).from_config(config, dtype=dtype)
+                self.model: Any = _with_adapters(base, lora) if lora else base
+            enable(self.model.train(), "min")
+        except Exception as error:
+            raise ModelError(
+                "cannot build a causal language model, a vision-language or an encoder-decoder "
+                f"one from this config: {first_line(error)}"
+            ) from None
+        self.head: nn.Linear = base.get_output_embeddings()
+        self.embedding: nn.Embedding = base.get_input_embeddings()
+        # A bias that is added after the head needs the whole logits.
+        self.chunks_loss = not hasattr(base, "final_logits_bias")
+        self._stacks = {
+            block: wrapper.name.rpartition(".")[0] for block, wrapper in blocks_in(self.model)
+        }
+        self.blocks = list(self._stacks)
+        firsts = {stack: block for block, stack in reversed(self._stacks.items())}
+        self._alike = {
+            block: (
+                type(block),
+                stack,
+                block is firsts[stack],
+                *((p.shape, p.requires_grad) for p in block.parameters()),
+            )
+            for block, stack in self._stacks.items()
+        }
+        self.has_tower = getattr(config, "vision_config", None) is not None
+        self._tower = self._traceable_tower(base) if self.has_tower else None
+
+    @property
+    def image_size(self) -> int | None:
+        """Of the one image in each sample. None if no image is traced."""
+        return self.config.vision_config.image_size if self._tower is not None else None
+
+    def _traceable_tower(self, base: nn.Module) -> nn.Module | None:
+        """One that takes images of a fixed size. Others cut them up by their values."""
+        vision = self.config.vision_config
+        towers = (m for m in base.modules() if type(getattr(m, "config", None)) is type(vision))
+        if (tower := next(towers, None)) is not None and hasattr(vision, "image_size"):
+            with suppress(ModelError):
+                self._tape(partial(self._look, tower, 1))
+                return tower
+        return None
+
+    def _look(self, tower: nn.Module, batch: int) -> None:
+        vision = self.config.vision_config
+        shape = batch, getattr(vision, "num_channels", 3), vision.image_size, vision.image_size
+        tower(pixel_values=torch.empty(shape, dtype=self.dtype, device="meta"))
+
+    def _forward(self, batch: int, tokens: int) -> None:
+        config, ids = self.config, torch.zeros((batch, tokens), dtype=torch.long, device="meta")
+        if self._tower is not None:
+            self._look(self._tower, batch)
+        inputs = {"input_ids": ids}
+        if hasattr(config, "num_mel_bins"):  # speech comes in windows of one length
+            shape = batch, config.num_mel_bins, 2 * config.max_source_positions
+            inputs = {"input_features": torch.empty(shape, dtype=self.dtype, device="meta")}
+        if config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = ids
+        self.model(**inputs, use_cache=False)
+
+    def trace(self, batch: int, tokens: int, tile: bool = False) -> Shapes:
+        ran = self._tape(partial(self._forward, batch, tokens), tile)
+        links, seen, stack = [], set[Any](), None
+        for block, entry in ran:
+            link = entry.link()._replace(chained=stack == self._stacks[block])
+            if self._alike[block] in seen:  # a mask or a rotary table is pinned only once
+                link = link._replace(pinned_bytes=link.own_pinned_bytes)
+            elif self.config.is_encoder_decoder:  # its encoder's output and biases get gradients
+                link = link._replace(pinned_bytes=2 * link.pinned_bytes - link.own_pinned_bytes)
+            seen.add(self._alike[block])
+            stack = self._stacks[block]
+            links.append(link)
+        layouts = [entry.layout for _, entry in ran if entry.layout]
+        return Shapes(links, layouts, batch * tokens, links[-1].input_bytes)
+
+    def _tape(
+        self, forward: Callable[[], None], tile: bool = False
+    ) -> list[tuple[nn.Module, BlockLog]]:
+        """Tapes one block of each kind. Those that are alike only pass its result on."""
+        manager, results, order = manager_of(self.model), dict[Any, Any](), list[nn.Module]()
+        assert manager is not None
+        manager.priced_for = self.device
+        manager.configure(Options("min", tile=tile))
+        forwards = {block: block.forward for block in self.blocks}
+
+        def once(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            order.append(block)
+            if (kind := self._alike[block]) not in results:
+                results[kind] = forwards[block](*args, **kwargs), manager.log.entries[-1]
+            return results[kind][0]
+
+        try:
+            for block in self.blocks:
+                block.forward = partial(once, block)
+            # Layers switch autocast off for their device, and meta has no such switch.
+            no_autocast = mock.patch("torch.autocast", lambda *_, **__: nullcontext())
+            with _AsOnDevice(self.device), no_autocast, warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                forward()
+            ran = [(block, results[self._alike[block]][1]) for block in order]
+        except Exception as error:
+            raise ModelError(
+                f"this model cannot be traced without real values: {first_line(error)}"
+            ) from None
+        finally:
+            results.clear()
+            for block, own in forwards.items():
+                block.forward = own
+        return [(block, entry) for block, entry in ran if entry.layout]
+
+
+def _auto_class(config: Any) -> Any:
+    """The whole model, where a causal class would build its language half or its decoder alone."""
+    import transformers
+
+    is_pair = getattr(config, "is_encoder_decoder", False)
+    if hasattr(config, "vision_config"):
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+    elif is_pair and hasattr(config, "num_mel_bins"):
+        return transformers.AutoModelForSpeechSeq2Seq
+    return transformers.AutoModelForSeq2SeqLM if is_pair else transformers.AutoModelForCausalLM
+
+
+def _with_adapters(model: nn.Module, rank: int) -> Any:
+    import peft
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))

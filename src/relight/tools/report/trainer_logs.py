@@ -1,0 +1,127 @@
+"""relight's figures in the logs of a transformers Trainer, and so in TensorBoard and the like."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers import DefaultFlowCallback, TrainerCallback
+
+from relight.model.forward import manager_of
+from relight.model.manager import Manager
+from relight.sizes import format_size
+from relight.tools.report.figures import Figures
+
+_GIB = 2**30
+_KEYS = (
+    "peak_gib",
+    "budget_gib",
+    "extra_compute",
+    "steps_over_budget",
+    "stock_peak_gib",
+    "stock_extra_compute",
+    "plain_peak_gib",
+)
+
+
+class _Span:
+    """Some steps of one rank: their highest peaks, and their compute in all."""
+
+    def __init__(self) -> None:
+        self.peak = self.budget = self.stock_peak = self.plain_peak = 0
+        self.flops = self.replayed_flops = self.stock_flops = 0.0
+
+    def add(self, step: Figures) -> None:
+        self.peak = max(self.peak, step.point.peak_bytes)
+        self.budget = max(self.budget, step.log.budget)
+        self.flops += step.plain_flops
+        self.replayed_flops += step.replayed_flops
+        if step.stock and step.plain:
+            self.stock_peak = max(self.stock_peak, step.stock.peak_bytes)
+            self.plain_peak = max(self.plain_peak, step.plain.peak_bytes)
+            self.stock_flops += step.stock.extra_compute * step.plain_flops
+
+    def values(self, steps_over: int) -> list[float]:
+        """In the order of the keys. At the floor, that is the budget."""
+        flops = self.flops or 1.0
+        own = self.peak / _GIB, (self.budget or self.peak) / _GIB, self.replayed_flops / flops
+        stock = self.stock_peak / _GIB, self.stock_flops / flops
+        return [*own, steps_over, *stock, self.plain_peak / _GIB]
+
+
+class RelightLogs(TrainerCallback):
+    """Ranks exchange their figures at the ends of steps and epochs, which all of them reach.
+
+    They never do in `on_log`, since a script may call `log` on one rank alone.
+    """
+
+    def __init__(self, other_manager: Callable[[], Manager | None]) -> None:
+        self._other_manager = other_manager  # for blocks that are no modules of the model
+        self.on_train_begin()
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._recent, self._run, self._steps_over, self._ranks = _Span(), _Span(), 0, 1
+        other = self._other_manager()
+        self._last_counted: object = other and other.log  # it belongs to an earlier run
+        self._agreed: list[list[float]] | None = None  # of all ranks, until the next step
+
+    def on_substep_end(self, *_: Any, model: Any = None, **__: Any) -> None:
+        manager = (model is not None and manager_of(model)) or self._other_manager()
+        if manager is None or manager.paused or manager.log is self._last_counted:
+            return
+        self._last_counted, self._steps_over, self._agreed = manager.log, manager.steps_over, None
+        if manager.log.entries:
+            step = Figures(manager.log, manager.measured_log)
+            self._recent.add(step)
+            self._run.add(step)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.on_substep_end(**kwargs)
+        if control.should_log:
+            self._exchange(args)
+
+    def on_epoch_end(self, args: Any, *_: Any, **__: Any) -> None:
+        self._exchange(args)
+
+    def _own(self) -> list[list[float]]:
+        return [span.values(self._steps_over) for span in (self._recent, self._run)]
+
+    def _exchange(self, args: Any) -> None:
+        if args.world_size > 1 and dist.is_available() and dist.is_initialized():
+            worst = torch.tensor(self._own(), dtype=torch.float64, device=args.device)
+            dist.all_reduce(worst, dist.ReduceOp.MAX)
+            self._agreed, self._ranks = worst.tolist(), dist.get_world_size()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        is_final = "train_loss" in (logs or ())
+        if not (is_final or "loss" in (logs or ())):
+            return
+        values = (self._agreed or self._own())[is_final]
+        self._recent = _Span()
+        if values[0]:
+            ours = {f"relight/{key}": value for key, value in zip(_KEYS, values, strict=True)}
+            ours["relight/steps_over_budget"] = int(ours["relight/steps_over_budget"])
+            logs.update(ours)
+            for copy in state.log_history[-1:]:  # made before any callback is called
+                copy.update(ours)
+
+    def whole_run(self) -> str:
+        peak, _, extra, over, _, stock_extra, _ = (self._agreed or self._own())[1]
+        memory = (
+            f", worst of {self._ranks} ranks: peak {format_size(peak * _GIB)}, {over:.0f} steps "
+            "over budget,"
+        )
+        return bool(peak) * (
+            f"Whole run{memory if self._ranks > 1 else ':'} {extra:.1%} extra compute, against an "
+            f"estimated {stock_extra:.1%} for stock checkpointing."
+        )
+
+
+def attach(trainer: Any, other_manager: Callable[[], Manager | None]) -> RelightLogs:
+    """After the callback that decides when to log, and before those that write the logs."""
+    callbacks = trainer.callback_handler.callbacks
+    ours = next((each for each in callbacks if isinstance(each, RelightLogs)), None)
+    if ours is None:
+        flows = [n for n, each in enumerate(callbacks) if isinstance(each, DefaultFlowCallback)]
+        callbacks.insert(max(flows, default=-1) + 1, ours := RelightLogs(other_manager))
+    return ours

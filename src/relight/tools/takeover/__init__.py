@@ -1,0 +1,56 @@
+"""Puts relight behind the checkpointing switches of a script that knows nothing of it.
+
+Nothing heavy is imported here: each library is patched when the script imports it, so that the
+environment variables that a script sets first still take effect.
+"""
+
+import atexit
+
+from relight.errors import refuse_tiles_with_compile
+from relight.sizes import parse_budget, warn_of_missing_unit
+from relight.tools.takeover import libraries, workers
+from relight.tools.takeover.state import Takeover
+from relight.tools.takeover.workers import Board, RunSettings
+
+_takeover: Takeover | None = None
+
+
+def install(
+    budget: int | str = "auto",
+    *,
+    chunk_loss: bool = False,
+    offload: bool = False,
+    check: bool = False,
+    report: bool = False,
+    compile: bool = False,
+    tile: bool = False,
+) -> None:
+    """From now on, use relight wherever checkpointing is turned on, here and in new workers.
+
+    This is `relight run` as one call, for notebooks. `check` runs `relight.check` on a Trainer's
+    first batch, and `report` adds its table to the summary at exit. The rest is as for `enable`.
+    Calling it again changes the settings for the models still to come.
+    """
+    refuse_tiles_with_compile(tile, compile)
+    flags = map(bool, (chunk_loss, offload, check, report, compile, tile))
+    settings = RunSettings(parse_budget(budget), *flags)
+    warn_of_missing_unit(budget)
+    if _takeover is not None:
+        _takeover.settings = settings
+    takeover = _takeover or _begin(settings, Board.new())
+    workers.hand_down(settings, takeover.board)
+
+
+def join() -> None:
+    """In a worker, with the settings of the process that started it."""
+    if _takeover is None and (inherited := workers.inherited()) is not None:
+        _begin(*inherited)
+
+
+def _begin(settings: RunSettings, board: Board) -> Takeover:
+    global _takeover
+    takeover = _takeover = Takeover(settings, board)
+    atexit.register(takeover.finish)
+    libraries.patch_on_import(takeover)
+    workers.keep_on_path()
+    return takeover

@@ -1,0 +1,206 @@
+"""What one process has taken over, and what it says about that."""
+
+import os
+import sys
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+from relight.sizes import format_size, with_unit
+from relight.tools.takeover.workers import Board, RunSettings
+
+# With these loaded, the opening line waits for the first step. A Trainer will have more to say,
+# and the wrapper of timm's models turns their switch on and off only to see whether it works.
+_WAITED_FOR = ("transformers.trainer", "transformers.models.timm_wrapper.modeling_timm_wrapper")
+_TOOK_OVER, _DECLINED = "took over", "declined"
+
+
+class Takeover:
+    def __init__(self, settings: RunSettings, board: Board) -> None:
+        self.settings = settings
+        self.board = board
+        self.last_manager: Any = None
+        self.calls: Any = None  # the manager of direct calls of torch's checkpoint
+        self.unannounced: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # by manager
+        self.reasons: set[str] = set()  # why something was left as it is
+        self.is_echo = False  # another worker has said the same, and will report
+        self.trainer_logs: Any = None  # of the last trainer
+        self.finished_in: int | None = None
+
+    @property
+    def check(self) -> bool:
+        return self.settings.check
+
+    def say(self, text: str) -> None:
+        if _is_first_rank():
+            print(text, file=sys.stderr, flush=True)
+
+    def _say_for_all(self, text: str) -> bool:
+        """Workers that have no rank would each say the same."""
+        if speaks := _is_first_rank() and self.board.post(text):
+            self.say(text)
+        return speaks
+
+    def note_use(self) -> None:
+        self.board.post(_TOOK_OVER)
+
+    def decline(self, reason: str) -> None:
+        if reason not in self.reasons:
+            self.reasons.add(reason)
+            self.board.post(_DECLINED)
+            self._say_for_all(f"relight: {reason}")
+
+    def take(self, model: Any, offload: bool = False) -> bool:
+        """Enable relight on a model that asks for checkpointing. False if it has no blocks."""
+        from relight.api import enable, has_head
+        from relight.budget.account import Options
+        from relight.integrations.switches import bare_blocks
+        from relight.model.discovery import NoBlocksError
+        from relight.model.forward import blocks_in, manager_of
+
+        # What is enabled already, in whole or in part, keeps its blocks and its budget.
+        known, own = dict(blocks_in(model)), self.settings
+        had = next((each.manager.options for each in known.values()), Options(own.budget))
+        bare = bare_blocks(model) if known else []
+        try:
+            enable(
+                model,
+                with_unit(had.budget),
+                blocks=[*known, *bare] or None,
+                chunk_loss=(had.chunk_loss or own.chunk_loss) and has_head(model),
+                offload=had.offload or own.offload or offload,
+                compile=had.compile or (own.compile and not had.tile),
+                tile=had.tile or (own.tile and not had.compile),
+            )
+        except NoBlocksError:
+            name = type(model).__name__
+            self.decline(
+                f"{name} has no repeated blocks, so it keeps its own checkpointing switch."
+            )
+            return False
+        manager = manager_of(model)
+        is_news = (
+            bool(bare) or not known or manager in self.unannounced or self.last_manager is None
+        )
+        self._follow(manager)
+        if is_news:
+            self.unannounced[manager] = type(model).__name__
+            if not any(name in sys.modules for name in _WAITED_FOR):
+                self._announce(manager)
+        return True
+
+    def take_call(self, function: Any, args: Any, kwargs: dict[str, Any], stock: Any) -> Any:
+        """One call of torch's checkpoint."""
+        import relight.api  # noqa: F401  (it registers the libraries' rules)
+        from relight.budget.account import Options
+        from relight.model import calls
+
+        has_model = self.last_manager not in (None, self.calls)
+        # Beside an enabled model, a bare function is a loss that its trainer has cut into chunks.
+        if calls.is_torchs(function) or (has_model and not calls.modules_near(function, args)):
+            return stock()
+        options = Options(
+            self.settings.budget, offload=self.settings.offload, tile=self.settings.tile
+        )
+        if self.calls is None:
+            self.calls = calls.CallsManager(options)
+        if why := self.calls.failure or calls.obstacle():
+            self.decline(f"a call of torch's checkpoint is left to it, because {why}.")
+            return stock()
+        self.calls.configure(options)
+        if self.last_manager is None:
+            self._follow(self.calls)
+            self.calls.on_step = None
+            self._open("the calls of torch.utils.checkpoint.checkpoint", self.calls)
+            if self.settings.chunk_loss:
+                self.decline("the loss is not chunked: that needs relight.enable on the model.")
+            if self.settings.compile:
+                self.decline("nothing is compiled: that needs relight.enable on the model.")
+        return self.calls.run(function, args, kwargs)
+
+    def _follow(self, manager: Any) -> None:
+        self.last_manager = manager
+        manager.on_step = partial(self._step_begins, ref(manager))
+        self.note_use()
+        if not self.board.is_owner and "multiprocessing.util" in sys.modules:
+            # A worker that multiprocessing has forked ends without `atexit`.
+            sys.modules["multiprocessing.util"].Finalize(None, self.finish, exitpriority=0)
+
+    def _step_begins(self, manager: Any) -> None:
+        self.last_manager = manager()
+        self._announce(self.last_manager)
+
+    def _announce(self, manager: Any) -> None:
+        if name := self.unannounced.pop(manager, ""):
+            self._open(f"{manager.block_count} blocks of {name}", manager)
+
+    def _open(self, what: str, manager: Any, facts: str = "") -> None:
+        options = manager.options
+        budget = options.budget
+        self.is_echo = not self._say_for_all(
+            f"relight: checkpointing {what}, "
+            f"budget {format_size(budget) if isinstance(budget, int) else budget}"
+            f"{', chunked loss' * options.chunk_loss}{', offload' * options.offload}"
+            f"{', compiled' * options.compile}{', tiles if needed' * options.tile}{facts}."
+        )
+
+    def trainer_begins(self, trainer: Any, facts: str) -> None:
+        from relight.model.forward import blocks_in
+        from relight.tools.report.trainer_logs import attach
+
+        model, self.trainer_logs = trainer.model, attach(trainer, lambda: self.last_manager)
+        on = [each.manager for _, each in blocks_in(model) if not each.off]
+        for manager in set(on):
+            self.unannounced.pop(manager, None)
+            self._follow(manager)
+        if on:
+            self._open(f"{len(on)} blocks of {type(model).__name__}", on[0], f"; {facts}")
+
+    def check_and_say(self, model: Any, loss_fn: Any, owners: Any, but_not: Any) -> None:
+        """`owners` are put back afterwards too, as the model is."""
+        from relight.tools.check import check
+        from relight.tools.check.snapshot import including
+
+        with including(*owners, but_not=but_not):
+            self.say(str(check(model, loss_fn)))
+
+    def finish(self) -> None:
+        if self.finished_in == os.getpid():
+            return
+        self.finished_in = os.getpid()
+        for waiting in [each for each in self.unannounced if not each.paused]:
+            self._announce(waiting)
+        api = sys.modules.get("relight.api")
+        manager: Any = self.last_manager or getattr(api, "latest_manager", None)
+        if self.board.is_owner and manager is None and not self.board.has(_TOOK_OVER):
+            self.say(self._why_not())
+        if manager is not None and not self.is_echo:
+            self._report(manager)
+        if self.board.is_owner:
+            self.board.remove()
+
+    def _report(self, manager: Any) -> None:
+        if not manager.log.entries:
+            if self.settings.report and self.board.is_owner:
+                self.say("relight: no step ran in this process.")
+            return
+        from relight.tools.report import report_of
+
+        report = report_of(manager)
+        self.say(str(report) if self.settings.report else report.summary())
+        if self.trainer_logs and (whole_run := self.trainer_logs.whole_run()):
+            self.say(whole_run)
+
+    def _why_not(self) -> str:
+        """Only what is known: a script may checkpoint in ways and places that cannot be seen."""
+        if self.board.has(_DECLINED):
+            return "relight: never took over, for the reason given above."
+        return (
+            "relight: never took over, because it saw no switch or call that it knows. Set "
+            "gradient_checkpointing=True, or call relight.enable(model). A worker that does not "
+            "inherit the environment needs relight.install()."
+        )
+
+
+def _is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") in ("0", "")

@@ -1,0 +1,450 @@
+"""Runs a block once, and routes each torch call and each Function that it makes to the writer."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.nn import Parameter
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.overrides import TorchFunctionMode
+
+from relight.compat import allocations, checkpoints, patches, private
+from relight.compat.private import any_autocast
+from relight.errors import is_out_of_memory
+from relight.ir import ops
+from relight.ir.op import Kind, Op
+from relight.replay.saved import Saved, SavedWeight, unpack
+from relight.replay.tape import Tape, note_optimizer_step
+from relight.replay.trial import Trial, run_trial
+from relight.trace import casts, functions, script
+from relight.trace.closing import close
+from relight.trace.request import Request
+from relight.trace.tracker import UNSEEN, WEIGHT, WRITES_OUTSIDE
+from relight.trace.writer import NO_KEYWORDS, Arguments, Keywords, Writer, takes_pointers
+from relight.values import engines
+from relight.values.kinds import Positional, Splitter, is_dense, tensors_in
+from relight.values.snapshots import before_write
+from relight.values.weights import before_resizing
+
+_COMPILED = Op("a compiled region", Kind.PINNED, "compiled code is never replayed")
+_PASS = Kind.PASS
+
+
+class _Recording(threading.local):
+    recorder: "Recorder | None" = None
+    off = False  # during the plain run of `relight.check`
+    again = False  # during a block's second run
+
+
+current = _Recording()
+
+
+def record(
+    request: Request,
+    device: torch.device,
+    function: Callable[[], Any],
+    kind: Callable[[Request, torch.device], "Recorder"] | None = None,
+) -> Any:
+    """Call `function`, and hand its tape to `request`."""
+    recorder = current.recorder = (kind or Recorder)(request, device)
+    private.insert_innermost_mode(recorder)
+    recorder.push_hooks()
+    listens_below, result = request.listens_below or request.audits, None
+    try:
+        if listens_below:
+            recorder.listen_below(True)
+        result = function()
+        recorder.catch_up()
+        return result
+    except BaseException:
+        request.has_failed = True
+        raise
+    finally:
+        if listens_below:
+            recorder.listen_below(False)
+        current.recorder = None
+        private.pop_saved_hooks()
+        private.remove_mode(recorder)
+        # Also after an exception: a hook may have let out a tensor that is trained on.
+        recorder.finish(result)
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Leave these calls off the tape. What they make is pinned if anything needs it."""
+    recorder = current.recorder
+    if recorder is None or not recorder.listening():
+        yield
+        return
+    recorder.catch_up()
+    private.remove_mode(recorder)
+    recorder.on_stack = False
+    try:
+        yield
+    finally:
+        recorder.on_stack = True
+        private.insert_innermost_mode(recorder)
+
+
+def pin(tensor: Tensor) -> None:
+    if (recorder := current.recorder) is not None:
+        recorder.catch_up()
+        recorder.writer.tracker.tape.runs_once = "it calls relight.pin"
+        with private.without_torch_function():
+            for inner in tensors_in(tensor):
+                recorder.writer.tracker.lose(inner, "relight.pin", "the code asked for it")
+
+
+class Recorder(TorchFunctionMode):
+    def __init__(self, request: Request, device: torch.device) -> None:
+        self.request = request
+        self.device = device
+        self.script = (
+            script.scripts.get(request.expects) if request.expects and not request.labels else None
+        )
+        self.on_stack = True
+        self.listens_below = False
+        self.hooks_lifted = False
+        self.expects_function = False  # the next one to begin has come through `apply`
+        self._start()
+
+    def _start(self) -> None:
+        self.writer = Writer(self.request, self.device)
+        self.writer.tracker.tape.finish = self.cut
+
+    def listening(self) -> bool:
+        return self.on_stack and self.writer.pending is None
+
+    def catch_up(self) -> None:
+        """Makes the calls that it has put off. Only a recorder that tiles has any."""
+
+    def listen_below(self, on: bool) -> None:
+        if (observer := allocations.observer()) is not None:
+            self.listens_below = on
+            observer.intercept(self.call_from_below if on else None)
+
+    def finish(self, result: Any = None) -> None:
+        tracker = self.writer.tracker
+        del self.writer  # autograd may hold this object, as a pack hook, as long as the graph
+        tracker.tape.finish = None
+        # A transform's own backward may end the tape.
+        with private.without_torch_function(), private.without_transforms():
+            tape = close(tracker, list(tensors_in(result)))
+            script.learn(tape)
+            self.request.recorded(tape)
+            if tape.fetched or tape.inner_units:
+                # Ranks must gather at one point, and where the first unpack comes depends on data.
+                for tensor in tensors_in(result):
+                    if tensor.grad_fn is not None:
+                        tensor.grad_fn.register_prehook(_Entrance(tape))
+
+    def cut(self) -> None:
+        """End the tape here and go on with a new one: a backward inside the block needs it."""
+        self.finish()
+        self._start()
+        self.writer.tracker.tape.runs_once = "it runs a backward"
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        op = ops.known.get(func) or ops.describe(func)
+        kind = op.kind
+        if kind is _PASS:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        if types and private.subclasses_enabled() and types.count(Tensor) < len(types):
+            return NotImplemented  # the subclass goes first, and the calls it makes come back here
+        writer, kwargs = self.writer, kwargs or NO_KEYWORDS
+        if writer.pending is not None:
+            return func(*args, **kwargs)
+        if self.listens_below:  # this call is seen here, and its kernels would each pass Python
+            self.listen_below(False)
+            try:
+                return self.__torch_function__(func, types, args, kwargs)
+            finally:
+                self.listen_below(True)
+        if writer.tracker.exposed:
+            writer.tracker.look_before_freeing()
+        if op.autocasts and any_autocast() and "out" not in kwargs:
+            shared = self.request.shared_weights
+            if shared is not None and (places := casts.wanted(args, shared)):
+                with casts.of_weights(args, places, self._record) as args:
+                    for place in places:  # it may be a tensor that the tape knows with other memory
+                        self.writer.tracker.results.pop(id(args[place]), None)
+                    return self.__torch_function__(func, (), args, kwargs)
+        if op.scriptable:
+            if op.spread:
+                func, args, kwargs = op.spread(func, args, kwargs)
+            if op.is_view and args and type(args[0]) is Tensor and op.is_view(args, kwargs):
+                return func(*args, **kwargs) if kwargs else func(*args)
+            if self.script and op not in takes_pointers:
+                return script.follow(writer, self.script, op, func, args, kwargs)
+        if kind.replayable:
+            return (writer.nested_call if op.raw else writer.call)(op, func, args, kwargs)
+        if kind is Kind.ALIAS:
+            if args and is_dense(args[0]):
+                writer.tracker.aliased(args[0])
+            return func(*args, **kwargs)
+        if kind is Kind.REPOINT:
+            writer.tracker.tape.runs_once = WRITES_OUTSIDE
+            for tensor in tensors_in(args):
+                writer.tracker.touch(tensor)
+            func(*args)
+            if is_dense(args[0]):
+                writer.tracker.repointed(args[0])
+            return None
+        if kind is Kind.BACKWARD:
+            self.cut()
+        return self.writer.pinned_call(op, func, args, kwargs, op.reason)
+
+    def call_from_below(self, operator: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """A call that C++ makes, such as TorchScript's, on its way to a kernel."""
+        op = ops.known.get(operator) or ops.describe(operator)
+        if not (self.listening() and private.is_on_stack(self)) or is_compiling():
+            return operator(*args, **kwargs)
+        if op.kind in (_PASS, Kind.ALIAS) or not all(
+            is_dense(x) for x in args if isinstance(x, Tensor)
+        ):
+            return operator(*args, **kwargs)
+        if not op.kind.replayable:
+            return self.writer.pinned_call(op, operator, args, kwargs, op.reason)
+        before = len(self.writer.tracker.calls)
+        make = self.writer.nested_call if op.raw else self.writer.call
+        result = make(op, allocations.below_autograd(operator), args, kwargs)
+        self.request.listens_below |= len(self.writer.tracker.calls) > before
+        return result
+
+    def compiled_call(
+        self, op: Op, func: Any, args: Arguments, kwargs: Keywords, module: str
+    ) -> Any:
+        """A piece of a compiled block, which comes while the recorder is paused."""
+        writer, kwargs = self.writer, kwargs or NO_KEYWORDS
+        if self.script and op.scriptable and op not in takes_pointers:
+            return script.follow(writer, self.script, op, func, args, kwargs)
+        before = len(writer.tracker.modules)
+        result = (writer.nested_call if op.raw else writer.call)(op, func, args, kwargs)
+        if len(writer.tracker.modules) > before:
+            writer.tracker.modules[-1] = module
+        return result
+
+    def _record(self, func: Any, *args: Any) -> Any:
+        return self.__torch_function__(func, (), args)
+
+    def push_hooks(self) -> None:
+        private.push_saved_hooks(self._pack_and_tell if self.request.on_save else self.pack, unpack)
+
+    def _pack_and_tell(self, tensor: Tensor) -> Saved | SavedWeight:
+        saved = self.pack(tensor)
+        if self.request.on_save:
+            self.request.on_save(saved, tensor)
+        return saved
+
+    def pack(self, tensor: Tensor) -> Saved | SavedWeight:
+        writer = self.writer
+        if writer.pending is not None and type(tensor) is Tensor:
+            base = tensor._base
+            if type(base) is Parameter and not (engines.gathering and engines.gatherer(base)):
+                # A view of a weight, such as every linear layer saves, stays as it is.
+                tracked = writer.tracker.storages.get(ref(tensor.untyped_storage()))
+                if tracked is None or tracked.state == WEIGHT:  # or the block has made it
+                    writer.pending.append((None, tensor))
+                    return tensor, tensor._version, base, writer.tracker.store.weights
+        saved = Saved()
+        saved.tape, saved.storage, saved.detour = writer.tracker.tape, None, None
+        saved.counter = tensor
+        if writer.pending is not None:
+            saved.version = tensor._version
+            writer.pending.append((saved, tensor))
+        else:
+            with private.without_torch_function():
+                saved.version = tensor._version
+                writer.tracker.save(saved, tensor)
+        return saved
+
+    def apply(self, function: type, args: Arguments, kwargs: Keywords) -> Any:
+        known = functions.facts_of(function)
+        call = partial(functions.apply, function, known.rule)
+        if known.compiled:
+            with paused():
+                return self.writer.pinned_call(_COMPILED, call, args, kwargs, _COMPILED.reason)
+        if known.rule and not kwargs and _nobody_else_listens(args):
+            with paused(), private.without_subclasses():
+                usage = known.usage(args)
+                trial = self._try(known, usage, call, args) if usage else None
+                if usage and known.rule:
+                    return self._apply_whole(known, usage, trial, call, args)
+        return self._apply_through(known, call, args, kwargs)
+
+    def _apply_through(
+        self, known: functions.Facts, call: Any, args: Arguments, kwargs: Keywords
+    ) -> Any:
+        tracker = self.writer.tracker
+        blamed, tracker.blamed = tracker.blamed, known.name
+        self.expects_function = True
+        try:
+            result = call(*args, **kwargs)
+            with private.without_torch_function():
+                for tensor in tensors_in((args, result)):
+                    tracker.check(tensor)
+                inputs = {tensor.untyped_storage() for tensor in tensors_in(args)}
+                for tensor in tensors_in(result):
+                    if not (tracker.knows(tensor) or tensor.untyped_storage() in inputs):
+                        tracker.lose(tensor, known.name, UNSEEN)
+        finally:
+            tracker.blamed, self.expects_function = blamed, False
+        return result
+
+    def _try(
+        self, known: functions.Facts, usage: functions.Usage, call: Any, args: Arguments
+    ) -> Trial | None:
+        """If the audit is due: run the Function on copies, and learn what it writes."""
+        if not usage.audit_is_due():
+            return None
+        splitter = Splitter(any_object=True)
+        positional = Positional(call, splitter.split(args), {})
+        tensors = splitter.tensors
+        self.request.make_room(2 * sum(tensor.nbytes for tensor in tensors))
+        try:
+            trial = run_trial(positional, tensors, splitter.generators)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                known.failed_audit()  # if the fault is the caller's, the real call raises it again
+            return None
+        written = {id(tensors[place]) for place in trial.writes}
+        usage.learn({place for place, x in enumerate(args) if _holds(x, written)}, trial.has_gaps())
+        return trial
+
+    def _apply_whole(
+        self,
+        known: functions.Facts,
+        usage: functions.Usage,
+        trial: Trial | None,
+        call: Any,
+        args: Arguments,
+    ) -> Any:
+        result = self.writer.nested_call(usage.op, call, args, NO_KEYWORDS, opaque=True)
+        if trial and not trial.agrees_with(result):
+            known.failed_audit()
+            self.writer.tracker.distrust_last(usage.op, "it failed the audit")
+        return result
+
+
+class _Entrance:
+    """Begins a tape's backward, and lets go of the tape unless the graph stays."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape: Tape | None = tape
+
+    def __call__(self, _: Any) -> None:
+        if self.tape is not None:
+            self.tape.enter_backward()
+        if not private.backward_keeps_graph():
+            self.tape = None
+
+
+def _holds(argument: Any, ids: set[int]) -> bool:
+    return any(id(tensor) in ids for tensor in tensors_in(argument))
+
+
+def _nobody_else_listens(args: Arguments) -> bool:
+    """Replay runs a Function under no mode, on plain dense tensors, so forward must too."""
+    if private.foreign_function_modes(Recorder) or private.dispatch_modes():
+        return False
+    with private.without_torch_function():
+        tensors = [each for each in args if isinstance(each, Tensor)]
+        return all(is_dense(t) and (type(t) is Tensor or isinstance(t, Parameter)) for t in tensors)
+
+
+# Tensor classes that no Function may be given as they are, and what to call instead, with a way
+# to go on. Filled by loss/.
+stand_ins: dict[type, Callable[[Any, type, Arguments, Keywords], Any]] = {}
+# By the name of a library's Function: what gives it other arguments. Filled by integrations/.
+rewrites: dict[str, Callable[[type, Arguments], Arguments]] = {}
+
+
+def apply(function: type, *args: Any, **kwargs: Any) -> Any:
+    if (rewrite := rewrites.get(function.__name__)) and not is_compiling():
+        args = rewrite(function, args)
+    for kind, instead in stand_ins.items():
+        if kind in map(type, (*args, *kwargs.values()) if kwargs else args):
+            return instead(_apply, function, args, kwargs)
+    return _apply(function, args, kwargs)
+
+
+def _apply(function: type, args: Arguments, kwargs: Keywords) -> Any:
+    recorder = current.recorder
+    if recorder is None or not recorder.listening() or is_compiling():
+        return patches.apply_function(function, *args, **kwargs)
+    return recorder.apply(function, args, kwargs)
+
+
+def _function_begins(ctx: Any) -> None:
+    if (recorder := current.recorder) is None:
+        return
+    functions.keep_identities(type(ctx))
+    if recorder.listening() and not recorder.expects_function:
+        with private.without_torch_function():
+            recorder.writer.tracker.expose()
+    recorder.expects_function = False
+
+
+def nested(function: Any, args: Arguments, kwargs: Keywords, stock: Callable[[], Any]) -> Any:
+    """A checkpoint inside a block. Its calls go on the block's tape, as a stage of their own."""
+    if current.again:
+        return function(*args, **kwargs)
+    if (recorder := current.recorder) is None or not recorder.listening() or is_compiling():
+        return stock()
+    tracker = recorder.writer.tracker
+    start, before = len(tracker.calls), len(tracker.nested)
+    result = function(*args, **kwargs)
+    tracker.nested[before:] = [range(start, len(tracker.calls))]
+    return result
+
+
+def catch_up() -> None:
+    """Before code that takes tensors, and whose calls no mode sees."""
+    if (recorder := current.recorder) is not None and recorder.listening() and not is_compiling():
+        recorder.catch_up()
+
+
+def _lift_hooks() -> None:
+    catch_up()
+    recorder, hooks = current.recorder, private.top_saved_hooks()
+    if recorder is not None and hooks is not None and hooks[1] is unpack:
+        private.pop_saved_hooks()
+        recorder.hooks_lifted = True
+
+
+def _restore_hooks() -> None:
+    if (recorder := current.recorder) is not None and recorder.hooks_lifted:
+        recorder.hooks_lifted = False
+        recorder.push_hooks()
+
+
+@cache
+def intercept() -> None:
+    """Done when relight is first used, not at import. None of this changes what torch computes."""
+    patches.intercept_functions(apply, _function_begins)
+    patches.intercept_hook_bans(_lift_hooks, _restore_hooks)
+    patches.intercept_storage_upkeep(before_resizing, before_write)
+    patches.hide_copy_on_write_from_kernels()
+    checkpoints.intercept_checkpoint(nested)
+    register_optimizer_step_post_hook(note_optimizer_step)
+
+
+private.hide_from_dynamo(
+    record,
+    apply,
+    _apply,
+    _function_begins,
+    Recorder.__torch_function__,
+    Recorder.listen_below,
+    Recorder.pack,
+    Recorder._pack_and_tell,
+    Recorder.call_from_below,
+)

@@ -1,0 +1,43 @@
+"""What the recorder is asked to do with one run of a block. The defaults keep nothing."""
+
+import math
+from collections.abc import Callable, Set
+
+from torch import Tensor
+
+from relight.ir.layout import Layout
+from relight.replay.saved import Saved, SavedWeight
+from relight.replay.tape import Tape
+
+
+class Request:
+    name = "a checkpointed function"
+    expects: Layout | None = None  # what the tape will probably look like
+    audits = False  # fingerprint values in forward, and compare them in replay
+    like_audits = 0  # of a long tape: how many like it have been audited in this step
+    labels = False  # note which module makes each call; only in an audit
+    looks_closely = False  # check saved values before they are freed; set once that was needed
+    listens_below = False  # record calls from C++ too, as TorchScript's; set once there were any
+    trusts_weights = False  # an engine takes the weights away, and brings the same ones back
+    chains = False  # stay able to rebuild the outputs
+    keeps: frozenset[int] | None = frozenset()  # the values to keep; None: whatever is saved
+    allowance = 0  # at most this many bytes of them
+    discrete_bytes: float = math.inf  # a larger discrete choice is replayed, not pinned
+    shared_weights: Set[int] | None = None  # by id; autocast keeps its casts of these. None: all
+    priced_for = ""  # the type of device, if not the one that it runs on
+    has_failed = False  # so its tape is only the beginning of one
+    on_save: Callable[[Saved | SavedWeight, Tensor], None] | None = None
+
+    def locate(self) -> str:
+        """The module within the block that makes the present call."""
+        return ""
+
+    def recorded(self, tape: Tape) -> None:
+        """The tape is complete, and waits for an owner."""
+
+    def make_room(self, nbytes: int) -> None:
+        """The audit is about to need this much more memory for a moment."""
+
+    def out_of_memory(self, error: BaseException, freed: bool) -> bool:
+        """Whether memory was freed, here or by the caller, so that a call is worth another try."""
+        return freed

@@ -1,0 +1,127 @@
+"""While a block runs: where autograd will find each tensor that it saves."""
+
+from functools import partial
+from typing import Any
+from weakref import ref
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from relight.compat.private import is_copy_on_write, version_counter
+from relight.ir.records import OUTSIDE, Geometry
+from relight.replay.saved import Saved, if_moved, if_repointed, put_together
+from relight.trace.tracker import MADE, PINNED, UNKNOWN, WEIGHT, Tracked, Tracker, relative
+from relight.values import engines
+from relight.values.arming import StorageRef
+from relight.values.kinds import Splitter, Unrepeatable, hollow, is_dense
+from relight.values.store import SavedStorage
+from relight.values.views import geometry_of, view
+from relight.values.weights import is_weight, parameter_of
+
+
+class SavingTracker(Tracker):
+    def save(
+        self,
+        saved: Saved | None,
+        tensor: Tensor,
+        result: Any = None,
+        geometry: Geometry | None = None,
+    ) -> None:
+        """Make `saved` let go of `tensor`, wherever it can be found again.
+
+        A caller that knows its `geometry` also knows that it is dense, and was not written unseen.
+        """
+        if saved is None:
+            return
+        tracked = geometry and self.storages.get(ref(tensor.untyped_storage()))
+        if tracked and tracked.is_untouched and tracked.version == saved.version and self._is_usual:
+            if tracked.saved is None:
+                tracked.saved = SavedStorage()
+            saved.storage, saved.counter, saved.geometry = tracked.saved, None, geometry
+            self.saves.append((len(self.calls), tracked))
+        elif geometry or is_dense(tensor):
+            self._save_dense(saved, tensor)
+        else:
+            self._save_in_parts(saved, tensor)
+            return
+        if tensor is not result and not (
+            isinstance(result, tuple) and id(tensor) in map(id, result)
+        ):
+            self.saved_inputs.append((ref(tensor), saved))
+
+    def _save_in_parts(self, saved: Saved, tensor: Tensor) -> None:
+        splitter = Splitter()
+        try:
+            template = splitter.split(tensor)
+        except Unrepeatable:
+            saved.counter = tensor.detach()
+            saved.storage, saved.geometry = SavedStorage(saved.counter), None
+            if not is_weight(tensor):
+                self.tape.opaque_bytes += tensor.numel() * tensor.element_size()
+            return
+        saved.counter, saved.geometry = hollow(tensor), None
+        parts = [Saved() for _ in splitter.tensors]
+        saved.detour = partial(put_together, template, parts)
+        for place, (part, inner) in enumerate(zip(parts, splitter.tensors, strict=True)):
+            part.tape, part.detour, part.version = saved.tape, None, inner._version
+            self._save_dense(part, inner, splitter.owners.get(place))
+
+    def _save_dense(self, saved: Saved, tensor: Tensor, owner: Tensor | None = None) -> None:
+        """Point `saved` at whatever its storage holds when the block ends, as autograd would."""
+        key = ref(tensor.untyped_storage())
+        tracked = self.storages.get(key)
+        saved.geometry = geometry = geometry_of(tensor)
+        saved.detour = None
+        if tracked is None or tracked.state != MADE or not is_copy_on_write(tensor):
+            self.check(tensor)
+            if owner is not None or (tracked and tracked.state == WEIGHT) or is_weight(tensor):
+                self._save_weight(saved, tensor, owner)
+                return
+            if tracked is None:
+                tracked = self.storages[key] = Tracked(UNKNOWN, -1, None, OUTSIDE)
+            if tracked.cause is OUTSIDE and not tensor.requires_grad:
+                self._follow_buffer(saved, tensor, key)
+        if tracked.saved is None:
+            is_made = tracked.state == MADE
+            tracked.saved = SavedStorage() if is_made else SavedStorage(tensor.detach(), geometry)
+            if is_made and self.looks_closely:
+                self.exposed.append(tensor.detach())
+        if self.keeps is None and tracked.state == MADE and tracked.value not in self.store.kept:
+            self._keep(tracked.value, view(tensor.detach(), tracked.geometry))
+        is_shared = tracked.is_untouched and saved.version == tracked.version
+        saved.storage, saved.counter = tracked.saved, None if is_shared else version_counter(tensor)
+        self.saves.append((len(self.calls), tracked))
+
+    def _follow_buffer(self, saved: Saved, tensor: Tensor, key: StorageRef) -> None:
+        """A frozen weight may be kept as a buffer, and be swapped out like any other."""
+        root, tracked = tensor if tensor._base is None else tensor._base, self.storages[key]
+        if type(root) is Tensor and tracked.state == PINNED:
+            geometry = None if root is tensor else saved.geometry
+            held = ref(self.store.snapshots[tracked.value])
+            saved.detour = partial(if_repointed, ref(root), key, geometry, held)
+
+    def _save_weight(self, saved: Saved, tensor: Tensor, owner: Tensor | None) -> None:
+        parameter = parameter_of(tensor) if owner is None else owner
+        saved.counter = tensor if tensor is parameter else tensor.detach()
+        if tensor is not parameter or engines.gatherer(parameter):
+            value = self.read(tensor, owner).value
+            weight = self.store.weights.get(value)
+            if weight and weight.sharded and saved.geometry:
+                saved.geometry = relative(saved.geometry, weight.parameter)
+                saved.storage, saved.counter = SavedStorage(), version_counter(tensor)
+                saved.storage.value = value
+                return
+            if weight:
+                self.saved_weights.add(value)
+                weights = self.store.weights
+                saved.detour = partial(if_moved, saved.counter, weight.parameter, weights)
+        saved.storage, saved.geometry = SavedStorage(saved.counter), None
+
+    def repointed(self, tensor: Tensor) -> None:
+        """After `tensor.data = ...`. Autograd holds a saved input itself, and sees the new data."""
+        self.results.pop(id(tensor), None)
+        if isinstance(tensor, Parameter):
+            self.repointed_weights[id(tensor)] = tensor
+        for reference, saved in self.saved_inputs:
+            if reference() is tensor:
+                self._save_dense(saved, tensor)

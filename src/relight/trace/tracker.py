@@ -1,0 +1,314 @@
+"""While a block runs: which value each storage holds."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor
+
+from relight.compat.private import is_copy_on_write, lazy_clone, storage_users, version_counter
+from relight.ir.op import Op
+from relight.ir.records import OUTSIDE, Call, Cause, Geometry
+from relight.replay.audit import Fingerprints
+from relight.replay.saved import Saved
+from relight.replay.tape import Tape, live_weights
+from relight.trace.request import Request
+from relight.values import engines
+from relight.values.arming import StorageRef, arm
+from relight.values.snapshots import before_write, snapshot_of
+from relight.values.store import SavedStorage
+from relight.values.views import geometry_of, view_storage
+from relight.values.weights import Weight, is_weight, parameter_of, span_of
+
+# MADE: by a replayable call, and armed. PINNED: as it was. UNKNOWN: pinned when it is next read.
+MADE, PINNED, UNKNOWN, WEIGHT = range(4)
+
+_MOST_EXPOSED = 32
+
+WRITES_OUTSIDE = "it writes outside state"
+UNSEEN = "it was written, or its memory was handed out, where torch cannot see"
+
+
+def _no_result() -> None:
+    return None
+
+
+class Tracked:
+    """One storage."""
+
+    __slots__ = (
+        "cause",
+        "geometry",
+        "is_untouched",
+        "result",
+        "saved",
+        "state",
+        "value",
+        "version",
+    )
+
+    version: int  # of `result`
+
+    def __init__(self, state: int, value: int, geometry: Any, cause: Any = None) -> None:
+        self.state = state
+        self.value = value
+        self.geometry: Geometry = geometry
+        self.cause: Cause = cause
+        self.saved: SavedStorage | None = None
+        # As a call made it, with no alias: its saved tensors need no version counter so far.
+        self.is_untouched = state == MADE
+        self.result: Callable[[], Any] = _no_result  # the very object that a call gave
+
+    def touch(self, tensor: Tensor | None) -> None:
+        """This storage, in which `tensor` lies, may be written from now on: watch its version."""
+        if self.is_untouched and self.saved is not None and self.saved.counter is None:
+            result = self.result()
+            if (tensor := tensor if result is None else result) is not None:
+                self.saved.counter = version_counter(tensor)
+        self.is_untouched = False
+
+
+class Tracker:
+    """Numbers the values of one tape. It holds storages weakly: the block frees them as ever."""
+
+    def __init__(self, request: Request, device: torch.device) -> None:
+        self.request = request
+        audit = Fingerprints(request.like_audits) if request.audits else None
+        self.tape = Tape(request.name, device, audit)
+        self.store = self.tape.store
+        self.storages: dict[StorageRef, Tracked] = {}
+        self.results: dict[int, Tracked] = {}  # by the id of a result, which spares looking at it
+        self.sizes: list[int] = []
+        self.geometries: list[Geometry] = []
+        self.calls: list[Call] = []
+        self.modules: list[str] = []
+        self.nested: list[range] = []
+        self.saves: list[tuple[int, Tracked]] = []
+        self.saved_inputs: list[tuple[Callable[[], Tensor | None], Saved]] = []
+        self.overwritten: set[int] = set()
+        self.saved_weights: set[int] = set()  # those that autograd holds an alias of
+        self.has_written_weights = False
+        self.preserved: list[Weight] = []  # copied, of any tape, because this block wrote them
+        self.repointed_weights: dict[int, Tensor] = {}  # by id
+        self.blamed = "a raw kernel"  # if a raw pointer is taken
+        self.exposed: list[Tensor] = []  # see `expose`
+        self.looks_closely = request.looks_closely or request.audits
+        self.keeps, self.allowance = request.keeps, request.allowance
+        self._is_usual = self.keeps is not None and not self.looks_closely
+
+    def _number(self, nbytes: int, geometry: Geometry) -> int:
+        self.sizes.append(nbytes)
+        self.geometries.append(geometry)
+        return len(self.sizes) - 1
+
+    # What calls make.
+
+    def made(self, tensor: Tensor, key: StorageRef, nbytes: int, geometry: Geometry) -> bool:
+        """A replayable call has made a new storage. Whether that is a value now."""
+        try:
+            lazy_clone(tensor)  # arms it
+        except RuntimeError:
+            if not arm(tensor):  # which is slower, and knows more kinds
+                self.lose(tensor, "a call", "torch does not own its result's memory")
+                return False
+        sizes, keeps = self.sizes, self.keeps
+        made = self.storages[key] = self.results[id(tensor)] = Tracked(MADE, len(sizes), geometry)
+        made.result, made.version = ref(tensor), tensor._version
+        sizes.append(nbytes)
+        self.geometries.append(geometry)
+        if keeps and made.value in keeps:
+            self._keep(made.value, tensor)
+        return True
+
+    def written(self, tensor: Tensor, tracked: Tracked) -> bool:
+        """A replayable call has written this storage. Whether it holds a new value now."""
+        if not arm(tensor):
+            self.lose(tensor, "a call", "torch does not own its result's memory")
+            return False
+        self._retire(tracked, tensor)
+        tracked.state, tracked.geometry = MADE, geometry_of(tensor)
+        tracked.value = self._number(tensor.untyped_storage().nbytes(), tracked.geometry)
+        if tracked.saved is not None:
+            tracked.saved.empty()
+        tracked.result, tracked.version = ref(tensor), tensor._version
+        self.results[id(tensor)] = tracked
+        if self.keeps and tracked.value in self.keeps:
+            self._keep(tracked.value, tensor)
+        return True
+
+    def _keep(self, value: int, tensor: Tensor) -> None:
+        if self.sizes[value] <= self.allowance:
+            self.allowance -= self.sizes[value]
+            self.store.keep(value, tensor)
+
+    def keep_nothing(self) -> bool:
+        """Whether that frees anything."""
+        kept, self.keeps = list(self.store.kept), frozenset()
+        self.store.drop(kept)
+        return bool(kept)
+
+    def _retire(self, tracked: Tracked, tensor: Tensor) -> None:
+        if tracked.state == MADE:
+            tracked.touch(tensor)
+            tracked.result = _no_result
+            self.overwritten.add(tracked.value)
+            if tracked.value in self.store.kept:
+                self.store.drop([tracked.value])
+                self.allowance += self.sizes[tracked.value]
+
+    # What no replayable call explains.
+
+    def lose(self, tensor: Tensor, call: str, reason: str) -> None:
+        key, cause = ref(tensor.untyped_storage()), Cause(self.request.locate(), call, reason)
+        if (tracked := self.storages.get(key)) is None:
+            self.storages[key] = Tracked(UNKNOWN, -1, None, cause)
+        elif tracked.state != WEIGHT:
+            self._retire(tracked, tensor)
+            tracked.state, tracked.value, tracked.cause = UNKNOWN, -1, cause
+            if tracked.saved is not None:
+                tracked.saved.fill(tensor.detach(), geometry_of(tensor))
+
+    def knows(self, tensor: Tensor) -> bool:
+        try:
+            return ref(tensor.untyped_storage()) in self.storages
+        except RuntimeError:
+            return False
+
+    def check(self, tensor: Tensor, call: str = "", reason: str = UNSEEN) -> Tracked | None:
+        """`tensor`'s storage, after looking whether it is still armed."""
+        tracked = self.storages.get(ref(tensor.untyped_storage()))
+        is_disarmed = tracked and tracked.state <= PINNED and not is_copy_on_write(tensor)
+        if tracked and is_disarmed and not self.was_only_read(tensor, tracked):
+            self.lose(tensor, call or self.blamed, reason)
+        return tracked
+
+    def was_only_read(self, tensor: Tensor, tracked: Tracked) -> bool:
+        """Or each block that hands a shared input to such a kernel would hold a copy of it."""
+        return tracked.state == PINNED and self.store.snapshots[tracked.value].rejoin(tensor)
+
+    def check_all(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if not is_copy_on_write(tensor):
+                self.check(tensor)
+
+    def look_before_freeing(self) -> None:
+        """Raw code may overwrite a saved value that no call reads again, so those were held."""
+        for tensor in self.exposed:
+            if (
+                not is_copy_on_write(tensor)
+                and self.storages[ref(tensor.untyped_storage())].state == MADE
+            ):
+                self.request.looks_closely = True
+                self.check(tensor)
+        in_use = [each for each in self.exposed if storage_users(each.untyped_storage()) > 1]
+        self.exposed = in_use[-_MOST_EXPOSED:]
+
+    def expose(self) -> None:
+        """A Function begins whose end goes unseen. Hold what it may overwrite, to look later."""
+        self.look_before_freeing()
+        self.exposed = [
+            view_storage(storage, each.geometry)
+            for key, each in self.storages.items()
+            if each.state == MADE and each.saved is not None and (storage := key()) is not None
+        ]
+
+    def distrust_last(self, op: Op, reason: str) -> None:
+        """Pin what the last call made, if that was `op`."""
+        if self.calls and self.calls[-1].op.name == op.name:
+            made = {make.value for make in self.calls[-1].makes}
+            for key, each in list(self.storages.items()):
+                if each.value in made and (storage := key()) is not None:
+                    self.lose(view_storage(storage, each.geometry), op.name, reason)
+
+    # What calls read and write.
+
+    def read(self, tensor: Tensor, owner: Tensor | None = None) -> Tracked:
+        """The value that a call reads. `owner` is the parameter that `tensor` is a part of."""
+        tracked, storage = self.check(tensor), tensor.untyped_storage()
+        if tracked is not None and tracked.state <= PINNED:
+            return tracked
+        parameter = parameter_of(tensor) if owner is None else owner
+        if tracked is not None and tracked.state == WEIGHT:
+            weight, is_alias = self.store.weights[tracked.value], parameter is None
+            parameter = weight.parameter if is_alias else parameter
+            is_same = parameter is weight.parameter and not weight.is_copy
+            if is_same and weight.is_untouched() and (not is_alias or weight.covers(tensor)):
+                return tracked
+        if parameter is not None:
+            return self.read_weight(tensor, ref(storage), geometry_of(tensor), parameter)
+        if tracked is None:
+            tracked = self.storages[ref(storage)] = Tracked(UNKNOWN, -1, None, OUTSIDE)
+        snapshot = snapshot_of(tensor, storage, outside=tracked.cause is OUTSIDE)
+        value = self._number(snapshot.nbytes, snapshot.geometry)
+        self.store.pin(value, snapshot, tracked.cause)
+        if snapshot.is_copy:
+            # Writes to it go unnoticed, so it stays unknown and each read looks again.
+            return Tracked(UNKNOWN, value, geometry_of(tensor))
+        tracked.state, tracked.value, tracked.geometry = PINNED, value, snapshot.geometry
+        return tracked
+
+    def read_weight(
+        self, tensor: Tensor, key: StorageRef, geometry: Geometry, parameter: Tensor
+    ) -> Tracked:
+        tracked = self.storages[key] = Tracked(WEIGHT, len(self.sizes), geometry)
+        self.sizes.append(tensor.nbytes)
+        if engines.gathering and engines.gatherer(parameter):
+            weight, geometry = Weight(parameter, None, key, None), relative(geometry, parameter)
+        elif self.request.trusts_weights:
+            weight = Weight(parameter, tensor, key, None)
+        else:
+            span = geometry if tensor is parameter else span_of(tensor, parameter)
+            weight = Weight(parameter, tensor, key, span)
+        self.geometries.append(geometry)
+        self.store.add_weight(tracked.value, weight)
+        return tracked
+
+    def aliased(self, tensor: Tensor) -> None:
+        """`tensor` is about to get an alias, which may have a version counter of its own."""
+        if is_weight(tensor):
+            self.read(tensor)  # so that the alias is known for a weight
+        else:
+            self.touch(tensor)
+
+    def touch(self, tensor: Tensor) -> None:
+        if (tracked := self.storages.get(ref(tensor.untyped_storage()))) is not None:
+            tracked.touch(tensor)
+
+    def about_to_write(self, tensor: Tensor) -> Tracked | None:
+        """Prepare for a declared write. Gives the storage, if a tape can replay such a write."""
+        storage = tensor.untyped_storage()
+        tracked = self.storages.get(ref(storage))
+        if tracked is None or tracked.cause is OUTSIDE:
+            self.tape.runs_once = WRITES_OUTSIDE
+        if tracked is None or tracked.state != MADE:
+            self.has_written_weights |= tracked is not None and tracked.state == WEIGHT
+            for weight in live_weights():
+                if weight.storage() is storage and self._is_needed(weight, tracked):
+                    weight.preserve()
+                    self.preserved.append(weight)
+        before_write(storage)
+        if tracked is None:
+            return None
+        tracked.touch(tensor)
+        tracked.result = _no_result
+        return (
+            tracked if tracked.state <= PINNED and tracked.geometry.dtype is tensor.dtype else None
+        )
+
+    def _is_needed(self, weight: Weight, tracked: Tracked | None) -> bool:
+        """False for one that this block has only taken an alias of, as by `.data`."""
+        if tracked is None or self.store.weights.get(tracked.value) is not weight:
+            return True
+        if tracked.value in self.saved_weights or any(
+            read.value == tracked.value for call in self.calls for read in call.reads
+        ):
+            return True
+        weight.distrust()
+        return False
+
+
+def relative(geometry: Geometry, parameter: Tensor) -> Geometry:
+    """`geometry` within a private copy of `parameter`, which may now lie in a larger buffer."""
+    start = parameter.storage_offset() * parameter.element_size() // geometry.dtype.itemsize
+    return geometry._replace(offset=geometry.offset - start)

@@ -1,0 +1,359 @@
+"""Makes one call and writes it on the tape: the one definition of what a call reads and makes."""
+
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, nullcontext
+from typing import Any, NamedTuple
+from weakref import ref
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from relight.compat import generators, private, settings
+from relight.compat.generators import Draws
+from relight.compat.private import any_autocast, dispatch_modes, is_copy_on_write, transforms_active
+from relight.compat.settings import Settings
+from relight.errors import is_out_of_memory
+from relight.ir.arguments import is_constant
+from relight.ir.op import Kind, Op
+from relight.ir.ops import COLLECTIVE
+from relight.ir.records import RESULT, SAVED, WRITTEN, Call, Geometry, Make, Origin, Read
+from relight.replay.executor import Invocation
+from relight.replay.saved import Saved
+from relight.trace.collectives import CollectiveWatch
+from relight.trace.request import Request
+from relight.trace.saves import SavingTracker
+from relight.trace.tracker import MADE, PINNED, UNKNOWN, WEIGHT, Tracked, relative
+from relight.values.arming import rearm
+from relight.values.kinds import (
+    Positional,
+    Splitter,
+    Unrepeatable,
+    inner_tensors,
+    is_dense,
+    tensors_in,
+)
+from relight.values.snapshots import Snapshot, before_write
+from relight.values.views import geometry_of
+from relight.values.weights import is_weight
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+Pending = list[tuple[Saved | None, Tensor]]  # with None for a view of a weight
+
+NO_KEYWORDS: Keywords = {}
+_DISCRETE = "a discrete choice must not flip"
+
+takes_pointers: set[Op] = set()  # pure calls that were seen to disarm what they read
+
+
+class Outcome(NamedTuple):
+    result: Any
+    draws: Draws  # the generator states that it drew from
+    pending: Pending  # what autograd saved
+
+
+class Writer:
+    def __init__(self, request: Request, device: torch.device) -> None:
+        self.tracker = SavingTracker(request, device)
+        self.stream = private.cuda_stream_id() if device.type == "cuda" else None
+        self.settings: Settings = ()
+        # While a call runs: what it has saved so far. Its results are not known yet.
+        self.pending: Pending | None = None
+
+    def call(self, op: Op, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """Record a call that may be replayable."""
+        template, places = list(args), []
+        for place, argument in enumerate(args):
+            kind = type(argument)
+            if kind is Tensor or kind is Parameter:
+                if not is_dense(argument):
+                    return self.nested_call(op, func, args, kwargs)
+                template[place] = None
+                places.append(place)
+            elif not is_constant(argument):
+                return self.nested_call(op, func, args, kwargs)
+        if not places or not all(map(is_constant, kwargs.values())):
+            return self.nested_call(op, func, args, kwargs)
+        try:
+            self._check_surroundings(op, args, args, kwargs)
+            reads, sources = self._read(args, places)
+            targets = self._prepare_writes(op, args, kwargs)
+        except Unrepeatable as why:
+            return self.pinned_call(op, func, args, kwargs, str(why))
+        outcome = self.run(op, func, args, kwargs, retry=not targets)
+        if op.discrete and self._is_small(outcome.result):
+            return self._pin_afterwards(op, _DISCRETE, args, outcome)
+        makes = self.new_values(outcome) + self._writes(op, args, reads, sources, targets)
+        return self.append(Call(op, reads, makes), func, template, kwargs, args, outcome)
+
+    def nested_call(
+        self, op: Op, func: Any, args: Arguments, kwargs: Keywords, opaque: bool = False
+    ) -> Any:
+        """The same for tensors in lists, keywords or wrappers, and for a Function with a rule."""
+        splitter = Splitter(any_object=opaque)
+        tensors = splitter.tensors
+        try:
+            positional = Positional(func, splitter.split(args), splitter.split(kwargs))
+            self._check_surroundings(op, () if opaque else tensors, args, kwargs)
+            if splitter.has_wrappers and op.draws_by_shard:
+                raise Unrepeatable("a wrapper subclass may keep a generator of its own")
+            reads, sources = self._read(tensors, range(len(tensors)), splitter.owners)
+            targets = self._prepare_writes(op, args, kwargs)
+        except Unrepeatable as why:
+            return self.pinned_call(op, func, args, kwargs, str(why))
+        with ExitStack() as stack:
+            for tensor, source in zip(tensors, sources, strict=True) if op.raw else ():
+                if source not in targets and (snapshot := self._sharing(source)):
+                    stack.enter_context(snapshot.unshared(tensor))
+            watch = stack.enter_context(CollectiveWatch()) if splitter.has_wrappers else None
+            outcome = self.run(op, func, args, kwargs, retry=not targets)
+        result = outcome.result
+        if (watch and watch.seen) or (op.discrete and self._is_small(result)):
+            return self._pin_afterwards(
+                op, _DISCRETE if op.discrete else COLLECTIVE, tensors, outcome
+            )
+        if not tensors and isinstance(result, Tensor) and not result.is_cpu:
+            positional.kwargs["device"] = result.device  # the default one may be another later
+        makes = self.new_values(outcome) + self._writes(op, tensors, reads, sources, targets)
+        call = Call(op, reads, makes)
+        return self.append(call, positional, [None] * len(tensors), NO_KEYWORDS, tensors, outcome)
+
+    def pinned_call(self, op: Op, func: Any, args: Arguments, kwargs: Keywords, why: str) -> Any:
+        """Make a call that is never replayed. What it makes is pinned if anything needs it."""
+        targets = list(tensors_in(list(op.written(args, kwargs))))
+        tensors = list(tensors_in((args, kwargs)))
+        for tensor in targets:
+            self.tracker.about_to_write(tensor)
+        if op.kind is Kind.COLLECTIVE:
+            for tensor in tensors:
+                before_write(tensor.untyped_storage())
+        retry = op.kind not in (Kind.COLLECTIVE, Kind.BACKWARD) and not targets
+        outcome = self.run(op, func, args, kwargs, retry)
+        with private.without_transforms():
+            return self._pin_afterwards(op, why, tensors, outcome)
+
+    def run(self, op: Op, func: Any, args: Arguments, kwargs: Keywords, retry: bool) -> Outcome:
+        before: Draws = ()
+        while True:
+            pending = self.pending = []
+            try:
+                if not op.draws:
+                    return Outcome(func(*args, **kwargs), (), pending)
+                with settings.LOCK if op.kind.replayable else nullcontext():
+                    before = generators.states_of(generators.generators_for(args, kwargs))
+                    return Outcome(func(*args, **kwargs), generators.moved(before), pending)
+            except BaseException as error:
+                if not (self.recover(error, pending) and retry):
+                    raise
+                generators.restore(before)
+            finally:
+                self.pending = None
+
+    def recover(self, error: BaseException, pending: Pending) -> bool:
+        """Tidy up after a call that failed. Whether it lacked memory, and some has been freed."""
+        tracker = self.tracker
+        tracker.tape.runs_once = "a call in it failed"
+        for saved, tensor in pending:
+            tracker.save(saved, tensor)
+        return is_out_of_memory(error) and tracker.request.out_of_memory(
+            error, tracker.keep_nothing()
+        )
+
+    def new_values(self, outcome: Outcome) -> tuple[Make, ...]:
+        """A call's results, and what it saved besides."""
+        makes = []
+        for place, tensor in enumerate(tensors_in(outcome.result)):
+            if make := self._new_value(RESULT, place, tensor):
+                makes.append(make)
+            else:
+                self.tracker.touch(tensor)  # `unsafe_chunk` gives aliases that are no views
+        return (*makes, *self.saved_besides(outcome.pending))
+
+    def saved_besides(self, pending: Pending) -> list[Make]:
+        makes, place, results = [], 0, self.tracker.results
+        for saved, whole in pending:
+            known = results.get(id(whole))
+            if saved is None or (known and known.result() is whole):
+                place += 1
+                continue
+            for tensor in inner_tensors(whole):
+                if not is_weight(tensor) and (make := self._new_value(SAVED, place, tensor)):
+                    makes.append(make)
+                place += 1
+        return makes
+
+    def append(
+        self,
+        call: Call,
+        func: Any,
+        template: list[Any],
+        kwargs: Keywords,
+        args: Sequence[Any],
+        outcome: Outcome,
+    ) -> Any:
+        """Puts a call that has been made on the tape, and gives its result."""
+        tracker, (result, draws, pending) = self.tracker, outcome
+        if call.makes:
+            if call.op.priced_by:
+                given = (func.args, func.kwargs) if type(func) is Positional else (template, kwargs)
+                call = call._replace(op=call.op.as_called(*given))
+            if call.op.kind is Kind.POINTWISE:
+                present = settings.core_settings()
+            elif call.op.kind is Kind.PRODUCT:
+                present = settings.core_settings() + settings.product_switches()
+            else:
+                present = settings.all_settings()
+            if present != self.settings:  # replay compares them by identity
+                self.settings = present
+            tracker.calls.append(call)
+        for saved, tensor in pending:
+            tracker.save(saved, tensor, result)
+        if call.makes:
+            saves = tuple([saved.geometry if saved else None for saved, _ in pending])
+            invocation = Invocation(func, template, kwargs, self.settings, draws, saves)
+            tracker.tape.invocations.append(invocation)
+            if tracker.tape.audit:
+                tracker.tape.audit.note(call, args, result)
+            if tracker.request.labels:
+                tracker.modules.append(tracker.request.locate())
+        return result
+
+    def on_own_stream(self) -> bool:
+        return self.stream == private.cuda_stream_id()
+
+    def _pin_afterwards(self, op: Op, why: str, args: Any, outcome: Outcome) -> Any:
+        """Give up on replaying a call that has been made. Gives its result."""
+        tracker, tensors = self.tracker, list(tensors_in(args))
+        inputs = {tensor.untyped_storage() for tensor in tensors}
+        if op.kind is Kind.COLLECTIVE or why == COLLECTIVE:
+            tracker.tape.runs_once = "it runs a collective"
+        elif (op.races or op.gpu_reason or op.discrete) and is_on_gpu(tensors):
+            tracker.tape.runs_once = f"{op.name} need not repeat on a GPU"
+        for tensor in tensors:
+            tracker.check(tensor, op.name, why)
+            tracker.touch(tensor)  # it may have been given an alias
+        for tensor in tensors_in([outcome.result, [tensor for _, tensor in outcome.pending]]):
+            if not (tensor.untyped_storage() in inputs or tracker.knows(tensor)):
+                tracker.lose(tensor, op.name, why)
+        for saved, tensor in outcome.pending:
+            tracker.save(saved, tensor, outcome.result)
+        return outcome.result
+
+    def _is_small(self, result: Any) -> bool:
+        nbytes = sum(tensor.nbytes for tensor in tensors_in(result))
+        return nbytes <= self.tracker.request.discrete_bytes
+
+    def _check_surroundings(
+        self, op: Op, inputs: Sequence[Any], args: Arguments, kwargs: Keywords
+    ) -> None:
+        if dispatch_modes() or transforms_active() or torch.is_inference_mode_enabled():
+            raise Unrepeatable("it ran under a torch mode or transform")
+        if not torch.is_grad_enabled() and any_autocast() and _depends_on_cast_cache(op, inputs):
+            self.tracker.tape.runs_once = f"autocast's cache chooses the kernel of {op.name}"
+            raise Unrepeatable("without gradients, autocast's cache chooses its kernel")
+        if self.stream is not None and not self.on_own_stream():
+            raise Unrepeatable("it ran on another stream")
+        if op.lags and op.lags(args, kwargs) and is_on_gpu((args, kwargs)):
+            raise Unrepeatable("replay would not wait for its copy to the host")
+        if (op.races or op.gpu_reason) and is_on_gpu((args, kwargs)):
+            if op.gpu_reason:
+                raise Unrepeatable(op.gpu_reason)
+            if op.races and op.races(args, kwargs) and not _is_strictly_deterministic():
+                raise Unrepeatable("its threads may write one place in any order")
+
+    def _read(
+        self, args: Sequence[Any], places: Sequence[int], owners: dict[int, Tensor] | None = None
+    ) -> tuple[tuple[Read, ...], list[Tracked]]:
+        tracker = self.tracker
+        reads: list[Read] = []
+        sources: list[Tracked] = []
+        for place in places:
+            tensor = args[place]
+            tracked = tracker.storages.get(ref(tensor.untyped_storage()))
+            shape = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+            # Attention branches on `query is key`, so replay keeps both sameness and difference.
+            # That only steers functions of a few arguments, and a long list must stay linear.
+            for earlier, source in zip(reads[:16], sources, strict=False):
+                if args[earlier.place] is tensor:
+                    reads.append(earlier._replace(place=place, twin=earlier.place))
+                    sources.append(source)
+                    break
+            else:
+                if tracked is None or tracked.state != MADE or not is_copy_on_write(tensor):
+                    tracked = tracker.read(tensor, owners.get(place) if owners else None)
+                is_own = shape == tracked.geometry and tracked not in sources[:16]
+                geometry = None if is_own else Geometry(*shape)
+                weight = tracker.store.weights.get(tracked.value)
+                if geometry and weight and weight.sharded:
+                    geometry = relative(geometry, weight.parameter)
+                reads.append(Read(place, tracked.value, geometry, tensor.requires_grad))
+                sources.append(tracked)
+        return tuple(reads), sources
+
+    def _prepare_writes(self, op: Op, args: Arguments, kwargs: Keywords) -> list[Tracked]:
+        if not (op.writes or kwargs):
+            return []
+        wholes = list(op.written(args, kwargs))
+        if any(each.layout not in (torch.strided, torch.jagged) for each in wholes):
+            raise Unrepeatable("it may give a sparse tensor other parts")
+        targets = [self.tracker.about_to_write(tensor) for tensor in tensors_in(wholes)]
+        if None in targets:
+            raise Unrepeatable("it writes a weight, or memory that torch does not own")
+        return [each for each in targets if each]
+
+    def _sharing(self, tracked: Tracked) -> Snapshot | None:
+        snapshot = self.tracker.store.snapshots[tracked.value] if tracked.state == PINNED else None
+        return snapshot if snapshot and snapshot.shares and snapshot.tensor is not None else None
+
+    def _new_value(self, origin: Origin, place: int, tensor: Tensor) -> Make | None:
+        tracker, storage = self.tracker, tensor.untyped_storage()
+        key, geometry = ref(storage), geometry_of(tensor)
+        if key in tracker.storages or not tracker.made(tensor, key, storage.nbytes(), geometry):
+            return None
+        return Make(origin, place, len(tracker.sizes) - 1, geometry, tensor.requires_grad)
+
+    def _writes(
+        self,
+        op: Op,
+        args: Sequence[Any],
+        reads: Sequence[Read],
+        sources: list[Tracked],
+        targets: Collection[Tracked],
+    ) -> tuple[Make, ...]:
+        """The values that a call has written. All that it read were armed when it began."""
+        tracker, makes = self.tracker, []
+        for read, source in zip(reads, sources):  # noqa: B905
+            if source.state == UNKNOWN or is_copy_on_write(tensor := args[read.place]):
+                continue
+            is_weight = source.state == WEIGHT
+            if op.pure and source not in targets:
+                if not is_weight or tracker.store.weights[source.value].watch:
+                    takes_pointers.add(op)
+                    snapshot = self._sharing(source)
+                    snapshot.retake(tensor) if snapshot else rearm(tensor)
+            elif source not in targets and tracker.was_only_read(tensor, source):
+                continue
+            elif not is_weight and tracker.written(tensor, source):
+                geometry, requires_grad = source.geometry, tensor.requires_grad
+                makes.append(Make(WRITTEN, read.place, source.value, geometry, requires_grad))
+        return tuple(makes)
+
+
+def is_on_gpu(arguments: Any) -> bool:
+    return any(each.is_cuda for each in tensors_in(arguments))
+
+
+def _is_strictly_deterministic() -> bool:
+    warns_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.are_deterministic_algorithms_enabled() and not warns_only
+
+
+def _depends_on_cast_cache(op: Op, args: Sequence[Any]) -> bool:
+    """A cached cast requires a gradient even in `no_grad`, and only the first run caches."""
+    tensors = [each for each in args if isinstance(each, Tensor) and is_dense(each)]
+    return (
+        op.kind in (Kind.PRODUCT, Kind.OTHER)
+        and any(each.requires_grad and each.dtype is torch.float32 for each in tensors)
+        and not (op.ignores_grad and op.ignores_grad(list(map(geometry_of, tensors))))
+    )

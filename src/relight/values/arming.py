@@ -1,0 +1,95 @@
+"""Noticing any write to a storage.
+
+A storage is *armed* by making it copy-on-write with no second owner. That costs no memory and
+never moves the data, and the state ends as soon as anybody takes a pointer to write through:
+an in-place call, `.data`, numpy, Triton or a C extension alike.
+"""
+
+from typing import Any
+from weakref import ReferenceType, ref
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from relight.compat.private import is_copy_on_write, lazy_clone
+from relight.values.views import copy_of_storage
+
+StorageRef = ReferenceType[UntypedStorage]
+
+
+class Watch:
+    """One unbroken stretch of time in which a storage is armed, and so holds the same bytes."""
+
+    __slots__ = ("checksums", "ended")
+
+    def __init__(self) -> None:
+        self.ended = False
+        self.checksums: dict[Any, Any] = {}  # of its parts, as far as anybody has needed them
+
+    def holds(self, tensor: Tensor) -> bool:
+        return not self.ended and is_copy_on_write(tensor)
+
+
+_watches: dict[StorageRef, Watch] = {}
+
+
+def watch(tensor: Tensor, key: StorageRef) -> Watch | None:
+    """Arms its storage. None if a write could go unnoticed, as through numpy or shared memory."""
+    found = _watches.get(key)
+    if found is not None and is_copy_on_write(tensor):
+        return found
+    if not can_watch(tensor, storage := tensor.untyped_storage()):
+        return None
+    made = _watches[ref(storage, _end_watch)] = Watch()
+    return made
+
+
+def can_watch(tensor: Tensor, storage: UntypedStorage) -> bool:
+    """Arms it, if so. A numpy array may point into a storage that is not resizable."""
+    return storage.resizable() and (is_copy_on_write(tensor) or arm(tensor))
+
+
+def _end_watch(key: StorageRef) -> None:
+    if (found := _watches.pop(key, None)) is not None:
+        found.ended = True
+
+
+def arm(tensor: Tensor) -> bool:
+    """For a storage that may have been written. False if torch does not own it outright."""
+    _end_watch(ref(tensor.untyped_storage()))
+    try:
+        rearm(tensor)
+    except RuntimeError:
+        return False
+    return True
+
+
+def rearm(tensor: Tensor) -> None:
+    """After a kernel that is known only to read it, so that its watch goes on."""
+    lazy_clone(tensor.detach() if tensor.is_complex() else tensor)  # it has no complex derivative
+
+
+def disarm(storage: UntypedStorage) -> None:
+    """torch cannot resize an armed storage, nor note a stream on it."""
+    storage.data_ptr()
+
+
+def disarm_if_watched(tensor: Tensor) -> None:
+    if ref(storage := tensor.untyped_storage()) in _watches:
+        disarm(storage)
+
+
+def may_share(tensor: Tensor) -> bool:
+    """Whether a second owner is safe here.
+
+    The copy that a write then forces lands on the current device, by way of the null stream.
+    """
+    if not tensor.is_cuda:
+        return True
+    is_current = tensor.device.index == torch.cuda.current_device()
+    return is_current and torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
+def own_copy(tensor: Tensor) -> Tensor:
+    """The same values, for somebody who may overwrite them."""
+    return lazy_clone(tensor) if may_share(tensor) else copy_of_storage(tensor)

@@ -1,0 +1,74 @@
+"""Copies of values in pinned host memory, and the stream that they travel on."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from relight.plan.transfers import BufferBook
+from relight.values.views import as_bytes, geometry_of, view
+
+
+class HostLink:
+    """One device's side stream and host buffers. All copies are in order on that one stream."""
+
+    def __init__(self, device: torch.device, cap: int) -> None:
+        self.device = device
+        self.api: Any = torch.get_device_module(device)
+        self.stream = self.api.Stream(device) if device.type == "cuda" else self.api.Stream()
+        self.book = BufferBook(cap)
+        self.buffers: dict[int, Tensor] = {}
+
+    def take(self, nbytes: int) -> int | None:
+        if (taken := self.book.take(nbytes)) is None:
+            return None
+        number, destroyed = taken
+        for each in destroyed:
+            del self.buffers[each]
+        if number not in self.buffers:
+            size, pinned = self.book.sizes[number], self.device.type == "cuda"
+            self.buffers[number] = torch.empty(
+                size, dtype=torch.uint8, device="cpu", pin_memory=pinned
+            )
+        return number
+
+    def copy(self, target: Tensor, source: Tensor) -> Any:
+        """Starts after the work queued so far. Gives the event of its end."""
+        self.stream.wait_stream(self.api.current_stream(self.device))
+        with self.api.stream(self.stream):
+            target.copy_(source, non_blocking=True)
+        done = self.api.Event()
+        done.record(self.stream)
+        return done
+
+
+class HostCopy:
+    """One storage on the host. Its device side is held for as long as a copy may touch it."""
+
+    def __init__(self, link: HostLink, number: int, tensor: Tensor) -> None:
+        self.link, self.number, self.geometry = link, number, geometry_of(tensor)
+        self.owner = link.api.current_stream(link.device)  # the stream that will reuse its memory
+        self.nbytes = tensor.untyped_storage().nbytes()
+        self.moving: Tensor | None = as_bytes(tensor)
+        self.event = link.copy(link.buffers[number][: self.nbytes], self.moving)
+
+    def settle(self) -> Tensor | None:
+        moving, self.moving = self.moving, None
+        if moving is not None:
+            self.event.wait(self.owner)
+        return moving
+
+    def start_back(self) -> Tensor:
+        if self.moving is None:
+            self.moving = torch.empty(self.nbytes, dtype=torch.uint8, device=self.link.device)
+            self.event = self.link.copy(self.moving, self.link.buffers[self.number][: self.nbytes])
+        return self.moving
+
+    def fetch(self) -> Tensor:
+        whole = self.start_back()
+        self.settle()
+        return view(whole, self.geometry)
+
+    def __del__(self) -> None:
+        self.settle()
+        self.link.book.give_back(self.number)

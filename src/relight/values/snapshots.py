@@ -1,0 +1,171 @@
+"""Holding one state of a storage that others can reach, whatever they do to it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol
+from weakref import ReferenceType, WeakKeyDictionary, WeakValueDictionary, ref
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from relight.compat.private import data_address, is_copy_on_write, lazy_clone
+from relight.values import arming
+from relight.values.arming import StorageRef, disarm
+from relight.values.host import HostCopy
+from relight.values.views import (
+    as_bytes,
+    copy_of,
+    copy_of_storage,
+    geometry_of,
+    host_bytes,
+    same_bits,
+    view,
+)
+
+_SMALL_BYTES = 2**14
+
+
+class Source(Protocol):
+    """A tape that can make its outputs again."""
+
+    depth: int  # how many tapes lie before it in a chain of such
+
+    def feed(self, snapshot: "Snapshot") -> bool:
+        """Take on a later tape's input, unless it is too late for that."""
+
+    def rebuild(self) -> None:
+        """Bring back all inputs that it has taken on, and that were dropped."""
+
+    def inputs(self) -> Iterable["Snapshot"]: ...
+
+    def weights_have_stayed(self) -> bool: ...
+
+
+class Snapshot:
+    """A tensor as it was when a tape read it, whatever happens to its storage afterwards."""
+
+    def __init__(self, tensor: Tensor, storage: UntypedStorage, outside: bool = False) -> None:
+        self.storage = ref(storage)
+        self.tensor: Tensor | None = None  # None while it is dropped or on the host
+        self.source: Source | None = None
+        self.value_in_source = -1
+        self.on_host: HostCopy | None = None
+        self.in_graph = tensor.grad_fn is not None
+        # Running statistics and the like are copied outright, so that a write never moves them.
+        self.is_small = outside and not self.in_graph and storage.nbytes() <= _SMALL_BYTES
+        self.shares = not self.is_small and arming.may_share(tensor)
+        # A batch cut from a large tensor does not bring all of that tensor into the step.
+        is_cut = not (self.in_graph or self.is_small) and 2 * tensor.nbytes < storage.nbytes()
+        self.watch = None
+        if self.shares or self.is_small:
+            self.is_copy = not arming.can_watch(tensor, storage)
+        else:
+            self.watch = None if is_cut else arming.watch(tensor, self.storage)
+            self.is_copy = self.watch is None
+        if self.is_copy:
+            self.tensor, self.shares, self.is_small = copy_of(tensor), False, False
+        else:
+            self.tensor = lazy_clone(tensor.detach()) if self.shares else copy_of_storage(tensor)
+        self.geometry = geometry_of(self.tensor)
+        whole = self.tensor.untyped_storage().nbytes()
+        self.nbytes = whole if self.in_graph else min(whole, tensor.nbytes)
+
+    def covers(self, tensor: Tensor) -> bool:
+        if self.tensor is None:
+            return False
+        if self.is_copy:
+            return same_bits(self.tensor, tensor)
+        if self.is_small:  # on a GPU another copy costs less than a comparison
+            return tensor.is_cpu and host_bytes(self.tensor) == host_bytes(tensor)
+        if self.shares:
+            return data_address(tensor) == data_address(self.tensor)
+        return self.watch is not None and self.watch.holds(tensor)
+
+    def separate(self) -> None:
+        """Before a write: copy now, on the right device and stream, and leave the data in place."""
+        if self.shares and self.tensor is not None:
+            self.tensor, self.shares = copy_of_storage(self.tensor), False
+
+    @contextmanager
+    def unshared(self, tensor: Tensor) -> Iterator[None]:
+        """For a raw kernel that only reads: the pointer that it takes would force a copy."""
+        self.tensor = None
+        try:
+            yield
+        finally:
+            self.retake(tensor)
+
+    def restore(self, tensor: Tensor) -> None:
+        """With values that were rebuilt, or came back from the host."""
+        self.tensor, self.is_copy = view(tensor, self.geometry), True
+
+    def brought_back(self) -> Tensor:
+        """Its tensor, rebuilt or fetched if that has left memory."""
+        if self.tensor is None and self.source:
+            self.source.rebuild()
+        elif self.tensor is None and self.on_host:
+            self.restore(self.on_host.fetch())
+        assert self.tensor is not None
+        return self.tensor
+
+    def retake(self, tensor: Tensor) -> None:
+        """Share `tensor`'s memory again, after a kernel that is known only to read it."""
+        self.tensor = lazy_clone(view(tensor.detach(), self.geometry))
+
+    def rejoin(self, tensor: Tensor) -> bool:
+        """Somebody took a pointer, which forced a copy. If they only read, share memory again."""
+        if not self.shares or self.tensor is None:
+            return False
+        is_same = torch.equal(as_bytes(self.tensor), as_bytes(tensor))
+        if is_same := is_same and arming.can_watch(tensor, tensor.untyped_storage()):
+            self.retake(tensor)
+        return is_same
+
+    def release(self) -> None:
+        self.tensor, self.shares = None, False
+        if not (self.is_copy or self.is_small) and (storage := self.storage()) is not None:
+            disarm(storage)
+
+    def __del__(self) -> None:
+        # A snapshot whose storage was written has been replaced, and must leave the new one alone.
+        if self.tensor is not None and _snapshots.get(self.storage, self) is self:
+            self.release()
+
+
+_snapshots: WeakValueDictionary[StorageRef, Snapshot] = WeakValueDictionary()
+_exports: WeakKeyDictionary[UntypedStorage, "_Export"] = WeakKeyDictionary()
+
+
+class _Export(NamedTuple):
+    source: ReferenceType[Source]
+    value: int
+
+
+def snapshot_of(tensor: Tensor, storage: UntypedStorage, outside: bool = False) -> Snapshot:
+    """The snapshot of `tensor`'s present state. All tapes that read that state share it."""
+    key = ref(storage)
+    found = _snapshots.get(key)
+    # A small snapshot's storage is armed only while a block reads it.
+    if found and found.covers(tensor) and (not found.is_small or arming.can_watch(tensor, storage)):
+        return found
+    export = _exports.pop(storage, None)
+    untouched = export is not None and is_copy_on_write(tensor)
+    made = _snapshots[key] = Snapshot(tensor, storage, outside)
+    source = (
+        export.source() if export and untouched and made.in_graph and not made.is_copy else None
+    )
+    if export and source is not None and source.feed(made):
+        made.source, made.value_in_source = source, export.value
+    return made
+
+
+def before_write(storage: UntypedStorage) -> None:
+    """For a write that is seen coming."""
+    if (found := _snapshots.get(ref(storage))) is not None:
+        found.separate()
+    disarm(storage)
+
+
+def export(storage: UntypedStorage, source: Source, value: int) -> None:
+    """Note that `source` can rebuild this armed storage, for the block that reads it next."""
+    _exports[storage] = _Export(ref(source), value)

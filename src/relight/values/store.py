@@ -1,0 +1,194 @@
+"""The values of one tape. Each is in one place, and moves only through these methods."""
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence, Set
+from enum import Enum
+from weakref import ReferenceType, ref
+
+from torch import Tensor, UntypedStorage
+
+from relight.ir.records import Cause, Geometry
+from relight.values import engines
+from relight.values.arming import StorageRef, own_copy
+from relight.values.host import HostCopy
+from relight.values.snapshots import Snapshot, snapshot_of
+from relight.values.views import view, view_storage
+from relight.values.weights import Weight
+
+
+class Place(Enum):
+    WEIGHT = "weight"
+    PINNED = "pinned"
+    KEPT = "kept"
+    ON_HOST = "on the host"
+    DROPPED = "dropped"  # an input, which an earlier tape rebuilds
+    NOWHERE = "replayed"
+
+
+class SavedStorage:
+    """Where autograd's saved tensors of one storage find it. It dies with the last of them."""
+
+    __slots__ = ("__weakref__", "counter", "geometry", "is_lent", "original", "tensor", "value")
+
+    def __init__(self, tensor: Tensor | None = None, geometry: Geometry | None = None) -> None:
+        self.tensor = tensor
+        self.geometry = geometry
+        self.value = -1
+        self.is_lent = False  # a stretch needs it as it was, whatever another backward does to it
+        self.counter: Tensor | None = None  # of versions, for those that have none of their own
+        self.original: StorageRef | None = None  # forward's own storage, if it outlived the block
+
+    def fill(self, tensor: Tensor, geometry: Geometry) -> None:
+        self.tensor, self.geometry = tensor, geometry
+
+    def empty(self, original: StorageRef | None = None) -> None:
+        self.tensor, self.original = None, original or self.original
+
+
+class Store:
+    def __init__(self) -> None:
+        self._kept: dict[int, Tensor] = {}
+        self._snapshots: dict[int, Snapshot] = {}  # pinned values, and kept ones that others reach
+        self._causes: dict[int, Cause] = {}
+        self._weights: dict[int, Weight] = {}
+        self._gathered: dict[int, Tensor] = {}
+        self._on_host: dict[int, HostCopy] = {}
+        self._saved: dict[int, ReferenceType[SavedStorage]] = {}
+        self.kept: Mapping[int, Tensor] = self._kept
+        self.snapshots: Mapping[int, Snapshot] = self._snapshots
+        self.causes: Mapping[int, Cause] = self._causes  # of the pinned ones
+        self.weights: Mapping[int, Weight] = self._weights
+        self.lock = threading.RLock()  # another device's backward may evict
+
+    def place_of(self, value: int) -> Place:
+        if (snapshot := self._snapshots.get(value)) is not None and snapshot.tensor is None:
+            return Place.ON_HOST if snapshot.on_host else Place.DROPPED
+        if value in self._causes:
+            return Place.PINNED
+        if snapshot is not None or value in self._kept:
+            return Place.KEPT
+        if value in self._on_host:
+            return Place.ON_HOST
+        return Place.WEIGHT if value in self._weights else Place.NOWHERE
+
+    def optional(self) -> frozenset[int]:
+        """The values that it holds and that could be replayed."""
+        return frozenset([*self._kept, *[v for v in self._snapshots if v not in self._causes]])
+
+    # While the tape is recorded.
+
+    def keep(self, value: int, tensor: Tensor) -> None:
+        self._kept[value] = tensor.detach()
+
+    def keep_shared(self, value: int, storage: UntypedStorage) -> None:
+        """A kept value has outlived its block, so that others can write it."""
+        self._snapshots[value] = snapshot_of(self._kept.pop(value), storage)
+
+    def pin(self, value: int, snapshot: Snapshot, cause: Cause) -> None:
+        self._snapshots[value], self._causes[value] = snapshot, cause
+
+    def unpin(self, value: int) -> None:
+        del self._snapshots[value], self._causes[value]
+
+    def add_weight(self, value: int, weight: Weight) -> None:
+        self._weights[value] = weight
+
+    def remove_weight(self, value: int) -> None:
+        del self._weights[value]
+
+    def add_saved(self, value: int, saved: SavedStorage) -> None:
+        saved.value, self._saved[value] = value, ref(saved)
+
+    # When memory is short.
+
+    def drop(self, values: Iterable[int]) -> None:
+        """Let go of optional values."""
+        with self.lock:
+            for value in list(values):
+                if self._kept.pop(value, None) is None and value not in self._causes:
+                    self._snapshots.pop(value, None)
+
+    def drop_input(self, value: int, on_host: HostCopy | None = None) -> None:
+        """Let go of an input that an earlier tape can rebuild, or that is on the host."""
+        with self.lock:
+            snapshot = self._snapshots[value]
+            snapshot.on_host = on_host or snapshot.on_host
+            if saved := self.saved(value):
+                saved.empty(snapshot.storage)
+            snapshot.release()
+
+    def move_to_host(self, value: int, copy: HostCopy) -> None:
+        self._on_host[value] = copy
+        del self._kept[value]
+
+    def on_host(self) -> list[HostCopy]:
+        inputs = [each.on_host for each in self._snapshots.values() if each.on_host]
+        return [*inputs, *self._on_host.values()]
+
+    # In backward.
+
+    def bring_back(self) -> None:
+        self._kept.update({value: each.fetch() for value, each in self._on_host.items()})
+        self._on_host.clear()
+
+    def gather(self, fetched: list[Tensor], geometries: Sequence[Geometry]) -> None:
+        read = {value: each.parameter for value, each in self._weights.items() if each.sharded}
+        parameters = [*fetched, *read.values()]
+        if parameters and (gather := engines.gatherer(parameters[0])):
+            whole = gather(fetched, list(read.values()))
+            for value, parameter in read.items():
+                self._gathered[value] = view(whole[id(parameter)], geometries[value])
+
+    def read(self, value: int, owner: str) -> Tensor:
+        """A value that is held, for replay to read. `owner` names the block, for errors."""
+        if (tensor := self._kept.get(value)) is not None:
+            return tensor
+        if (snapshot := self._snapshots.get(value)) is not None:
+            tensor = snapshot.brought_back()
+            # Forward could not tell whether a call wrote such a value, so replay has to assume it.
+            return own_copy(tensor) if snapshot.is_copy else tensor
+        weight = self._weights[value]
+        if not weight.sharded:
+            return weight.now(owner)
+        if not weight.is_untouched():
+            raise weight.changed(owner)
+        return self._gathered[value]
+
+    def saved(self, value: int) -> SavedStorage | None:
+        found = self._saved.get(value)
+        return found() if found else None
+
+    def unfilled(
+        self, geometries: Sequence[Geometry], values: Iterable[int] | None = None
+    ) -> dict[int, SavedStorage]:
+        """What autograd still waits for, of `values` or of all."""
+        found = {}
+        for value in self._saved if values is None else self._saved.keys() & values:
+            saved = self._saved[value]()
+            if saved is None or saved.tensor is not None:
+                continue
+            if saved.original is not None and (storage := saved.original()) is not None:
+                # Plain autograd would read this storage as it is now, so do the same.
+                saved.fill(view_storage(storage, geometries[value]), geometries[value])
+            else:
+                found[value] = saved
+        return found
+
+    def hand_over(self, still_read: Set[int], still_wanted: Set[int]) -> dict[int, Tensor]:
+        """Give up what no later replay reads, so that backward frees it as it goes."""
+        given = {value: self._kept.pop(value) for value in self._kept.keys() - still_read}
+        # What autograd is handed now must not be emptied when this backward ends.
+        self._saved = {value: self._saved[value] for value in still_wanted}
+        if not still_wanted:
+            self._snapshots.clear()
+        return given
+
+    def end_backward(self, replayed: Iterable[int]) -> None:
+        """Let go of all that another backward could get again."""
+        self._gathered.clear()
+        for value in replayed:
+            if saved := self.saved(value):
+                saved.empty()
+
+    def wanted(self) -> Set[int]:
+        return self._saved.keys()

@@ -1,0 +1,229 @@
+"""A weight as forward read it. It is never copied, so each later use proves it unchanged.
+
+While its storage stays armed, that is the proof. Once somebody has taken a pointer to it, a
+checksum decides, and may find the values in the parameter's new place instead.
+"""
+
+from typing import Any
+from weakref import WeakSet, ref
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
+
+from relight.compat.private import backward_id, data_address, is_copy_on_write
+from relight.errors import ReplayError
+from relight.ir.records import Geometry
+from relight.values import arming
+from relight.values.arming import StorageRef
+from relight.values.kinds import is_dense
+from relight.values.snapshots import before_write
+from relight.values.views import (
+    as_bytes,
+    bytes_in,
+    copy_of_storage,
+    extent_of,
+    geometry_of,
+    host_bytes,
+    same_bits,
+    view,
+)
+
+_NARROW, _WIDE = 251, 4093  # primes, so that a matrix's own rows never line up with these
+_MOST_HASHED = 2**14  # bytes
+
+
+def checksum_of(tensor: Tensor, extent: range) -> Any:
+    """Sums of rows and of columns, with no temporary of its size. On a GPU they need no sync."""
+    if tensor.is_meta:
+        return 0
+    if tensor.is_cpu and len(extent) <= _MOST_HASHED:
+        return hash(host_bytes(tensor, extent))
+    raw = as_bytes(tensor, extent)
+    raw = raw.clone() if extent.start % 8 else raw
+    columns = _NARROW if len(raw) < 8 * _NARROW * _WIDE else _WIDE
+    rows = len(raw) // (8 * columns)
+    body, rest = raw.tensor_split([8 * columns * rows])
+    table = body.view(torch.int64).view(rows, columns)
+    whole = torch.cat([table.sum(0).view(torch.uint8), table.sum(1).view(torch.uint8), rest])
+    return hash(host_bytes(whole)) if whole.is_cpu else whole
+
+
+# Weights that must outlast an engine's freeing them, as the head's must for lazy logits.
+lasting: WeakSet["Weight"] = WeakSet()
+
+
+def before_resizing(storage: UntypedStorage) -> None:
+    if backward_id() < 0:
+        for weight in [each for each in lasting if each.storage() is storage]:
+            weight.preserve()
+    if storage.device.type in ("cpu", "cuda") and storage.resizable():
+        before_write(storage)
+
+
+class Weight:
+    __slots__ = (
+        *("checksum", "extent", "is_copy", "parameter", "sharded", "storage", "tensor", "version"),
+        *("watch", "__weakref__"),
+    )
+
+    watch: arming.Watch | None
+    extent: range
+    checksum: Any
+
+    def __init__(
+        self, parameter: Any, tensor: Tensor | None, storage: StorageRef, span: Geometry | None
+    ) -> None:
+        """`span` covers all that will be read. It is None if an engine answers for the weight.
+
+        `tensor` is None if the engine frees it by swapping `.data`: nothing may hold it then.
+        """
+        self.parameter, self.storage, self.is_copy = parameter, storage, False
+        try:
+            self.version: int | None = parameter._version
+        except RuntimeError:  # it was made in inference mode
+            self.version = None
+        self.sharded = tensor is None
+        self.tensor = None if tensor is None else tensor.detach()
+        if tensor is None or span is None:
+            self.watch = self.checksum = None
+            return
+        watch = self.watch = arming.watch(tensor, storage)
+        if not (known := watch and watch.checksums.get(span)):  # good for as long as the watch
+            known = extent_of(span), checksum_of(tensor, extent_of(span))
+            if watch:
+                watch.checksums[span] = known
+        self.extent, self.checksum = known
+
+    def is_untouched(self) -> bool:
+        """Whether it is known at no cost to hold what forward read."""
+        if self.version is not None and self.version != self.parameter._version:
+            return False
+        if self.checksum is None or self.tensor is None:
+            return True
+        return self.watch is not None and self.watch.holds(self.tensor)
+
+    def distrust(self) -> None:
+        if self.version is not None:
+            self.version = -1
+
+    def rearm(self) -> None:
+        """After calls that are known only to read it."""
+        if self.tensor is not None:
+            arming.rearm(self.tensor)
+
+    def covers(self, tensor: Tensor) -> bool:
+        if self.checksum is None:
+            return True
+        wanted = extent_of(geometry_of(tensor))
+        return bool(self.extent.start <= wanted.start and wanted.stop <= self.extent.stop)
+
+    def has_stayed(self) -> bool:
+        """Whether the parameter is where forward read it, with the same values."""
+        return self.is_copy or (not self.is_repointed() and self._is_intact())
+
+    def now(self, owner: str) -> Tensor:
+        """The values that forward read. `owner` names the block, for the error."""
+        tensor, watch = self.tensor, self.watch
+        assert tensor is not None
+        is_proved = watch and not watch.ended and is_copy_on_write(tensor)
+        if (is_proved and self.version != -1) or self._is_intact():
+            return tensor
+        if (moved := self._at_new_place()) is not None:
+            return moved
+        shape = list(tensor.shape)
+        if tensor.numel() and not tensor.untyped_storage().nbytes():
+            raise ReplayError(
+                f"relight: a weight of {owner} with shape {shape} was freed after forward and is "
+                "not back for its backward. Shard or swap the model in units that are whole blocks."
+            )
+        raise self.changed(owner)
+
+    def changed(self, owner: str) -> ReplayError:
+        return ReplayError(
+            f"relight: a weight of {owner} with shape {list(self.parameter.shape)} has been "
+            "modified by an inplace operation between forward and backward, so the values that "
+            "forward read are gone. Run backward before the optimizer steps, or run the forward "
+            "again."
+        )
+
+    def preserve(self) -> None:
+        """Take a copy after all: this weight is about to be written, as in a codebook's update."""
+        if self.tensor is not None and not self.is_copy and self._is_intact():
+            self.tensor, self.is_copy = copy_of_storage(self.tensor), True
+            self.version = self.checksum = self.watch = None
+
+    def rejoin(self) -> None:
+        """Let go of a copy, or of an old place, if the parameter has the same values again."""
+        parameter, held = self.parameter, self.tensor
+        is_apart = held is not None and is_dense(parameter) and self.is_repointed()
+        if held is None or not is_apart or parameter.device != held.device:
+            return
+        geometry = geometry_of(parameter)
+        if geometry == geometry_of(held) and same_bits(held, parameter):
+            key = ref(parameter.untyped_storage())
+            Weight.__init__(self, parameter, parameter, key, geometry)
+
+    def _is_intact(self) -> bool:
+        tensor = self.tensor
+        if tensor is None or self.checksum is None:
+            is_freed = tensor is not None and tensor.numel() and not tensor.untyped_storage().size()
+            return self.is_untouched() and not is_freed
+        if self.is_untouched():
+            return True
+        if not self._matches(tensor, self.extent):
+            return False
+        self.watch = arming.watch(tensor, ref(tensor.untyped_storage()))
+        if self.version is not None:
+            self.version = self.parameter._version
+        return True
+
+    def _matches(self, tensor: Tensor, extent: range) -> bool:
+        if tensor.untyped_storage().nbytes() < extent.stop:
+            return False
+        found = checksum_of(tensor, extent)
+        return (
+            torch.equal(found, self.checksum) if type(found) is Tensor else found == self.checksum
+        )
+
+    def is_repointed(self) -> bool:
+        """False for a wrapper subclass, which has no storage of its own to compare."""
+        is_wrapper = type(self.parameter).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if self.tensor is None or is_wrapper:
+            return False
+        return data_address(self.parameter) != data_address(self.tensor)
+
+    def _at_new_place(self) -> Tensor | None:
+        if self.checksum is None or not self.is_repointed() or self.parameter.is_meta:
+            return None
+        assert self.tensor is not None
+        found, extent = self.parameter.detach(), extent_of(geometry_of(self.parameter))
+        if len(extent) != len(self.extent) or found.untyped_storage().nbytes() < extent.stop:
+            return None
+        if extent != self.extent or found.device != self.tensor.device:
+            # The tape's views count from the start of the storage.
+            copy = torch.empty(self.extent.stop, dtype=torch.uint8, device=self.tensor.device)
+            found = copy[self.extent.start :].copy_(as_bytes(found, extent))
+        return view(found, geometry_of(self.tensor)) if self._matches(found, self.extent) else None
+
+
+def span_of(tensor: Tensor, parameter: Tensor) -> Geometry:
+    """What later reads of this weight may cover: all of the parameter, or else of the storage."""
+    storage = tensor.untyped_storage()
+    if is_dense(parameter) and parameter.untyped_storage() is storage:
+        own, read = extent_of(whole := geometry_of(parameter)), extent_of(geometry_of(tensor))
+        if own.start <= read.start and read.stop <= own.stop:
+            return whole
+    return bytes_in(range(storage.nbytes()))
+
+
+def parameter_of(tensor: Tensor) -> Tensor | None:
+    """The parameter that `tensor` is, or is a view of."""
+    if type(tensor) is Tensor:
+        base = tensor._base
+        return base if type(base) is not Tensor and isinstance(base, Parameter) else None
+    return tensor if isinstance(tensor, Parameter) else None
+
+
+def is_weight(tensor: Tensor) -> bool:
+    return parameter_of(tensor) is not None
