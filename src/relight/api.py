@@ -10,7 +10,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from relight.budget.account import Options
+from relight.budget.options import Options
 from relight.compat import private
 from relight.errors import refuse_tiles_with_compile, warn
 from relight.integrations import (  # noqa: F401  (importing registers their rules)
@@ -139,7 +139,7 @@ def enable(
     # With a GPU at hand, weights on the CPU may be about to move. The first step looks again.
     weight = next(model.parameters(), None)
     if weight is not None and weight.is_cuda == torch.cuda.is_available():
-        manager.warn_if_too_large(weight.device)
+        manager.account.warn_if_too_large(weight.device)
     return model
 
 
@@ -168,7 +168,7 @@ def _restore_forward(module: nn.Module, inner: Any, state: dict[str, Any] | None
     if "manager" not in saved:
         options = Options(**{f.name: saved.get(f.name, f.default) for f in fields(Options)})
         manager = saved["manager"] = Manager(options)
-        manager.paused, manager.block_count = saved["paused"], saved["block_count"]
+        manager.paused, manager.books.block_count = saved["paused"], saved["block_count"]
         latest_manager = latest_manager or manager
         _take_over_switches()
         on_use()

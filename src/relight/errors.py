@@ -15,6 +15,21 @@ def warn(message: str) -> None:
     warnings.warn(f"relight: {message}", RelightWarning, stacklevel=3)
 
 
+class Warner:
+    """Says each thing once."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def once(self, topic: str, message: str) -> None:
+        if topic not in self._topics:
+            self._topics.add(topic)
+            warn(message)
+
+    def forget(self, *topics: str) -> None:
+        self._topics.difference_update(topics)
+
+
 def add_note(error: BaseException, note: str) -> None:
     """`BaseException.add_note`, which Python 3.10 lacks."""
     vars(error).setdefault("__notes__", []).append(note)

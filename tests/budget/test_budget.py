@@ -112,7 +112,9 @@ def test_blocks_of_several_kinds_run_plainly_when_all_fit():
     relight.enable(model, 3 * peak(lambda: one_step(model)))
     for _ in range(3):
         one_step(model)
-    assert all("runs plainly" in entry.untaped for entry in manager_of(model).log.entries)
+    assert all(
+        "runs plainly" in entry.untaped for entry in manager_of(model).books.logbook.last.entries
+    )
 
 
 def test_the_last_product_of_a_block_is_never_replayed():
@@ -182,7 +184,7 @@ def readings(monkeypatch):
 
 def budget_of_next_step(model):
     one_step(model)
-    return manager_of(model).log.budget
+    return manager_of(model).books.logbook.last.budget
 
 
 def gradient_bytes(model):

@@ -48,17 +48,17 @@ def test_a_switch_works_its_own_part_alone():
     tower.gradient_checkpointing_disable()
     assert [each.is_gradient_checkpointing for each in (model, tower)] == [True, False]
     assert least < held(model) < plain / 2
-    assert manager.block_count == len(manager.log.entries) == 4
+    assert manager.books.block_count == len(manager.books.logbook.last.entries) == 4
 
     language.gradient_checkpointing_disable()
     assert manager.paused and held(model) == plain
 
     tower.gradient_checkpointing_enable()
     assert plain / 2 < held(model) < plain
-    assert manager.block_count == len(manager.log.entries) == 2
+    assert manager.books.block_count == len(manager.books.logbook.last.entries) == 2
 
     model.gradient_checkpointing_enable()
-    assert held(model) < plain / 4 and manager.block_count == 6
+    assert held(model) < plain / 4 and manager.books.block_count == 6
 
 
 def test_a_part_that_comes_on_again_brings_the_chunked_loss_back():
@@ -83,15 +83,15 @@ def test_a_copy_knows_which_parts_are_off(duplicate):
     assert not twin.model.vision_tower.is_gradient_checkpointing
     assert held(twin) == held(model)
     twin.gradient_checkpointing_enable()
-    assert (manager_of(twin).block_count, manager_of(model).block_count) == (6, 4)
+    assert (manager_of(twin).books.block_count, manager_of(model).books.block_count) == (6, 4)
 
 
 def test_enabling_or_disabling_a_part_keeps_the_count_of_the_whole():
     model = relight.enable(llava(), "min")
     relight.enable(model.model.vision_tower, "min")
-    assert manager_of(model).block_count == 6
+    assert manager_of(model).books.block_count == 6
     relight.disable(model.model.vision_tower)
-    assert manager_of(model).block_count == 4
+    assert manager_of(model).books.block_count == 4
 
 
 def test_the_rest_of_a_model_that_is_enabled_in_part_gets_stock_checkpointing():

@@ -66,5 +66,5 @@ def test_every_row_of_the_table_names_a_real_op():
 def test_an_in_place_call_shares_the_row_of_its_stem():
     add, add_ = ops.describe(torch.Tensor.add), ops.describe(torch.Tensor.add_)
     assert (add_.kind, add_.backward, add_.writes[0].place) == (Kind.POINTWISE, add.backward, 0)
-    assert add.scriptable and not add_.scriptable
+    assert add.regular and not add_.regular
     assert ops.describe(torch.Tensor.t_).kind is Kind.OTHER

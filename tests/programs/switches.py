@@ -95,11 +95,11 @@ def parts_one_by_one():
         part.gradient_checkpointing_enable()
         held.append(held_bytes(lambda: language_loss(model)))
     assert held[0] > held[1] > held[2]
-    assert [manager_of(part).block_count for part in (model.encoder, model.decoder)] == [3, 2]
+    assert [manager_of(part).books.block_count for part in (model.encoder, model.decoder)] == [3, 2]
     model.gradient_checkpointing_enable()
-    assert manager_of(model).block_count == 5
+    assert manager_of(model).books.block_count == 5
     model.encoder.gradient_checkpointing_disable()
-    assert manager_of(model).block_count == 2
+    assert manager_of(model).books.block_count == 2
     assert held[0] > held_bytes(lambda: language_loss(model)) > held[2]
 
 
@@ -141,7 +141,7 @@ def fsdp_option():
             fsdp_version=version, activation_checkpointing=True
         )
         model = accelerator.prepare_model(causal_model())
-        assert manager_of(model).block_count == 4 and plugin.activation_checkpointing
+        assert manager_of(model).books.block_count == 4 and plugin.activation_checkpointing
     AcceleratorState._reset_state(True)
 
 

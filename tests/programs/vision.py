@@ -67,4 +67,4 @@ for name, options in [
     model.set_grad_checkpointing(enable=False)
     assert held_bytes(lambda model=model: loss_of(model)) == plain, name
     model.set_grad_checkpointing(True)
-    assert manager_of(model).block_count == len(blocks), name
+    assert manager_of(model).books.block_count == len(blocks), name

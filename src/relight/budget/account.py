@@ -1,83 +1,89 @@
-"""One model's settings, and what it has learnt about its own memory."""
+"""One model's budget, and the course of its steps."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
-from weakref import WeakSet
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
-from torch import Tensor, UntypedStorage, nn
 
-from relight.budget.corrections import Corrections, Junction
-from relight.budget.log import StepLog
-from relight.errors import warn
-from relight.sizes import Budget
+from relight.budget.auto import AutoBudget
+from relight.budget.device import share_of, too_large
+from relight.budget.inventory import Inventory
+from relight.budget.ledger import Ledger, ledger_of
+from relight.budget.lessons import Lessons
+from relight.budget.log import Logbook
+from relight.budget.options import Options
+from relight.budget.step import Books, Step
+from relight.errors import Warner
+from relight.sizes import share_in
 
-
-@dataclass(frozen=True)
-class Options:
-    budget: Budget = "auto"
-    chunk_loss: bool = False
-    offload: bool = False
-    compile: bool = False
-    tile: bool = False
-
-
-class Measured(NamedTuple):
-    step: int  # counted from 1
-    peak: int
-    budget: int
-
-
-class LateWork(NamedTuple):
-    """The stretch outside the blocks that took the most, such as the loss."""
-
-    point: Junction
-    size: int
-    sizes: dict[str, int]  # of each block's input at that time
+_STEPS_BETWEEN_INVENTORIES = 256
 
 
 class Account:
     def __init__(self, options: Options) -> None:
-        self.options = options
-        self.block_count = 0
-        self.modules: WeakSet[nn.Module] = WeakSet()  # every one that is wrapped
-        self.log = StepLog()  # of the last step
-        self.largest_log = self.measured_log = self.log  # the last steps of those kinds
-        self.weights_move = False  # between forward and backward, as when blocks are swapped
-        self.corrections: dict[torch.device, Corrections] = {}
-        self.latest: dict[torch.device, Any] = {}  # each device's present step
-        self.late_work: LateWork | None = None
-        self.steps_to_follow = 1
-        self.input_bytes = 0  # of the last step's first block
-        self.most_forwards = 1  # before one backward
-        self.steps = 0
-        self.measured = self.worst = Measured(0, 0, 0)
-        self.steps_over = 0
-        self.untiled_excess = 0.0  # beyond the estimate for whole stretches, per byte of input
-        self.warned: set[str] = set()
-        self._resident: WeakSet[UntypedStorage] | None = None
+        self.books = Books(options, Inventory(), Lessons(), Logbook(), Warner())
+        self.on_step: dict[str, Callable[[], None]] = {}  # by who asked to be told
+        self._first: object = None  # the caller that its first step began with
+        self._auto: AutoBudget | None = None
 
-    def parameters(self) -> Iterable[Tensor]:
-        return {id(p): p for module in list(self.modules) for p in module.parameters()}.values()
-
-    def is_resident(self, storage: UntypedStorage) -> bool:
-        """Buffers are part of the model, not of the step."""
-        if self._resident is None:
-            buffers = [each for module in list(self.modules) for each in module.buffers()]
-            self._resident = WeakSet(
-                b.untyped_storage() for b in buffers if b.layout is torch.strided
+    def configure(self, options: Options) -> None:
+        books, lessons = self.books, self.books.lessons
+        if options != books.options:
+            before, books.options = books.options, options
+            books.steps.clear()
+            if replace(before, budget=options.budget) != options:
+                lessons.corrections.clear()
+                lessons.untiled_excess = 0.0
+            lessons.steps_to_follow = 2
+            books.warner.forget("over", "floor")
+        if options.offload and not torch.cuda.is_available():
+            books.warner.once(
+                "offload", "offload=True does nothing on a CPU, where memory is the host's."
             )
-        return storage in self._resident
 
-    def remember(self, log: StepLog) -> None:
-        """After a step's backward, for the report."""
-        if log.measured is not None:
-            self.measured_log = log
-        if log.input_bytes() >= self.largest_log.input_bytes():
-            self.largest_log = log
+    def step(self, device: torch.device, caller: object, items: int = 0) -> Step:
+        """The step that `caller`, such as a wrapper, is about to run in, on so many elements."""
+        books = self.books
+        step = books.steps.get(device)
+        # A forward that waits keeps its ledger, since DataParallel runs each in a new thread.
+        waits = step is not None and not step.ledger.backward_seen and step.ledger.waiting
+        ledger = step.ledger if step and waits else ledger_of(device)
+        self._first = self._first or caller
+        if ledger.enter_forward(first=caller == self._first):
+            trained = books.inventory.trained() if device.type == "cuda" else ()
+            ledger.gauge.begin_step(ledger.counted, trained)
+        if step is None or step.number != ledger.step:
+            logbook, lessons = books.logbook, books.lessons
+            if step is None or step.log is logbook.last:
+                logbook.turn_page()
+                lessons.steps_to_follow -= logbook.steps > 1 and lessons.steps_to_follow > 0
+            if lessons.steps_to_follow or logbook.steps % _STEPS_BETWEEN_INVENTORIES == 0:
+                books.inventory.look_again()
+            step = books.steps[device] = Step(books, ledger, self._budget(ledger), items)
+            for tell in self.on_step.values():
+                tell()
+        return step
 
-    def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self.warned:
-            self.warned.add(topic)
-            warn(message)
+    def _budget(self, ledger: Ledger) -> int:
+        budget = self.books.options.budget
+        self._auto = self._auto or AutoBudget(self.books.inventory.trained)
+        if budget == "auto":
+            return self._auto.budget(ledger.device, ledger.used)
+        if (share := share_in(budget)) is not None:
+            claimed = self._auto.still_to_come(ledger.device) - ledger.used
+            return share_of(ledger.device, share, claimed)
+        if self.books.lessons.steps_to_follow:  # as after every change of the settings
+            self.warn_if_too_large(ledger.device)
+        return budget if isinstance(budget, int) else 0
+
+    def limit_for_tiles(self, step: Step) -> float:
+        """A step that is at the floor only to be careful has its whole budget to fit in."""
+        ledger, budget = step.ledger, step.budget
+        if self.books.options.budget == "auto" and not budget and self._auto:
+            budget = self._auto.room(ledger.device, ledger.used)
+        return min(budget, ledger.ceiling)
+
+    def warn_if_too_large(self, device: torch.device) -> None:
+        budget = self.books.options.budget
+        if isinstance(budget, int) and (message := too_large(budget, device)):
+            self.books.warner.once(f"larger than the device: {budget}", message)

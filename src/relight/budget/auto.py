@@ -1,6 +1,6 @@
 """The arithmetic of budget="auto"."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 from weakref import WeakSet
@@ -19,16 +19,16 @@ _all: WeakSet["AutoBudget"] = WeakSet()
 class AutoBudget:
     """One model's claims on memory that it does not hold yet."""
 
-    def __init__(self, parameters: Callable[[], Iterable[Tensor]]) -> None:
+    def __init__(self, trained: Callable[[], list[Tensor]]) -> None:
         _watch_optimizers()
-        self._parameters = parameters
+        self._trained = trained
         self._stepped = False
         self._trust: dict[torch.device, tuple[float, int]] = {}  # with the retries seen so far
         self._first_version: int | None = None
         _all.add(self)
 
     def trainable(self, device: torch.device | None = None) -> list[Tensor]:
-        return [p for p in self._parameters() if p.requires_grad and device in (None, p.device)]
+        return [p for p in self._trained() if device is None or p.device == device]
 
     def has_stepped(self) -> bool:
         """Whether its optimizer state exists. Weights that have moved show an update by hand."""
@@ -48,9 +48,6 @@ class AutoBudget:
         weights = sum(_local_bytes(p) // p.element_size() for p in trainable)
         return gradients + _ADAM_BYTES_PER_WEIGHT * weights
 
-    def gradient_bytes(self, device: torch.device) -> int:
-        return sum(map(_local_bytes, self.trainable(device)))
-
     def budget(self, device: torch.device, held: int) -> int:
         """For the step that starts now, with `held` bytes on the ledger. 0 means the floor."""
         return self.room(device, held) if self.has_stepped() else 0
@@ -66,8 +63,7 @@ class AutoBudget:
 
 
 def _local_bytes(parameter: Any) -> int:
-    local = parameter.to_local() if hasattr(parameter, "to_local") else parameter
-    return int(local.nbytes)
+    return int((parameter.to_local() if hasattr(parameter, "to_local") else parameter).nbytes)
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -39,9 +39,11 @@ class Booking(Owner):
         self.ledger.waiting.add(self)
 
     def _count(self, tape: Tape) -> None:
-        is_resident, ledger, store = self.step.account.is_resident, self.ledger, tape.store
+        is_resident, ledger, store = self.step.books.inventory.is_resident, self.ledger, tape.store
         for tensor in store.kept.values():
             ledger.count_storage(tensor)
+        for cast in tape.casts:
+            ledger.count(cast, cast.nbytes())
         for value, snapshot in store.snapshots.items():
             if (storage := snapshot.storage()) is not None and is_resident(storage):
                 continue
@@ -64,7 +66,7 @@ class Booking(Owner):
         self.log.pins.append((cause, snapshot.nbytes))
         if snapshot.source:
             self.log.chained = True
-            if policy.may_drop_input(snapshot.source.depth + 1, self.step.account.block_count):
+            if policy.may_drop_input(snapshot.source.depth + 1, self.step.books.block_count):
                 self.ledger.offer_input(self, value)
         if cause is OUTSIDE and snapshot.nbytes == self.log.input_bytes and not self._met_input:
             self._met_input = True
@@ -76,6 +78,12 @@ class Booking(Owner):
             return None
         below, rung = self.profile.rungs[self.rung - 1 : self.rung + 1]
         return Offer(rung.price, rung.nbytes - below.nbytes, age)
+
+    def bytes_up_to(self, price: float) -> int:
+        rungs, rung = self.profile.rungs, self.rung
+        while rung > self.lowest and rungs[rung].price <= price and not self.in_backward:
+            rung -= 1
+        return rungs[self.rung].nbytes - rungs[rung].nbytes
 
     def step_down(self) -> None:
         rungs = self.profile.rungs
@@ -114,7 +122,7 @@ class Booking(Owner):
             self._release_input(tape, value)
             self.log.input_dropped = True
         else:
-            self.step.account.weights_move = True
+            self.step.books.lessons.weights_move = True
 
     def _release_input(self, tape: Tape, value: int, on_host: HostCopy | None = None) -> None:
         snapshot = tape.store.snapshots[value]
@@ -159,7 +167,7 @@ class Booking(Owner):
             step.make_room(gathered + tape.fetched_bytes)
         held = sum(sizes[value] for value in kept) - _bytes_to_rebuild(tape) - gathered
         need = profile.backward_peak(kept) - held
-        limit = policy.backward_limit(step.memory, ledger.peak, step.account.measured.peak)
+        limit = step.backward_limit
         may_stage = ledger.used + need > limit and profile.wanted - kept and not tape.inner_units
         if may_stage and profile.stages.groups:
             staged = profile.backward_peak(kept, staged=True) - held

@@ -1,17 +1,16 @@
 """What a step really takes on one device, beyond the ledger's own count.
 
-It follows the storages that kernels make, which shows the high-water mark between two readings.
-On CUDA the allocator's counters add what no kernel returns, such as workspaces. They need no sync,
-and the user's peak is only read.
+On a few steps it follows the storages that kernels make, which shows the high-water mark between
+two readings. On all others it only reads counters: CUDA's allocator has some, which need no sync.
+The user's peak is only read.
 """
 
-import math
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, Protocol
-from weakref import WeakSet, ref
+from typing import Any, NamedTuple, Protocol
+from weakref import ReferenceType, WeakSet, ref
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -20,11 +19,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from relight.budget import memory
 from relight.compat import allocations, patches
 from relight.compat.allocations import Observer
-from relight.compat.private import backward_id, dispatch_modes
+from relight.compat.private import backward_id, dispatch_modes, storage_identity
 from relight.values.arming import StorageRef
-from relight.values.kinds import storages_in
+from relight.values.kinds import storages_in, tensors_in
 
-_MOST_OPS_UNREAD = 50_000  # no reading will come, as after a forward whose loss is only stored
+# No reading may ever come, as after a forward whose loss is only stored.
+_MOST_KERNELS_UNREAD = 20_000
+_MOST_TRIFLES = 1_000  # in a row; small kernels are the ones that following slows
 
 
 class Counted(Protocol):
@@ -33,34 +34,54 @@ class Counted(Protocol):
     def is_idle(self) -> bool: ...
 
 
+class Measurement(NamedTuple):
+    unseen: int  # in use beyond the ledger's count and the gradients
+    high: int  # the most in all since the last reading, this step's new gradients included
+
+
+class _Allocation:
+    """One storage. It is gone with the last of its owners."""
+
+    __slots__ = ("nbytes", "owners")
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self.owners: dict[int, ReferenceType[Any]] = {}  # by id
+
+
 class Gauge:
     def __init__(self, device: torch.device, ledger: Counted) -> None:
         self.device, self._ledger = device, ref(ledger)
-        self.follows_all = False  # inside the blocks and in backward too
-        self.follows_outside = False  # the forward, between and around the blocks
-        self.most_expected = math.inf  # until the next reading
-        self._lines: dict[StorageRef, int] = {}
-        self._followed = self._high = self._ops = 0
-        self._thread = 0
+        self.follows = False
+        self.goes_on = False  # after the backward that is running
+        self.trifle = 0  # bytes, below which a result tells nothing about this step
+        self.gradient_bytes = 0  # that this step has allocated
+        self.gradients: list[StorageRef] = []  # their storages
+        self.before_backward: Callable[[Sequence[Any]], None] | None = None  # given its roots
+        self._allocations: dict[int, _Allocation] = {}  # by the identity of the storage
+        self._followed = self._high = self._kernels = self._trifles = 0
+        self._thread = threading.get_ident()
         self._counters: memory.Counters | None = None  # at the start of the step
         self._last_peak = 0
-        self._gradients: WeakSet[UntypedStorage] = WeakSet()
-        self._gradient_bytes = 0  # that this step has allocated
+        self._known_gradients: set[StorageRef] = set()
 
     def begin_step(self, counted: int, parameters: Iterable[Tensor]) -> None:
         self.pause()
-        self._lines.clear()
-        self._followed = self._high = self._gradient_bytes = 0
-        self.follows_all = self.follows_outside = False
-        calibrating.discard(self)
+        self._allocations.clear()
+        self._followed = self._high = self.gradient_bytes = 0
+        self.follows = self.goes_on = False
+        self.gradients, self.before_backward = [], None
+        self._thread = threading.get_ident()
         if (found := memory.counters(self.device)) is not None:
             self._counters = found._replace(allocated=found.allocated - counted)
             self._last_peak = found.peak
-            self._gradients = WeakSet(_gradient_storages(parameters))
+            self._known_gradients = set(map(ref, _gradient_storages(parameters)))
+        if _observer() is not None:
+            _gauges.add(self)
 
     def resume(self) -> None:
         if self.device.type != "meta" and (observer := _observer()) is not None:
-            self._thread, self._ops = threading.get_ident(), 0
+            self._thread, self._kernels, self._trifles = threading.get_ident(), 0, 0
             _listening.add(self)
             observer.listen(True)
 
@@ -69,72 +90,86 @@ class Gauge:
             _listening.discard(self)
             _switch_off_unless_needed()
 
-    def note(self, storage: UntypedStorage, is_new: bool) -> None:
-        key = ref(storage)
-        if (before := self._lines.get(key)) is None:
-            if not is_new:
-                return
-            key, before = ref(storage, self._release), 0
-        nbytes = self._lines[key] = storage.nbytes()
-        self._followed += nbytes - before
+    def note(self, tensor: Tensor, is_new: bool, may_be_gradient: bool = False) -> None:
+        """Autograd adds to a gradient in place only if its storage has no Python object."""
+        key = storage_identity(tensor)
+        if (line := self._allocations.get(key)) is None and not is_new:
+            return
+        owner: Any = tensor if may_be_gradient else tensor.untyped_storage()
+        line = line or self._allocations.setdefault(key, _Allocation())
+        if (place := id(owner)) not in line.owners:
+            line.owners[place] = ref(owner, lambda _: self._disown(key, line, place))
+        nbytes = max(line.nbytes, _spanned(tensor)) if may_be_gradient else owner.nbytes()
+        self._followed += nbytes - line.nbytes
+        line.nbytes = nbytes
+        self._trifles *= nbytes < self.trifle
         if (ledger := self._ledger()) is not None:
-            self._high = max(self._high, ledger.counted + self._followed)
+            self._high = max(self._high, ledger.counted + self._followed + self.gradient_bytes)
+
+    def _disown(self, key: int, line: _Allocation, place: int) -> None:
+        line.owners.pop(place, None)
+        if not line.owners and self._allocations.get(key) is line:
+            self._release(key)
 
     def forget(self, owner: Any) -> None:
         """The ledger counts this from now on."""
-        if self._lines:
-            self._release(ref(owner))
+        if self._allocations and isinstance(owner, UntypedStorage):
+            self._release(storage_identity(owner))
 
-    def _release(self, key: StorageRef) -> None:
-        self._followed -= self._lines.pop(key, 0)
+    def _release(self, key: int) -> None:
+        if (line := self._allocations.pop(key, None)) is not None:
+            self._followed -= line.nbytes
+            line.owners.clear()
 
-    def leave_out_gradients(
-        self, parameters: Iterable[Tensor], forget: Callable[[Any], object]
-    ) -> int:
-        """The budget does not count them. Gives the bytes of those that are new."""
-        before = self._gradient_bytes
+    def leave_out_gradients(self, parameters: Iterable[Tensor], ledger: Any) -> None:
+        """The budget does not count them."""
         for storage in _gradient_storages(parameters):
-            is_new = ref(storage) in self._lines or (
-                self._counters and storage not in self._gradients
-            )
+            key = ref(storage)
+            is_new = storage_identity(storage) in self._allocations or ledger.counts(storage)
+            if self._counters and key not in self._known_gradients:
+                is_new = True
+                self._known_gradients.add(key)
             if is_new and storage.device == self.device:
-                self._gradient_bytes += storage.nbytes()
-            self._gradients.add(storage)
-            forget(storage)
-        return self._gradient_bytes - before
+                self.gradient_bytes += storage.nbytes()
+                self.gradients.append(key)
+            ledger.forget(storage)
 
-    def read(self, counted: int, with_counters: bool) -> tuple[int, int]:
-        """The bytes in use beyond `counted`, and the most in all since the last reading."""
-        unseen, high, self._high, self._ops = self._followed, self._high, 0, 0
+    def read(self, counted: int, with_counters: bool) -> Measurement:
+        unseen, high = self._followed, self._high
+        self._high = self._kernels = self._trifles = 0
         if with_counters and self._counters and (found := memory.counters(self.device)):
-            start = self._counters.allocated + self._gradient_bytes
-            unseen = max(unseen, found.allocated - start - counted)
-            if found.peak > self._last_peak:  # only then is it known to be of this stretch
+            start = self._counters.allocated
+            unseen = max(unseen, found.allocated - start - self.gradient_bytes - counted)
+            if found.peak > self._last_peak:  # only then is it known to be of this interval
                 high = max(high, found.peak - start)
             self._last_peak = found.peak
-        return unseen, high
-
-    def follow_a_surprise(self) -> None:
-        """A loss that took more than expected will take more again in its backward."""
-        if self._high > self.most_expected:
-            self.follows_all = True
-            calibrating.add(self)
+        return Measurement(unseen, high)
 
     def is_abandoned(self) -> bool:
-        self._ops += 1
-        return self._ops > _MOST_OPS_UNREAD or self.is_idle()
+        """Counts one kernel outside backward."""
+        self._kernels += 1
+        self._trifles += 1
+        is_long = self._kernels > _MOST_KERNELS_UNREAD or self._trifles > _MOST_TRIFLES
+        return (is_long and self.trifle > 0) or self.is_idle()
 
     def is_idle(self) -> bool:
         return (ledger := self._ledger()) is None or ledger.is_idle()
 
 
+def _spanned(tensor: Tensor) -> int:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = sum((length - 1) * stride for length, stride in steps)
+    return (int(tensor.storage_offset()) + last + 1) * tensor.element_size() * bool(tensor.numel())
+
+
 def _gradient_storages(parameters: Iterable[Tensor]) -> list[UntypedStorage]:
-    gradients = [each.grad for each in parameters if each.is_leaf]
-    return list(storages_in(gradients))
+    return list(
+        storages_in([grad for p in parameters if p.is_leaf and (grad := p.grad) is not None])
+    )
 
 
 _listening: set[Gauge] = set()
-calibrating: WeakSet[Gauge] = WeakSet()  # those that follow all of their present step
+_gauges: WeakSet[Gauge] = WeakSet()  # that have seen a step
 
 
 def can_follow() -> bool:
@@ -161,34 +196,37 @@ def _listen(result: Any, aliases: bool) -> None:
         if not in_backward and gauge.is_abandoned():
             gauge.pause()
             continue
-        for storage in storages_in(result):
-            if storage.device == gauge.device:
-                gauge.note(storage, is_new=not aliases)
+        for tensor in tensors_in(result):
+            if tensor.device == gauge.device:
+                gauge.note(tensor, not aliases, in_backward and not torch.is_grad_enabled())
     if not gauges:
         _switch_off_unless_needed()
 
 
 @contextmanager
-def _around_backward() -> Iterator[None]:
-    """Only a step that calibrates pays for following its backward."""
-    if not (_listening or calibrating) or backward_id() >= 0:
+def _around_backward(roots: Sequence[Any]) -> Iterator[None]:
+    """A backward keeps the dispatch keys of its start, so here it is followed or not."""
+    if backward_id() >= 0:
         yield
         return
-    for gauge in (before := _on_this_thread(_listening)):
-        gauge.follow_a_surprise()
-        gauge.pause()
     # Once nothing of its step waits, a backward is somebody else's, and must not be slowed.
-    followed = [gauge for gauge in _on_this_thread(calibrating) if not gauge.is_idle()]
+    own = [gauge for gauge in _on_this_thread(_gauges) if not gauge.is_idle()]
+    before = _on_this_thread(_listening)
+    for gauge in before:
+        gauge.pause()
+    for gauge in own:
+        gauge.goes_on = gauge in before  # the backward may be a part of the forward, as a loss's is
+        if gauge.before_backward:
+            gauge.before_backward(roots)
+    followed = [gauge for gauge in own if gauge.follows]
     for gauge in followed:
         gauge.resume()
     try:
         yield
     finally:
         for gauge in followed:
-            gauge.pause()
-        for gauge in before:
-            if gauge.follows_outside:  # the backward was a part of the forward, as a loss's may be
-                gauge.resume()
+            if not gauge.goes_on:
+                gauge.pause()
 
 
 def _before_optimizer_step(*_: Any) -> None:

@@ -29,6 +29,9 @@ class Evictable(Protocol):
 
     def step_down(self) -> None: ...
 
+    def bytes_up_to(self, price: float) -> int:
+        """What it would give up at that price."""
+
 
 class _Queued(NamedTuple):
     key: tuple[float, ...]
@@ -50,16 +53,16 @@ class Ledger:
         self.device = device
         self.step = 0
         self.counted = 0
-        self.unseen = (
-            0  # beyond that count, by the gauge: in use now, or due before its next reading
-        )
+        self.unseen = 0  # beyond that count: in use now, or due before the gauge's next reading
         self.peak = 0  # the most that this step was estimated to need
         self.ceiling = math.inf  # lowered when an allocation fails
         self.waiting: WeakSet[Any] = WeakSet()  # whatever has a backward to come
         self.backward_seen = True
         self.after_block = False
         self.gauge = Gauge(device, self)
-        self.end_stretch: Callable[[], int] | None = None  # by the step that last read the gauge
+        self.end_interval: Callable[[bool], int] | None = (
+            None  # of the step that last read the gauge
+        )
         self._lines: dict[ReferenceType[Any], int] = {}
         self._optional: list[_Queued] = []
         self._inputs: deque[_Droppable] = deque()
@@ -79,7 +82,7 @@ class Ledger:
         if not (self.backward_seen or (first and not self.waiting)):
             return False
         self.backward_seen = self.after_block = False
-        self.step, self.end_stretch = next(_step_numbers), None
+        self.step, self.end_interval = next(_step_numbers), None
         self.unseen = self.peak = 0
         self._optional = [entry for entry in self._optional if entry.holder() is not None]
         heapq.heapify(self._optional)
@@ -151,6 +154,15 @@ class Ledger:
                 holder.step_down()
                 self.offer(holder)
         return True
+
+    def evictable(self, dearest: float) -> int:
+        holders = {each.holder() for each in self._optional if each.price <= dearest}
+        return sum(holder.bytes_up_to(dearest) for holder in holders if holder is not None)
+
+    def plain_bytes(self) -> int:
+        """What blocks with no tape hold."""
+        charges = [each for each in self.waiting if type(each) is _Charge]
+        return sum(self._lines.get(ref(each), 0) for each in charges)
 
     def first_that_fits(self, options: Iterable[Option], limit: float) -> Option:
         """Or else the last."""

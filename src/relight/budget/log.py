@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from relight.ir.graph import Program
 from relight.ir.layout import Layout
 from relight.ir.records import OUTSIDE, Cause
 from relight.plan.frontier import Link
-from relight.plan.profile import profile_of
+from relight.plan.profile import Profile, profile_of
 
 
 @dataclass(slots=True)
@@ -32,6 +33,13 @@ class BlockLog:
     untaped: str = ""  # why it has no tape
     is_fallback: bool = False
     not_tiled: str = ""  # why not, although tile=True
+    kind: int = -1  # of the block
+    plain_bytes: int = 0  # that it holds, or would hold, with no tape
+    scale: float = 1.0  # with no tape, its layout is that of a batch this many times smaller
+
+    def profile(self) -> Profile:
+        assert self.layout is not None
+        return profile_of(self.layout).scaled(self.scale)
 
     def tiled(self) -> list[tuple[str, int]]:
         """For each tiled stretch, the modules that it lies in and its number of tiles."""
@@ -39,9 +47,8 @@ class BlockLog:
         return [(self.modules[at] if self.modules else "", x.tiles) for at, x in found.items()]
 
     def link(self) -> Link:
-        assert self.layout is not None
         own = sum(nbytes for cause, nbytes in self.pins if cause is not OUTSIDE)
-        profile, pinned = profile_of(self.layout), self.pinned_bytes
+        profile, pinned = self.profile(), self.pinned_bytes
         return Link(profile, self.input_bytes, pinned, self.chained, min(own, pinned))
 
 
@@ -55,7 +62,7 @@ class StepLog:
     is_careful: bool = False  # it ran at the floor, because the gauge had not seen its like
     logits_bytes: int = 0  # of a head that gave whole logits
     own_tiles_bytes: int = 0  # what a trainer's tiles would take, had the budget not narrowed them
-    head_bytes: int = 0  # for the most work in one stretch outside the blocks
+    head_bytes: int = 0  # for the most work in one interval outside the blocks
     least_head_bytes: int = 0
     loss_chunks: int = 0
     is_tiled: bool = False  # the batch does not fit without tiles
@@ -65,3 +72,31 @@ class StepLog:
 
     def input_bytes(self) -> int:
         return sum(entry.input_bytes for entry in self.entries)
+
+
+class Measured(NamedTuple):
+    step: int = 0  # counted from 1
+    peak: int = 0
+
+
+class Logbook:
+    """What a report tells of a model's steps."""
+
+    def __init__(self) -> None:
+        self.last = self.before = StepLog()
+        self.last_largest = self.last_measured = self.last
+        self.measured = self.worst = Measured()
+        self.steps = self.steps_over = 0
+
+    def turn_page(self) -> None:
+        self.steps += 1
+        self.before, self.last = self.last, StepLog(self.steps)
+
+    def close(self, log: StepLog, highest: int) -> None:
+        """After a step's backward."""
+        if log.measured is not None:
+            self.last_measured, self.measured = log, Measured(self.steps, log.measured)
+        if log.input_bytes() >= self.last_largest.input_bytes():
+            self.last_largest = log
+        if highest > self.worst.peak:
+            self.worst = Measured(self.steps, highest)

@@ -56,7 +56,7 @@ class LossRoom:
             return
         need = logits * (itemsize + LOSS_BYTES_PER_LOGIT)
         if not self.fits_whole(logits):
-            step.account.warn_once(
+            step.books.warner.once(
                 "head",
                 f"chunk_loss=True cannot chunk this loss: {cause} needs the whole logits, which "
                 f"take {format_size(need)} with their gradients. The budget makes room for them.",

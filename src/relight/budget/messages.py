@@ -1,7 +1,7 @@
 """What a step says when memory does not suffice."""
 
-from relight.budget.account import Options
 from relight.budget.log import StepLog
+from relight.budget.options import Options
 from relight.plan import frontier, tiles
 from relight.plan.profile import profile_of
 from relight.sizes import format_size

@@ -15,9 +15,11 @@ CUDA_SHARE = 0.9  # of the free memory; the rest is for workspaces and collectiv
 STEPS_TO_FORGET_A_FAILURE = 100
 
 _HOLES = 1.2  # what a step needs of CUDA's default allocator, per byte of its peak
-_LEAST_FOLLOWED = 2**14  # bytes of a block's input; below, following would show in a step's time
+_LEAST_LOOKED_AT = 2**14  # bytes of a block's input; below, looking would show in a step's time
+_DOUBT = 0.04  # of the budget may go unused for want of a measurement
+_CAST_SHARE = 0.125
 _UNKNOWN_BLOCK = 64  # working memory per byte of input, for a block that has never run
-_PLAIN_SHARE = 0.5  # a plain block cannot be evicted, so the rest stays for further forwards
+_PLAIN_SHARE = 0.5
 _FEWEST_CHUNKS, _MOST_CHUNKS = 4, 256
 _TRIFLE = 2**18  # bytes of logits, on which a chunk's calls cost more than its memory could
 _WHOLE_COPIES = 8  # more than any loss makes of unchunked logits
@@ -51,8 +53,8 @@ def eviction_key(offer: Offer) -> tuple[float, ...]:
     return offer.price, offer.age
 
 
-def limit_of(budget: int, ceiling: float) -> float:
-    return MARGIN * min(budget, ceiling)
+def limit_of(budget: int, ceiling: float, gradient_room: int = 0) -> float:
+    return min(MARGIN * budget + gradient_room, MARGIN * ceiling)
 
 
 def need_with_pins(to_come: int, on_top: int, is_measured: bool) -> int:
@@ -78,13 +80,29 @@ def auto_budget(free: int, held: int, still_to_come: int, trust: float) -> int:
     return max(0, int(trust * (free + held - still_to_come)))
 
 
-def follows_every_forward(device_type: str, input_bytes: int) -> bool:
+def is_worth_measuring(doubt: int, budget: int) -> bool:
+    return 0 < _DOUBT * budget < doubt
+
+
+def looks_at_every_loss(device_type: str, input_bytes: int) -> bool:
     """A GPU has counters for that."""
-    return device_type == "cpu" and input_bytes >= _LEAST_FOLLOWED
+    return device_type == "cpu" and input_bytes >= _LEAST_LOOKED_AT
 
 
-def runs_plainly(memory: Memory, all_blocks: int, on_top: float) -> bool:
-    return memory.fits(all_blocks + on_top, _PLAIN_SHARE)
+def leaves_room_beside(plain_bytes: float, least: float, limit: float) -> bool:
+    """Plain blocks cannot be evicted, so a forward that nobody expects must fit beside them."""
+    return plain_bytes <= _PLAIN_SHARE * limit and plain_bytes + least <= limit
+
+
+def holds_casts(nbytes: int, least: float, budget: float, gradient_room: int) -> bool:
+    """Whether autocast's copies of the weights may stay, in a step that needs `least` besides."""
+    return budget > 0 and nbytes <= gradient_room + min(_CAST_SHARE * budget, budget - least)
+
+
+def highest_useful_rung(rung_bytes: Sequence[float], alike: int, room: float) -> int:
+    """If `alike` blocks could not all keep it, anything above is kept only to be dropped again."""
+    beyond = (rung for rung, nbytes in enumerate(rung_bytes) if alike * nbytes >= room)
+    return next(beyond, len(rung_bytes) - 1)
 
 
 def first_run_need(input_bytes: int) -> int:

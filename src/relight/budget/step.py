@@ -1,262 +1,408 @@
 """One model's step on one device: the control loop between the gauge and the ledger.
 
-At each point, the step reads the gauge, learns how far the last stretch went beyond its estimate,
-and reserves what the next stretch took beyond its own on earlier steps. At a point that has never
-been measured it goes to the floor, which is always safe.
+At each junction, the step reads the gauge, learns how far the last interval went beyond its
+estimate, and reserves what the next one took beyond its own on earlier steps. At a junction that
+has never been measured it goes to the floor, which is always safe.
 """
 
 import math
 from collections import Counter
-from dataclasses import dataclass
-from weakref import ReferenceType, WeakSet, ref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import ReferenceType, WeakSet
 
 import torch
 from torch import Tensor
 
 from relight.budget import messages, policy
-from relight.budget.account import Account, LateWork, Measured
-from relight.budget.corrections import Correction, Corrections, Junction
-from relight.budget.gauge import calibrating, can_follow
+from relight.budget.corrections import Bound, Corrections, Junction, Sample
+from relight.budget.gauge import can_follow
+from relight.budget.inventory import Inventory
 from relight.budget.ledger import Ledger
+from relight.budget.lessons import Gradients, LateWork, Lessons
+from relight.budget.log import Logbook
+from relight.budget.options import Options
 from relight.budget.policy import Memory
 from relight.compat import private
-from relight.errors import add_note
+from relight.errors import Warner, add_note
 from relight.ir.graph import Graph
 from relight.replay.tape import Tape
+from relight.trace.request import Casts
+from relight.values.kinds import tensors_in
+from relight.values.weights import is_weight
 
 FORWARD, OUTSIDE_BLOCKS, LOSS, BACKWARD = "forward", "outside", "loss", "backward"
 
+_ANY_BACKWARD = Junction("any backward")
+_SAVED_BY_THE_LOSS = Junction("saved by the loss")
 _MOST_TURNS = 15
 _SURPRISE = 0.01  # of the budget
+_MUCH_LARGER = 1.15  # a run is sized by its largest batch, so that one is measured
+
+
+@dataclass(slots=True)
+class Books:
+    """What the steps of one model share."""
+
+    options: Options
+    inventory: Inventory
+    lessons: Lessons
+    logbook: Logbook
+    warner: Warner
+    block_count: int = 0
+    steps: dict[torch.device, "Step"] = field(default_factory=dict)  # the present ones
 
 
 @dataclass(slots=True)
 class _Interval:
-    point: Junction
+    junction: Junction
     size: int
     unseen: int
     expected: int  # beyond the ledger's count and the estimate
     booked: int  # that count and estimate
+    gradients: int  # that the step had made when it began
     is_followed: bool
     excess: int = 0  # the most that was found beyond `booked`
 
 
 class Step:
-    def __init__(self, account: Account, ledger: Ledger, budget: int) -> None:
-        self.account, self.ledger, self.gauge = account, ledger, ledger.gauge
-        self.number = ledger.step
-        self.budget = budget
-        self.log = account.log
+    def __init__(self, books: Books, ledger: Ledger, budget: int, items: int) -> None:
+        self.books, self.ledger, self.gauge = books, ledger, ledger.gauge
+        self.number, self.log, lessons = ledger.step, books.logbook.last, books.lessons
+        self.budget = self.log.budget = budget
         self.blocks_run = 0
+        self.casts: Casts | None = None  # what its blocks wish, once one has run under autocast
         self.audited: Counter[Graph] = Counter()
         self.last_offloaded: ReferenceType[Tape] | None = None
         self.audited_tapes: WeakSet[Tape] = WeakSet()
-        self._corrections = account.corrections.setdefault(ledger.device, Corrections())
+        self._corrections = lessons.corrections.setdefault(ledger.device, Corrections())
+        self._has_counters = ledger.device.type == "cuda"
+        self._items = items
         self._turns: dict[tuple[str, str], int] = {}
         self._sizes: dict[str, int] = {}
-        self._stretch: _Interval | None = None
-        self._highest, self._highest_at, self._most_outside = 0, Junction("", "", 0), 0
-        self._reviewing = -1
-        self._trained: list[ReferenceType[Tensor]] | None = None
-        self._is_over = False
-        self._is_whole = account.steps_to_follow > 0  # followed from its start
+        self._interval: _Interval | None = None
+        self._highest, self._highest_at, self._most_outside = 0, Junction(""), 0
+        self._highest_with_gradients = 0
+        self._reviewing, self._is_over = -1, False
+        self._last_block = 0, 0  # the size of its input, and the first node after it
+        trained = books.inventory.trained()
+        self._makes_gradients = all(each.grad is None for each in trained if each.is_leaf)
+        self.gradient_room = self._room = self._room_of(len(trained))
+        # Followed from its start.
+        self._is_whole = lessons.steps_to_follow > 0 or self._expects_doubt()
         if self._is_whole:
-            self._follow_all()
-        if policy.follows_every_forward(ledger.device.type, account.input_bytes):
-            self.gauge.follows_outside = True
-        if self.gauge.follows_outside:
-            self.gauge.resume()
+            self._follow()
+
+    def _room_of(self, weights: int) -> int:
+        """Gradients that do not exist yet. Those that lie in an engine's buffer always do."""
+        known = self.books.lessons.gradients.get(self.ledger.device)
+        if known is None or not self._makes_gradients or known.weights != weights:
+            return 0
+        if any(each() is not None for each in known.storages):
+            return 0
+        known.storages.clear()
+        return known.nbytes
+
+    def _expects_doubt(self) -> bool:
+        """The size of the batch is not known yet, but what the step began with foretells it."""
+        lessons = self.books.lessons
+        if not (size := round(self._items * lessons.bytes_per_item)):
+            return False
+        first = Junction(FORWARD, lessons.first_block, makes_gradients=self._makes_gradients)
+        kinds = [
+            first._replace(tiles=tiles, makes_gradients=makes)
+            for tiles in (False, True)
+            for makes in (False, True)
+        ]
+        if size > _MUCH_LARGER * max(map(self._corrections.largest, kinds)):
+            return True
+        bounds = self._corrections.look_up(first, size), self._late(lessons.first_block, size)
+        return any(each and policy.is_worth_measuring(each.doubt, self.budget) for each in bounds)
 
     def present(self) -> "Step":
         """This step, or a later one in which a backward of this one runs, as in a pipeline."""
-        step: Step = self.account.latest.get(self.ledger.device, self)
+        step = self.books.steps.get(self.ledger.device, self)
         return step if step.ledger is self.ledger else self
 
     @property
     def limit(self) -> float:
-        return 0 if self.log.is_careful else policy.limit_of(self.budget, self.ledger.ceiling)
+        """For the ledger, now. The gradients that are still to come leave their room to it."""
+        if self.log.is_careful or not self.budget:
+            return 0
+        return policy.limit_of(self.budget, self.ledger.ceiling, self._room)
 
     @property
     def memory(self) -> Memory:
         return Memory(self.ledger.used, self.limit)
 
+    @property
+    def backward_limit(self) -> float:
+        measured = self.books.logbook.measured.peak
+        estimated = self.log.peak + self._room
+        return policy.backward_limit(self.memory, estimated, measured and measured + self._room)
+
     def blocks_to_come(self) -> int:
         """In this forward."""
-        return -self.blocks_run % max(self.account.block_count, 1)
+        return -self.blocks_run % (self.books.block_count or 1)
 
     def forwards(self) -> int:
         """How many have begun."""
-        return -(-self.blocks_run // max(self.account.block_count, 1))
+        return -(-self.blocks_run // (self.books.block_count or 1))
+
+    def later_blocks(self) -> int:
+        """In the forwards that earlier steps have had after this one."""
+        return max(0, self.books.lessons.most_forwards - self.forwards()) * self.books.block_count
 
     def most_unseen(self, size: int) -> int:
         return self._corrections.most_unseen(size)
 
+    def beside_a_backward(self, size: int) -> int | None:
+        """The most that any block's has taken beyond its estimate."""
+        found = self._corrections.look_up(_ANY_BACKWARD, size)
+        return found and max(found.unseen, self.most_unseen(size))
+
+    def gradients_after(self, name: str) -> int:
+        """How much of their room they take again by the end of this block's backward."""
+        if not self.gradient_room:
+            return 0
+        junction = Junction(BACKWARD, name, 0, 1, False, True)
+        return self._corrections.gradients.get(junction, (0, self.gradient_room))[1]
+
     def make_room(self, need: float, drops_inputs: bool = True) -> None:
-        self.ledger.make_room(need, self.limit, drops_inputs)
-        self.log.peak = max(self.log.peak, self.ledger.peak)
-        if (stretch := self._stretch) is not None:
-            stretch.booked = int(self.ledger.counted + need)
-            self.gauge.most_expected += need
-            stretch.excess = max(0, int(stretch.unseen - need))
+        ledger = self.ledger
+        ledger.make_room(need, self.limit, drops_inputs)
+        self.log.peak = max(self.log.peak, int(ledger.used + need - self._room))
+        if (interval := self._interval) is not None:
+            interval.booked = int(ledger.counted + need)
+            interval.excess = max(0, int(interval.unseen - need))
 
     # The control loop.
 
     def arrive(self, phase: str, name: str, size: int, may_tile: bool = False) -> None:
         """`size` is that of the block's input, by which earlier measurements are looked up."""
-        ledger, gauge = self.ledger, self.gauge
-        unseen = ledger.end_stretch() if ledger.end_stretch else self._end_stretch()
+        ledger, gauge, lessons = self.ledger, self.gauge, self.books.lessons
+        # Reading CUDA's counters takes as long as ten calls, and the next block will do so.
+        is_brief = phase is OUTSIDE_BLOCKS and self.blocks_to_come() > 0
+        unseen = (ledger.end_interval or self._end_interval)(not is_brief)
         turn = self._turns.get((phase, name), 0)
         self._turns[phase, name] = turn + 1
-        if phase == FORWARD:
-            self.account.most_forwards = max(self.account.most_forwards, self.forwards())
-        forwards = self._turns.get((FORWARD, name), 0) if phase == BACKWARD else 0
-        tiles = may_tile or self.log.is_tiled
-        point = Junction(phase, name, min(turn, _MOST_TURNS), min(forwards, _MOST_TURNS), tiles)
-        found, is_close = self._corrections.look_up(point, size)
-        if found is None:
-            self.log.is_careful, self.account.steps_to_follow = True, 2
-        if not is_close and not gauge.follows_all:
-            self._follow_all()
-        found = found or Correction()
-        # A followed forward shows what is in use now. Otherwise it is as it was on earlier steps.
-        is_seen = self._is_whole or (phase != BACKWARD and self._sees_forward())
-        ledger.unseen = max(0, (unseen if is_seen else max(unseen, found.unseen)) + found.rise)
-        is_followed = gauge.follows_all
-        self._stretch = _Interval(point, size, unseen, ledger.unseen, ledger.counted, is_followed)
-        gauge.most_expected = ledger.used + _SURPRISE * (self.budget or math.inf)
-        ledger.end_stretch, ledger.after_block = self._end_stretch, phase != FORWARD
+        forwards = self._turns.get((FORWARD, name), 0) if phase is BACKWARD else 0
+        junction = Junction(
+            phase,
+            name,
+            min(turn, _MOST_TURNS),
+            min(forwards, _MOST_TURNS),
+            may_tile or self.log.is_tiled,
+            self._makes_gradients,
+        )
+        if (found := self._corrections.look_up(junction, size)) is None:
+            self.log.is_careful, lessons.steps_to_follow = True, 2
+        is_in_doubt = found is None or policy.is_worth_measuring(found.doubt, self.budget)
+        if is_in_doubt and not gauge.follows and phase is not BACKWARD:
+            self._is_whole = self.blocks_run <= 1 and self._has_counters and phase is FORWARD
+            self._follow()
+        found = found or Bound()
+        if self.gradient_room:
+            unknown = (self.gradient_room if ledger.backward_seen else 0,)
+            self._room = self.gradient_room - self._corrections.gradients.get(junction, unknown)[0]
+        # The gauge may show what is in use now. Otherwise that is as it was on earlier steps.
+        if not (self._is_whole or (self._has_counters and phase is not BACKWARD and not is_brief)):
+            unseen = max(unseen, found.unseen)
+        ledger.unseen = max(0, unseen + found.rise)
+        self._interval = _Interval(
+            junction,
+            size,
+            unseen,
+            ledger.unseen,
+            ledger.counted,
+            gauge.gradient_bytes,
+            gauge.follows,
+        )
+        ledger.end_interval, ledger.after_block = self._end_interval, phase is not FORWARD
 
     def block_begins(self, name: str, size: int, may_tile: bool = False) -> None:
+        lessons = self.books.lessons
         if not self._sizes:
-            self.account.input_bytes = size
+            lessons.input_bytes, lessons.first_block = size, name
+            lessons.bytes_per_item = size / self._items if self._items else 0.0
         self._sizes[name] = size
+        lessons.most_forwards = max(lessons.most_forwards, self.forwards())
         self.arrive(FORWARD, name, size, may_tile)
-        self.gauge.resume() if self.gauge.follows_all else self.gauge.pause()
+        if self.gauge.follows:
+            self.gauge.trifle = 0  # a block may make any number of small calls
+            self.gauge.resume()
 
-    def book_afterwards(self, need: int) -> None:
-        """For a block's first run, whose estimate is known only once it has been recorded."""
-        if self._stretch is not None:
-            self._stretch.booked += need
+    def book_afterwards(self, more: int) -> None:
+        """For a block whose estimate is known only once it has been recorded."""
+        if self._interval is not None:
+            self._interval.booked += more
 
     def expects_more(self) -> bool:
-        """Whether the present stretch has been seen to rise beyond its estimate."""
-        return self._stretch is not None and self._stretch.expected > self._stretch.unseen
+        """Whether the present interval has been seen to rise beyond its estimate."""
+        return self._interval is not None and self._interval.expected > self._interval.unseen
 
     def block_ends(self, name: str, size: int) -> None:
-        """Makes room for the stretch that follows, and already for the largest late one.
+        """Makes room for the interval that follows, and already for the largest late one.
 
         Kept values that went only then would leave holes too small for that one's large tensors.
         """
+        self._sizes[name] = size
         self.arrive(OUTSIDE_BLOCKS, name, size)
-        stretch, ledger = self._stretch, self.ledger
-        assert stretch is not None
-        ledger.evict(self.late_bytes(name, size) + stretch.unseen - ledger.unseen, self.limit)
+        interval, ledger, gauge = self._interval, self.ledger, self.gauge
+        assert interval is not None
+        ledger.evict(self.late_bytes(name, size) + interval.unseen - ledger.unseen, self.limit)
         # Until a step has shown that weights stay, leave a swapper its turn before relying on them.
-        self.make_room(0, drops_inputs=self.account.steps > 1 or not self.blocks_to_come())
-        self.log.head_bytes = max(self.log.head_bytes, ledger.unseen - stretch.unseen)
-        if self.gauge.follows_outside:
-            self.gauge.resume()
+        self.make_room(0, drops_inputs=self.log.number > 1 or not self.blocks_to_come())
+        self.log.head_bytes = max(self.log.head_bytes, ledger.unseen - interval.unseen)
+        gauge.trifle = max(size // 4, 1)
+        if policy.looks_at_every_loss(ledger.device.type, size):
+            self._last_block = size, private.next_node_number()
+            gauge.before_backward = self._look_at_the_loss
 
     def late_bytes(self, name: str, size: int) -> int:
-        if (late := self.account.late_work) is None or not (then := late.sizes.get(name)):
-            return 0
-        found, _ = self._corrections.look_up(late.point, late.size * size // then)
+        found = self._late(name, size)
         return max(0, found.rise) if found else 0
 
-    def _sees_forward(self) -> bool:
-        return self.gauge.follows_outside or self.ledger.device.type == "cuda"
+    def _late(self, name: str, size: int) -> Bound | None:
+        if (late := self.books.lessons.late_work) is None or not (then := late.sizes.get(name)):
+            return None
+        junction = late.junction._replace(makes_gradients=self._makes_gradients)
+        return self._corrections.look_up(junction, late.size * size // then)
 
-    def _follow_all(self) -> None:
-        self._is_whole = self._is_whole or (self.blocks_run <= 1 and self._sees_forward())
-        if not self._is_whole:
-            self.account.steps_to_follow = 2
-        self.gauge.follows_all = self.gauge.follows_outside = True
-        calibrating.add(self.gauge)
+    def _follow(self) -> None:
+        self.gauge.follows = True
+        self.gauge.trifle = max(self.books.lessons.input_bytes // 4, 1)
+        self.gauge.resume()
 
-    def _end_stretch(self) -> int:
+    def _look_at_the_loss(self, roots: Sequence[Any]) -> None:
+        """A CPU has no counters. What autograd holds after the last block stands in for them."""
+        ledger, gauge, (size, since) = self.ledger, self.gauge, self._last_block
+        ends = [each for each in roots if type(each) is Tensor]
+        with private.without_torch_function():
+            saved = tensors_in(private.saved_on_the_way_to(ends, since))
+            held = {each.untyped_storage(): each for each in saved if not is_weight(each)}
+            held = {key: x for key, x in held.items() if not ledger.counts(key) and x.is_cpu}
+            nbytes = sum(each.nbytes() for each in held)
+            known = self._corrections.look_up(_SAVED_BY_THE_LOSS, size)
+            if not gauge.follows and known and nbytes > known.unseen + self._surprise():
+                self.books.lessons.steps_to_follow, gauge.follows = 2, True
+                for tensor in held.values():
+                    gauge.note(tensor, is_new=True)
+        if gauge.follows:
+            self._corrections.fit(_SAVED_BY_THE_LOSS).learn(Sample(size, nbytes))
+
+    def _surprise(self) -> float:
+        return _SURPRISE * (self.budget or math.inf)
+
+    def _end_interval(self, with_counters: bool = True) -> int:
         """Reads the gauge and learns from it. Gives what is in use beyond the ledger's count."""
-        ledger, stretch, self._stretch = self.ledger, self._stretch, None
-        in_backward, fresh = ledger.backward_seen, 0
-        if in_backward and self.gauge.follows_all:
-            fresh = self.gauge.leave_out_gradients(self._trained_weights(), ledger.forget)
-        unseen, high = self.gauge.read(ledger.counted, not in_backward or self.gauge.follows_all)
-        if stretch is None:
-            self._highest = max(self._highest, high)
+        ledger, gauge, interval, self._interval = self.ledger, self.gauge, self._interval, None
+        with_counters = self._has_counters and with_counters and not ledger.backward_seen
+        if not (gauge.follows or with_counters):
+            return 0
+        if ledger.backward_seen:
+            gauge.leave_out_gradients(self.books.inventory.trained(), ledger)
+        unseen, high = gauge.read(ledger.counted, True)
+        self._note_high(high, interval)
+        if interval is None:
             return unseen
-        if high - fresh > self._highest:
-            self._highest, self._highest_at = high - fresh, stretch.point
-        excess = stretch.excess = max(stretch.excess, high - stretch.booked)
-        is_surprise = excess > stretch.expected + _SURPRISE * (self.budget or math.inf)
-        if is_surprise and not self.gauge.follows_all:
-            self.account.steps_to_follow = 2
-        if stretch.is_followed or is_surprise:
-            is_first = self.log.is_careful or not self._is_whole
-            rise = excess - stretch.unseen
-            rise = max(rise, 0) if is_first else rise  # at the floor, estimates have more to spare
-            found = Correction(stretch.unseen, rise, is_first)
-            self._corrections.learn(stretch.point, stretch.size, found)
-            if stretch.point.phase == OUTSIDE_BLOCKS and found.rise > self._most_outside:
-                self._most_outside = found.rise
-                self.log.head_bytes = max(self.log.head_bytes, found.rise)
-                self.account.late_work = LateWork(stretch.point, stretch.size, dict(self._sizes))
+        interval.excess = max(interval.excess, high - interval.gradients - interval.booked)
+        is_surprise = interval.excess > interval.expected + self._surprise()
+        if is_surprise and not gauge.follows:
+            self.books.lessons.steps_to_follow = 2
+        if interval.is_followed or is_surprise:
+            self._learn(interval)
         return unseen
 
-    def _trained_weights(self) -> list[Tensor]:
-        """Walking the model for each block's backward would be quadratic."""
-        if self._trained is None:
-            self._trained = [ref(each) for each in self.account.parameters() if each.requires_grad]
-        return [weight for each in self._trained if (weight := each()) is not None]
+    def _note_high(self, high: int, interval: _Interval | None) -> None:
+        self._highest_with_gradients = max(self._highest_with_gradients, high)
+        if high - self.gauge.gradient_bytes > self._highest:
+            self._highest = high - self.gauge.gradient_bytes
+            self._highest_at = interval.junction if interval else self._highest_at
+
+    def _learn(self, interval: _Interval) -> None:
+        junction, size, corrections = interval.junction, interval.size, self._corrections
+        is_first, rise = self.log.is_careful, interval.excess - interval.unseen
+        if is_first or not self._is_whole:  # estimates have more to spare, or the gauge saw less
+            rise = max(rise, 0)
+        corrections.learn(junction, Sample(size, interval.unseen, rise, is_first))
+        if self._makes_gradients and self._is_whole:
+            corrections.gradients[junction] = interval.gradients, self.gauge.gradient_bytes
+        if junction.phase is BACKWARD:
+            own = self.gauge.gradient_bytes - interval.gradients
+            beyond = Sample(size, max(0, interval.unseen + rise - own), 0, is_first)
+            corrections.fit(_ANY_BACKWARD).learn(beyond)
+        if junction.phase is OUTSIDE_BLOCKS and rise > self._most_outside:
+            self._most_outside = rise
+            self.log.head_bytes = max(self.log.head_bytes, rise)
+            self.books.lessons.late_work = LateWork(junction, size, dict(self._sizes))
 
     # Backward, and the verdict after it.
 
     def backward_begins(self) -> None:
         self.ledger.backward_seen = True
-        if not all(tape.weights_have_stayed() for tape in self.audited_tapes):
-            self.account.weights_move = True
-        self.audited_tapes.clear()
+        if self.audited_tapes:
+            if not all(tape.weights_have_stayed() for tape in self.audited_tapes):
+                self.books.lessons.weights_move = True
+            self.audited_tapes.clear()
         if self._reviewing != (backward := private.backward_id()) and backward >= 0:
-            self._reviewing = backward
+            self._reviewing, self.gauge.before_backward = backward, None
             # With create_graph, the work on its result belongs to the step too.
-            self.gauge.follows_outside = torch.is_grad_enabled() and self.gauge.follows_all
+            self.gauge.goes_on = torch.is_grad_enabled()
             private.after_backward(self._review)
 
     def _review(self) -> None:
-        account, ledger, log, gauge = self.account, self.ledger, self.log, self.gauge
+        books, ledger, log, gauge = self.books, self.ledger, self.log, self.gauge
         if ledger.step != self.number:
             return
-        if ledger.end_stretch is not None and gauge.follows_all:
-            point, self._trained = self._stretch, None  # an engine may have swapped them
-            ledger.end_stretch()
-            self._stretch = point  # another backward may come, and goes on with this stretch
-        else:
-            gauge.leave_out_gradients(account.parameters() if self._has_counters() else (), id)
-            self._highest = max(self._highest, gauge.read(ledger.counted, True)[1])
+        if gauge.follows:
+            books.inventory.look_again()  # an engine may have swapped the weights
+            interval = self._interval
+            (ledger.end_interval or self._end_interval)(True)
+            self._interval = interval  # another backward may come, and goes on with this one
+        elif self._has_counters:
+            gauge.leave_out_gradients(books.inventory.trained(), ledger)
+            self._note_high(gauge.read(ledger.counted, True).high, None)
+        highest = self._beyond_gradients()
         if self._is_whole and can_follow():
-            log.measured = max(log.measured or 0, self._highest)
-            account.measured = Measured(account.steps, log.measured, self.budget)
-        account.remember(log)
-        if self._highest > account.worst.peak:
-            account.worst = Measured(account.steps, self._highest, self.budget)
+            log.measured = highest
+        books.logbook.close(log, highest)
         if log.is_careful:
-            log.peak = max(log.peak, self._highest)
-        # Above the limit, everything that could go has gone, so that is the floor.
-        log.floor = int(log.peak / policy.MARGIN) if log.peak > self.limit else 0
-        peak = log.measured if log.measured is not None else max(log.peak, self._highest)
-        if self.budget and peak > self.budget and not self._is_over:
-            self._is_over = True
-            account.steps_over += 1
-        in_blocks = self._highest_at.phase in (FORWARD, BACKWARD)
-        if log.untiled_need and log.floor and peak > self.budget and in_blocks:
-            excess = (peak - log.untiled_need) / max(account.input_bytes, 1)
-            account.untiled_excess = max(account.untiled_excess, excess)
-        is_asked = account.options.budget not in ("min", "auto")
-        if peak > self.budget and log.floor and is_asked:
-            account.warn_once("floor", messages.below_floor(self.budget, log, self._advice()))
-        elif peak > self.budget > 0 and not log.floor:
-            account.warn_once("over", messages.went_over(self.budget, peak, self._place()))
+            log.peak = max(log.peak, highest)
+        self._judge(log.measured if log.measured is not None else max(log.peak, highest))
 
-    def _has_counters(self) -> bool:
-        return self.ledger.device.type == "cuda"
+    def _beyond_gradients(self) -> int:
+        """The peak. All gradients count as there, if the step began with none and they stayed."""
+        gauge, gradients = self.gauge, self.books.lessons.gradients
+        if not self._makes_gradients:
+            return self._highest
+        have_stayed = all(each() is not None for each in gauge.gradients)
+        if self._is_whole:
+            weights = len(self.books.inventory.trained())
+            nbytes = gauge.gradient_bytes * have_stayed
+            gradients[self.ledger.device] = Gradients(nbytes, weights, list(gauge.gradients))
+        if not have_stayed:
+            return self._highest
+        return max(0, self._highest_with_gradients - max(gauge.gradient_bytes, self.gradient_room))
+
+    def _judge(self, peak: int) -> None:
+        books, log = self.books, self.log
+        # Above the limit, everything that could go has gone, so that is the floor.
+        limit = 0 if log.is_careful else policy.limit_of(self.budget, self.ledger.ceiling)
+        log.floor = int(log.peak / policy.MARGIN) if log.peak > limit else 0
+        if peak <= self.budget:
+            return
+        if self.budget and not self._is_over:
+            self._is_over = True
+            books.logbook.steps_over += 1
+        if log.untiled_need and log.floor and self._highest_at.phase in (FORWARD, BACKWARD):
+            excess = (peak - log.untiled_need) / max(books.lessons.input_bytes, 1)
+            books.lessons.untiled_excess = max(books.lessons.untiled_excess, excess)
+        if log.floor and books.options.budget not in ("min", "auto"):
+            books.warner.once("floor", messages.below_floor(self.budget, log, self._advice()))
+        elif self.budget and not log.floor:
+            books.warner.once("over", messages.went_over(self.budget, peak, self._place()))
 
     def _place(self) -> str:
         phase, name = self._highest_at.phase, self._highest_at.name or "the model"
@@ -265,13 +411,15 @@ class Step:
         return f"the {phase} of {name}" if phase in (FORWARD, BACKWARD) else "the loss"
 
     def _advice(self) -> str:
-        return messages.advice(self.log, self.account.options, self._has_counters())
+        return messages.advice(self.log, self.books.options, self._has_counters)
 
     def out_of_memory(self, error: BaseException, freed: bool) -> bool:
         if self.ledger.relieve() or freed:
-            self.account.warn_once("memory", messages.allocation_failed(self.ledger.ceiling))
+            self.books.warner.once("memory", messages.allocation_failed(self.ledger.ceiling))
             return True
         if not any("relight" in note for note in getattr(error, "__notes__", ())):
-            weights = sum(p.nbytes for p in self.account.parameters() if type(p.data) is Tensor)
+            weights = sum(
+                p.nbytes for p in self.books.inventory.parameters() if type(p.data) is Tensor
+            )
             add_note(error, messages.no_fit(self.log, weights, self.ledger.used, self._advice()))
         return False

@@ -6,11 +6,11 @@ from relight.budget.step import Step
 
 def need_without_tiles(step: Step, input_bytes: int, work: int, drops_inputs: bool) -> int:
     """The step's floor, if a block's backward takes `work` beyond the inputs that are held."""
-    entries, account = step.log.entries, step.account
+    entries, books = step.log.entries, step.books
     earlier = entries[-step.blocks_run :][1:-1]
     drops_inputs &= not earlier or any(entry.chained for entry in earlier)
-    inputs = policy.inputs_at_the_floor(max(account.block_count, 1), drops_inputs)
-    inputs *= max(account.most_forwards, step.forwards())
+    inputs = policy.inputs_at_the_floor(max(books.block_count, 1), drops_inputs)
+    inputs *= max(books.lessons.most_forwards, step.forwards())
     pins = sum(entry.pinned_bytes for entry in entries)
     # A mask is unseen before the first block, and a pin after it.
     return inputs * input_bytes + max(pins, step.most_unseen(input_bytes)) + work

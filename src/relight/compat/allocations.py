@@ -19,12 +19,13 @@ from relight.compat.private import without_torch_function
 
 _C: Any = torch._C
 _OUTER, _INNER = "Fake", "DeferredInit"
-# These make no storage, though not all their schemas say so, and are common enough to skip.
+# These make no storage, and are common enough to skip.
 _VIEWS = (
-    "_lazy_clone _unsafe_view _reshape_alias alias as_strided detach expand permute select.int "
-    "set_.source_Storage_storage_offset slice.Tensor split.Tensor squeeze.dim t transpose.int "
-    "unbind.int unsafe_split.Tensor unsafe_split_with_sizes unsqueeze view view.dtype"
+    "_lazy_clone _reshape_alias as_strided expand permute select.int slice.Tensor split.Tensor "
+    "squeeze.dim t transpose.int unbind.int unsqueeze view"
 )
+# These make none either. They give it an owner that does not hold the one before.
+_ALIASES = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 _ALLOCATIONS = "empty.memory_format", "empty_strided", "resize_"
 _COMPILED_ALLOCATIONS = "_empty_strided_cpu", "_empty_strided_cuda"  # these skip the dispatcher
 
@@ -149,7 +150,7 @@ def _op_named(name: str) -> Any:
 
 @cache
 def _aliases(op: Any) -> bool:
-    return any(each.alias_info for each in op._schema.returns)
+    return any(each.alias_info for each in op._schema.returns) or op._opname in _ALIASES
 
 
 @cache

@@ -148,13 +148,13 @@ def watch_stock_checkpoints(bypass: bool) -> Iterator[list[None]]:
         stock.CheckpointFunction, stock._checkpoint_without_reentrant_generator = reentrant, other
 
 
-def intercept_backward(around: Callable[[], AbstractContextManager[None]]) -> None:
+def intercept_backward(around: Callable[[Any], AbstractContextManager[None]]) -> None:
     """A backward keeps the thread-local state of its start, so no hook inside can change that."""
     run = _torch.autograd._engine_run_backward
 
     @wraps(run)
-    def _engine_run_backward(*args: Any, **kwargs: Any) -> Any:
-        with around():
-            return run(*args, **kwargs)
+    def _engine_run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        with around(roots):
+            return run(roots, *args, **kwargs)
 
     _torch.autograd._engine_run_backward = _engine_run_backward

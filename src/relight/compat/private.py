@@ -86,6 +86,18 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return int(_C._storage_Use_Count(storage._cdata)) - 1
 
 
+storage_address: Callable[[Tensor], int] = find("_C._storage_address")  # raises if it has none
+
+
+def storage_identity(owner: Tensor | torch.UntypedStorage) -> int:
+    """For as long as the storage lives. `untyped_storage()` would add a user for good."""
+    return storage_address(owner) if isinstance(owner, Tensor) else int(owner._cdata)
+
+
+# Autograd numbers the nodes that a thread makes.
+next_node_number: Callable[[], int] = find("_C._autograd._get_sequence_nr")
+
+
 def top_saved_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """The pack and unpack hooks in force, if any."""
     hooks: tuple[Any, Any] | None = _C._autograd._top_saved_tensors_default_hooks(True)
@@ -164,12 +176,15 @@ def name_ragged_axis(parts: dict[str, Any], size: torch.Size) -> None:
 
 def insert_innermost_mode(mode: TorchFunctionMode) -> None:
     """Put `mode` under all others, so that it sees the calls that they really make."""
-    others = _pop_modes()
+    others = _pop_modes() if _C._len_torch_function_stack() else ()
     for each in (mode, *others):
         _C._push_on_torch_function_stack(each)
 
 
 def remove_mode(mode: TorchFunctionMode) -> None:
+    if _C._len_torch_function_stack() == 1 and _C._get_function_stack_at(0) is mode:
+        _C._pop_torch_function_stack()
+        return
     for each in _pop_modes():
         if each is not mode:
             _C._push_on_torch_function_stack(each)
@@ -230,13 +245,13 @@ def version_counter(tensor: Tensor) -> Tensor:
     return counter
 
 
-def saved_on_the_way_to(tensors: list[Tensor]) -> list[Tensor]:
-    """What autograd holds for their backward. Nothing is unpacked, so no hook runs."""
+def saved_on_the_way_to(tensors: list[Tensor], since: int = 0) -> list[Tensor]:
+    """What the nodes from that number on hold for their backward. No unpack hook runs."""
     found: list[Any] = []
     seen: set[object] = set()
     waiting: list[Any] = [each.grad_fn for each in tensors]
     while waiting and len(seen) < _MOST_NODES_WALKED:
-        if (node := waiting.pop()) is None or node in seen:
+        if (node := waiting.pop()) is None or node in seen or node._sequence_nr() < since:
             continue
         seen.add(node)
         waiting += [following for following, _ in node.next_functions]

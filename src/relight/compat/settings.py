@@ -132,34 +132,9 @@ def all_settings() -> Settings:
     return (*core_settings(), *[read() for read in _BACKEND_READERS])
 
 
-class Outline(NamedTuple):
-    """What every call has to check."""
-
-    grad: bool
-    autocasts: bool
-    threads: int
-
-
-def outline(settings: Settings) -> Outline:
-    core = Core(*settings[: len(Core._fields)])
-    return Outline(core.grad, bool(core.cpu_autocast or core.gpu_autocast), core.threads)
-
-
-def checks(settings: Settings, on_cpu: bool, promotes: bool) -> Checks:
-    """What else a call must find unchanged. Only one that `promotes` uses the default dtype."""
-    core, found = Core(*settings[: len(Core._fields)]), list[tuple[Callable[[], Any], Any]]()
-    if core.cpu_autocast or core.gpu_autocast:
-        found += [
-            (_autocast("cpu").read, core.cpu_autocast),
-            (_autocast("cuda").read, core.gpu_autocast),
-        ]
-    if promotes:
-        found.append((torch.get_default_dtype, core.default_dtype))
-    if not core.grad:
-        found.append((torch.is_inference_mode_enabled, False))
-    elsewhere = GPU_PRODUCT_FLAGS if on_cpu else CPU_PRODUCT_FLAGS
-    switches = list(zip(_FLAGS, settings, strict=False))[len(core) :]
-    return (*found, *[(flag.read, value) for flag, value in switches if flag not in elsewhere])
+def product_checks(settings: Settings) -> Checks:
+    """The switches that a matrix product must find unchanged."""
+    return tuple(zip(_PRODUCT_READERS, settings[len(_CORE_FLAGS) :], strict=False))
 
 
 @contextmanager

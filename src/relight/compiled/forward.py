@@ -122,7 +122,7 @@ def _recorded(op: Op, func: Any, node: Node) -> Callable[..., Any]:
     return call
 
 
-# Layouts compare ops by identity.
+# Traces compare ops by identity.
 @lru_cache(maxsize=1024)
 def _compiled(op: Op, gradients: int) -> Op:
     return replace(op, gradients=gradients)

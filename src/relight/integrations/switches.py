@@ -43,7 +43,7 @@ def switch(part: nn.Module, on: bool) -> None:
 def recount(manager: Manager) -> None:
     """After some of its blocks were switched, wrapped or unwrapped."""
     count = 0
-    for module in list(manager.modules):
+    for module in list(manager.books.inventory.modules):
         wrapper = wrapper_of(module)
         if wrapper is None or wrapper.manager is not manager:
             continue
@@ -51,7 +51,7 @@ def recount(manager: Manager) -> None:
             count += not wrapper.off
         elif inside := [block.off for _, block in blocks_in(module)]:
             wrapper.off = all(inside)
-    manager.block_count, manager.plain_run = count, None
+    manager.books.block_count, manager.plain_run = count, None
     manager.paused = manager.paused or not count
 
 

@@ -78,7 +78,7 @@ class PretrainedWrapper(Wrapper):
         hidden = first_tensor((args, kwargs))
         if type(hidden) is not Tensor or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        room = LossRoom(self.manager.step(hidden.device, self), hidden.nbytes)
+        room = LossRoom(self.manager.account.step(hidden.device, self), hidden.nbytes)
         modules = list(head.modules())
         width = max(getattr(each, "out_features", 0) for each in modules)
         logits = width * hidden.shape[:-1].numel()

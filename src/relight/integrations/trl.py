@@ -37,7 +37,7 @@ def model_runs(manager: Manager) -> None:
 
 def _waiting_step(device: torch.device) -> Step | None:
     manager = _thread.manager() if _thread.manager else None
-    step: Step | None = manager.latest.get(device) if manager else None
+    step: Step | None = manager.books.steps.get(device) if manager else None
     if step is None or step.number != step.ledger.step or step.ledger.backward_seen:
         return None
     return step
@@ -55,7 +55,7 @@ def _with_narrower_tiles(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...
     tokens = min(len(hidden), getattr(sys.modules[function.__module__], "TOKEN_CHUNK_SIZE", 4096))
     words = len(weight)
     tile = 4 * tokens * min(words, given["chunk_size"])
-    if not step.account.options.chunk_loss:
+    if not step.books.options.chunk_loss:
         step.log.logits_bytes = max(step.log.logits_bytes, tile)  # so that the advice is right
         return args
     step.log.own_tiles_bytes = tile * (1 if hidden.is_cuda else _USUAL_COPIES)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from math import prod
 from typing import Any
 
 import torch
@@ -114,5 +113,9 @@ def needs_no_folding(inputs: Sequence[Any]) -> bool:
     left, right = inputs[:2]
     if len(right.size) > 2:
         return bool(left.size[:-2] == right.size[:-2])
-    dense = tuple(prod(left.size[axis + 1 :]) for axis in range(len(left.size)))
-    return len(left.size) > 1 and left.stride == dense
+    step = 1
+    for length, stride in zip(left.size[::-1], left.stride[::-1], strict=True):
+        if stride != step:
+            return False
+        step *= length
+    return len(left.size) > 1

@@ -1,10 +1,9 @@
-"""The dataflow of a tape, as plain data. Blocks that make the same calls share one graph."""
+"""The dataflow of a trace, as plain data."""
 
 from collections.abc import Iterable, Set
 from typing import NamedTuple
 
 from relight.cache import Cache
-from relight.ir.records import Save
 
 
 class Node(NamedTuple):
@@ -45,7 +44,7 @@ class Graph:
     def __init__(
         self,
         nodes: tuple[Node, ...],
-        saves: tuple[Save, ...],
+        saves: tuple[tuple[int, int], ...],
         outputs: tuple[int, ...],
         unkeepable: frozenset[int],
         nested: tuple[range, ...] = (),

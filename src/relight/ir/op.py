@@ -91,7 +91,7 @@ class Op:
     races: ArgumentTest | None = None  # whether a GPU's threads may write one place at once
     lags: ArgumentTest | None = None  # whether it returns before a GPU has filled its result
     discrete: bool = False  # a rounding difference could flip its result
-    scriptable: bool = False  # pure, works in no place, and its constants decide whether it draws
+    regular: bool = False  # pure, works in no place, and its constants decide whether it draws
     takes_masks: bool = False  # what a boolean argument holds never decides its result's shape
     spread: Callable[..., Spread] | None = None  # makes all its tensors positional
     is_view: ArgumentTest | None = None  # whether it only gives a view
@@ -106,7 +106,7 @@ class Op:
     tiles: Tiles | None = None
 
     def as_called(self, args: Sequence[Any], kwargs: dict[str, Any]) -> "Op":
-        """With the constants that its price depends on, which a layout does not hold."""
+        """With the constants that its price depends on, which a trace does not hold."""
         return _with_constants(self, **self.priced_by(args, kwargs)) if self.priced_by else self
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
@@ -120,7 +120,7 @@ class Op:
                     yield each
 
 
-@lru_cache(maxsize=1024)  # layouts compare ops by identity
+@lru_cache(maxsize=1024)  # traces compare ops by identity
 def _with_constants(op: Op, **constants: Any) -> Op:
     assert op.flops is not None
     return replace(op, flops=partial(op.flops, **constants), priced_by=None)

@@ -44,7 +44,7 @@ def _row(names: str, kind: Kind = Kind.OTHER, **facts: Any) -> None:
 
 
 _passes = partial(_row, kind=Kind.PASS)
-_pure = partial(_row, pure=True, draws=False, scriptable=True)
+_pure = partial(_row, pure=True, draws=False, regular=True)
 _pointwise = partial(_pure, kind=Kind.POINTWISE, ignores_grad=always)
 _simple = partial(_pointwise, backward=Backward.SIMPLE)
 _copies = partial(_pointwise, backward=Backward.PASSES_ON)
@@ -109,7 +109,7 @@ _product(
     "_grouped_mm grouped_mm",
     raw=True,
     leaves_gaps=True,
-    scriptable=False,
+    regular=False,
     saves_first=False,
     autocasts=False,
 )
@@ -256,7 +256,7 @@ def _of_name(name: str, writes: tuple[Argument, ...] = ()) -> Op:
     if not (writes := writes or _FIRST * is_in_place) or not row.kind.replayable:
         return row
     unlike: dict[str, Any] = {
-        "scriptable": False,
+        "regular": False,
         "saves_first": False,
         "autocasts": False,
         "is_view": None,

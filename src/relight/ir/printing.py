@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from relight.ir.layout import Layout
-from relight.ir.records import Call, Geometry
+from relight.ir.records import Call, Geometry, Read
 
 
 def format_tape(layout: Layout, modules: Sequence[str], fate: Callable[[int], str]) -> str:
@@ -16,12 +16,16 @@ def format_tape(layout: Layout, modules: Sequence[str], fate: Callable[[int], st
     def declared(value: int) -> str:
         return f"{name(value)}:{_type(layout.geometries[value])}"
 
+    def argument(read: Read) -> str:
+        viewed = "" if read.view is None else f" as {_type(layout.geometry_of(read))}"
+        return name(read.value) + viewed
+
     read = {each.value for call in layout.calls for each in call.reads}
     outside = sorted(read - layout.graph.producer.keys() - layout.weights)
     rows = [(declared(value), "", fate(value)) for value in outside]
     for call, module in itertools.zip_longest(layout.calls, modules, fillvalue=""):
         assert isinstance(call, Call)
-        arguments = [name(r.value) + (f" as {_type(r.view)}" if r.view else "") for r in call.reads]
+        arguments = list(map(argument, call.reads))
         values = [make.value for make in call.makes]
         text = f"{' '.join(map(declared, values))} = {call.op.name}({', '.join(arguments)})"
         rows.append((text, str(module), ", ".join(map(fate, values))))

@@ -1,4 +1,7 @@
-"""A call, and the values that it reads and makes. Values are numbered as the tape met them."""
+"""A call, and the values that it reads and makes. Values are numbered as the tape met them.
+
+No call holds a shape, so that batches of every length share them.
+"""
 
 from enum import Enum
 from math import prod
@@ -10,7 +13,7 @@ from relight.ir.op import Op
 
 
 class Geometry(NamedTuple):
-    """How a tensor views its storage. Equal to the bare tuple, which the recorder compares."""
+    """How a tensor views its storage."""
 
     size: torch.Size
     stride: tuple[int, ...]
@@ -25,7 +28,7 @@ class Geometry(NamedTuple):
 class Read(NamedTuple):
     place: int  # among the call's arguments
     value: int
-    view: Geometry | None  # None for the tensor as it was made
+    view: int | None  # among the views of its tape. None for the tensor as it was made
     requires_grad: bool
     twin: int | None = None  # the place of an earlier argument that was the very same object
 
@@ -43,7 +46,6 @@ class Make(NamedTuple):
     origin: Origin
     place: int  # among the results, the saved tensors or the arguments
     value: int
-    geometry: Geometry
     requires_grad: bool
 
 
@@ -51,13 +53,6 @@ class Call(NamedTuple):
     op: Op
     reads: tuple[Read, ...]
     makes: tuple[Make, ...]
-
-
-class Save(NamedTuple):
-    """One tensor that autograd saved."""
-
-    calls_so_far: int
-    value: int
 
 
 class Cause(NamedTuple):

@@ -1,4 +1,4 @@
-"""What happens around one block's forward: it is taped, runs plainly, or falls back."""
+"""One call of a model's block: what is known about it, and each way to run it."""
 
 import itertools
 from functools import partial
@@ -12,21 +12,24 @@ from relight.budget.log import BlockLog
 from relight.budget.step import Step
 from relight.compat import private
 from relight.ir.arguments import CONSTANT_TYPES
-from relight.ir.layout import Layout
-from relight.model import fallbacks, last_resort
-from relight.model.block_run import BlockHistory, BlockRun
+from relight.model import fallbacks, last_resort, plain
+from relight.model.block_run import BlockRun
 from relight.model.compiling import around
-from relight.model.fallbacks import compiled_checkpoint, obstacle, stock_checkpoint
+from relight.model.entrance import Visit, enter
+from relight.model.expectations import Expected, Form, form_and_shapes
+from relight.model.fallbacks import compiled_checkpoint, obstacle
 from relight.model.forward import Wrapper, first_tensor
-from relight.model.manager import Manager, PlainRun
+from relight.model.history import BlockHistory
+from relight.model.manager import Manager
+from relight.model.modes import DEVICE_TYPES, PLAIN, Prospect, Situation
 from relight.model.tiling import TileChoice
 from relight.plan.profile import profile_of
 from relight.rows.tiles.recorder import TilingRecorder
 from relight.trace import casts, recorder
+from relight.trace.request import Casts
 from relight.values import engines
 from relight.values.kinds import bytes_of, tensors_in
 
-_PLAIN = "everything fits, so it runs plainly"
 _NOT_WITH_TILES = (
     "with tile=True, blocks run on the eager tape, and your torch.compile does not reach them. "
     "Turn tile off to have them compiled."
@@ -35,10 +38,12 @@ _NOT_WITH_GLOBAL_HOOKS = (
     "Blocks are not compiled while a global module hook is registered, and run on the eager tape. "
     "Remove the hook, or register it on the modules that need it."
 )
+_BOOKED = Situation(is_booked=True)
 
 
 class BlockWrapper(Wrapper):
     kind = "block"
+    needs_tapes = False
 
     def __init__(self, manager: Manager, name: str) -> None:
         super().__init__(manager, name)
@@ -50,153 +55,205 @@ class BlockWrapper(Wrapper):
             fallbacks.warn_of_compiler()
         return compiled_checkpoint(forward, partial(self.run, module, forward), args, kwargs)
 
-    def untaped(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        entries = self.manager.log.entries
-        if any(entry.name == self.name for entry in entries):
-            entries.clear()
-        entries.append(BlockLog(self.name, untaped=self.manager.failure, is_fallback=True))
-        return stock_checkpoint(forward, args, kwargs)
+    def passes(self) -> None:
+        self.history.runs_again()
 
     def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if recorder.current.recorder is not None or recorder.current.again:
-            return forward(*args, **kwargs)  # it is part of an outer block
-        manager, history = self.manager, self.history
-        hidden = args[0] if args and type(args[0]) is Tensor else first_tensor((args, kwargs))
-        eager = forward
-        compiles = (manager.options.compile or around.is_inductor) and self._may_compile(hidden)
-        if compiles:
-            forward = partial(manager.compiler.run, self.name, module, forward)
-        if (plain := manager.plain_run) is not None:
-            if plain.covers(history.layout, hidden) and not history.gathers:
-                plain.blocks_left -= 1
-                plain.step.blocks_run += 1
-                plain.step.log.entries.append(self._plain_log(plain.layout, plain.input_bytes))
-                return self._run_plainly(plain, partial(forward, *args, **kwargs))
-            plain.end()
+        return enter(BlockVisit(self, module, forward, args, kwargs))
+
+
+class BlockVisit(Visit):
+    step: Step
+    log: BlockLog
+
+    def __init__(
+        self, wrapper: BlockWrapper, module: nn.Module, forward: Any, args: Any, kwargs: Any
+    ) -> None:
+        super().__init__(forward, args, kwargs)
+        self.manager, self.history, self.name = wrapper.manager, wrapper.history, wrapper.name
+        self.module = module
+        self._compiles = False
+        self._offer: tuple[Prospect, plain.PlainRun] | None = None
+
+    def run(self) -> Any:
+        if not self._compiles:
+            return self.function(*self.args, **self.kwargs)
+        compiler = self.manager.compiler
+        return compiler.run(self.name, self.module, self.function, *self.args, **self.kwargs)
+
+    def situation(self) -> Situation:
+        manager, history, args = self.manager, self.history, self.args
+        if manager.failure:
+            return Situation(failure=manager.failure)
+        history.runs_again()
+        hidden = args[0] if args and type(args[0]) is Tensor else first_tensor((args, self.kwargs))
+        self._hidden = hidden
+        self._compiles = (manager.options.compile or around.is_inductor) and self._may_compile()
+        if (booked := manager.plain_run) is not None:
+            if history.layout and booked.covers(history.kind, hidden) and not history.gathers:
+                return _BOOKED
+            booked.end()
             manager.plain_run = None
-        device = device_of(module, hidden)
-        step = manager.step(device, self)
-        step.blocks_run += 1
-        step.log.entries.append(log := BlockLog(self.name))
-        if self._is_frozen(module, hidden, args, kwargs):
-            log.untaped = "nothing in it needs a gradient"
-            result = forward(*args, **kwargs)
-            if any(each.requires_grad for each in tensors_in(result)):
-                history.layout = None
-            return result
-        if why := obstacle():
-            self._fall_back(log, f"{why}, so it runs plainly and saves no memory")
-            return forward(*args, **kwargs)
-        if device.type not in fallbacks.DEVICE_TYPES:
-            self._fall_back(log, f"it is on {device.type}, so torch's checkpoint runs it twice")
-            return stock_checkpoint(eager, args, kwargs)
+        device = self._device = device_of(self.module, hidden)
+        self.step = manager.account.step(device, history, 0 if hidden is None else hidden.numel())
+        self.step.blocks_run += 1
+        self.log = BlockLog(self.name)
+        self.step.log.entries.append(self.log)
+        is_frozen, why_not = self._is_frozen(), obstacle()
+        is_budgeted = not (is_frozen or why_not) and device.type in DEVICE_TYPES
+        prospect = self._begin() if is_budgeted else None
+        return Situation(False, False, "", why_not, device.type, is_frozen, prospect)
 
+    def _begin(self) -> Prospect | None:
+        """The block's place in the step, and what is expected of it."""
+        manager, history, step, hidden = self.manager, self.history, self.step, self._hidden
         engines.prepare()
-        nbytes = log.input_bytes = 0 if hidden is None else bytes_of(hidden)
-        signature = _signature(module, args, kwargs), compiles
-        if nbytes and hidden is not None and not hidden.is_nested:
-            step.log.batch = step.log.batch or tuple(hidden.shape)
-        choice = self._tile_choice(module, step, log) if manager.options.tile and nbytes else None
-        step.block_begins(self.name, nbytes, may_tile=choice is not None)
-        is_tiled = step.log.is_tiled
-        exact = history.layout and manager.layouts.get((history.layout.graph, signature, is_tiled))
-        exact = None if hidden is not None and hidden.is_nested else exact  # it has no signature
-        if exact and hidden is not None and self._may_run_plainly(module, step, exact, nbytes):
-            step.log.entries[-1] = self._plain_log(exact, nbytes)
-            return self._start_plain_run(step, exact, hidden, partial(forward, *args, **kwargs))
-        run = BlockRun(manager, history, module, step, log, signature)
-        run.prepare(exact or manager.layouts.get((type(module), signature, is_tiled)))
-        kind = partial(TilingRecorder, choice) if choice else None
-        record = partial(recorder.record, run, device, partial(forward, *args, **kwargs), kind)
-        result = last_resort.run_block(run, record, module, eager, args, kwargs)
-        if choice:
-            choice.recorded()
-        return result
+        nbytes = self.log.input_bytes = 0 if hidden is None else bytes_of(hidden)
+        if nbytes and hidden is not None and not (step.log.batch or hidden.is_nested):
+            step.log.batch = tuple(hidden.shape)
+        self._tiles = self._tile_choice() if manager.options.tile and nbytes else None
+        step.block_begins(self.name, nbytes, may_tile=self._tiles is not None)
+        if history.kind < 0:
+            history.look_at(self.module, manager.expectations)
+        self.casts = self._choose_casts() if private.any_autocast() else None
+        form, self.shapes = form_and_shapes(self.module, self.args, self.kwargs)
+        self.form = Form(history.kind, form, self.casts, self._compiles, step.log.is_tiled)
+        last = history.traces.get(self.form)
+        self.expected = manager.expectations.look_up(self.form, last, self.shapes)
+        books = manager.books
+        self.course = manager.expectations.course_of(
+            self.name, books.logbook.before, books.block_count
+        )
+        if last and self.expected and self._may_run_plainly(self.expected):
+            given = self.name, self.expected, self.shapes, nbytes, self.course
+            self._offer = plain.offer(step, *given)
+        return self._offer and self._offer[0]
 
-    def _tile_choice(self, module: nn.Module, step: Step, log: BlockLog) -> TileChoice | None:
+    def _tile_choice(self) -> TileChoice | None:
         manager, history = self.manager, self.history
-        drops_inputs = history.may_be_rebuilt_from(manager, module) or manager.options.offload
-        choice = TileChoice(manager, step, history.tiling, log, drops_inputs)
-        return choice if choice.may_tile(module) else None
+        drops_inputs = history.may_be_rebuilt_from(manager.books, self.module)
+        drops_inputs |= manager.options.offload
+        choice = TileChoice(manager, self.step, history.tiling, self.log, drops_inputs)
+        return choice if choice.may_tile(self.module) else None
 
-    def _may_compile(self, hidden: Tensor | None) -> bool:
-        if self.manager.options.tile:
-            self.manager.warn_once("tile and compile", _NOT_WITH_TILES)
+    def _choose_casts(self) -> Casts:
+        manager, history, step, nbytes = self.manager, self.history, self.step, self.log.input_bytes
+        if not (cast_bytes := manager.books.inventory.cast_bytes):
+            return Casts.REPLAYED
+        if step.casts is None:
+            work = profile_of(history.layout).backward_peak() if history.layout else 0
+            least = plain.least_need(step, self.name, nbytes, work * nbytes / history.input_bytes)
+            budget = step.budget * bool(step.limit)
+            holds = policy.holds_casts(cast_bytes, least, budget, step.gradient_room)
+            step.casts = Casts.HELD if holds else Casts.OWN
+        is_refused = step.casts is Casts.OWN and not manager.may_own_casts
+        return casts.settle(Casts.REPLAYED if is_refused else step.casts)
+
+    def _may_compile(self) -> bool:
+        manager, hidden = self.manager, self._hidden
+        if manager.options.tile:
+            manager.books.warner.once("tile and compile", _NOT_WITH_TILES)
             return False
         if around.is_watched or (hidden is not None and hidden.is_meta):
             return False
-        if self.name in self.manager.compiler.failures or obstacle():
+        if self.name in manager.compiler.failures or obstacle():
             return False
         if private.has_global_module_hooks():  # no guard of the compiler's notices one come or go
-            self.manager.warn_once("global hook", _NOT_WITH_GLOBAL_HOOKS)
+            manager.books.warner.once("global hook", _NOT_WITH_GLOBAL_HOOKS)
             return False
         return True
 
-    def _is_frozen(self, module: nn.Module, hidden: Tensor | None, args: Any, kwargs: Any) -> bool:
+    def _is_frozen(self) -> bool:
         """It may use trained weights from elsewhere, so it must have been seen to save nothing."""
-        layout = self.history.layout
+        layout, hidden = self.history.layout, self._hidden
         if layout is None or layout.graph.saves or (hidden is not None and hidden.requires_grad):
             return False
+        given = private.tree_leaves((self.args, self.kwargs))
         # An argument of unknown type, such as a cache, may hold a tensor that needs a gradient.
         return not any(c.makes[0].requires_grad for c in layout.calls) and all(
             not each.requires_grad if isinstance(each, Tensor) else type(each) in CONSTANT_TYPES
-            for each in itertools.chain(private.tree_leaves((args, kwargs)), module.parameters())
+            for each in itertools.chain(given, self.module.parameters())
         )
 
-    def _fall_back(self, log: BlockLog, why: str) -> None:
-        log.untaped, log.is_fallback = why, True
-        self.manager.warn_once(why, f"{self.name or 'the model'} cannot be taped: {why}.")
-
-    def _may_run_plainly(self, module: Any, step: Step, layout: Layout, nbytes: int) -> bool:
-        manager, profile = self.manager, profile_of(layout)
-        later_forwards = max(0, manager.most_forwards - step.forwards())
-        count = 1 + step.blocks_to_come() + later_forwards * manager.block_count
-        all_blocks = count * profile.plain_bytes
-        outside = step.late_bytes(self.name, nbytes) + step.most_unseen(nbytes)
-        on_top = outside + profile.backward_peak()
+    def _may_run_plainly(self, expected: Expected) -> bool:
+        step, hidden = self.step, self._hidden
         return (
-            policy.runs_plainly(step.memory, all_blocks, on_top)
-            and not (step.gauge.follows_all or step.log.is_tiled)
-            and not layout.graph.nested  # off a tape, those checkpoints would be torch's again
+            not (step.gauge.follows or step.log.is_tiled or self.casts is Casts.OWN)
+            and hidden is not None
+            and not hidden.is_nested
+            # Off a tape, those checkpoints would be torch's again.
+            and not expected.latest.layout.graph.nested
             # Ranks must gather in one order, whatever their plans.
-            and not (engines.gathers_by_hand(module) or self.history.gathers)
-            and casts.may_run_plainly()
+            and not (self.history.gathers or engines.gathers_by_hand(self.module))
             # Plain autograd would read a weight's old place, where replay looks for its values.
-            and not manager.weights_move
+            and not self.manager.books.lessons.weights_move
             # An outer checkpoint must find the same tensors saved each time that it runs us.
             and private.top_saved_hooks() is None
         )
 
-    def _start_plain_run(self, step: Step, layout: Layout, hidden: Tensor, forward: Any) -> Any:
-        """Books the like blocks that follow too, so that they have nothing to work out."""
-        profile, to_come = profile_of(layout), step.blocks_to_come()
-        nbytes = (1 + to_come) * profile.plain_bytes
-        step.make_room(nbytes + profile.backward_peak())
-        casts.leave_to_torch()
-        output = first_tensor(result := forward())
-        if output is not None and output.grad_fn is not None:
-            line = step.ledger.count_until_backward(output.grad_fn, nbytes, step.backward_begins)
-            plain = PlainRun(step, layout, hidden.shape, bytes_of(hidden), line, to_come)
-            self.manager.plain_run = plain
-        if not to_come:
-            step.block_ends(self.name, bytes_of(hidden))
+    def run_frozen(self, why: str) -> Any:
+        self.log.untaped = why
+        result = self.run()
+        if any(each.requires_grad for each in tensors_in(result)):
+            self.history.layout = None
         return result
 
-    def _run_plainly(self, plain: PlainRun, forward: Any) -> Any:
-        result = forward()
-        if not plain.blocks_left:
-            plain.step.block_ends(self.name, plain.input_bytes)
+    def falls_back(self, why: str) -> None:
+        books = self.manager.books
+        if self.manager.failure:  # no step begins, and the probes have warned
+            entries = books.logbook.last.entries
+            if any(entry.name == self.name for entry in entries):
+                entries.clear()
+            entries.append(BlockLog(self.name, untaped=why, is_fallback=True))
+        else:
+            self.log.untaped, self.log.is_fallback = why, True
+            books.warner.once(why, f"{self.name or 'the model'} cannot be taped: {why}.")
+
+    def run_plainly(self) -> Any:
+        """The first block books the like ones that follow too, so they have nothing to work out."""
+        if self._offer is None:
+            run = self.manager.plain_run
+            assert run is not None
+            run.blocks_left -= 1
+            run.step.blocks_run += 1
+            run.step.log.entries.append(self._plain_log(run))
+            result = self.run()
+        else:
+            prospect, run = self._offer
+            step, nbytes = run.step, (1 + run.blocks_left) * run.block_bytes
+            step.log.entries[-1] = self._plain_log(run)
+            step.make_room(prospect.need)
+            output = first_tensor(result := self.run())
+            if output is not None and output.grad_fn is not None and self._hidden is not None:
+                begins = step.backward_begins
+                run.line = step.ledger.count_until_backward(output.grad_fn, nbytes, begins)
+                run.kind, run.shape = self.history.kind, self._hidden.shape
+                self.manager.plain_run = run
+        if not run.blocks_left:
+            run.step.block_ends(self.name, run.input_bytes)
         return result
 
-    def _plain_log(self, layout: Layout, nbytes: int) -> BlockLog:
-        last = self.history.log
-        if last.untaped != _PLAIN or last.layout is not layout:
-            pinned = last.pinned_bytes * nbytes // (last.input_bytes or 1)
-            modules = last.modules if last.layout and last.layout.graph is layout.graph else ()
-            self.history.log = BlockLog(
-                self.name, layout, modules, nbytes, pinned, last.chained, untaped=_PLAIN
-            )
-        return self.history.log
+    def _plain_log(self, run: plain.PlainRun) -> BlockLog:
+        last, layout, nbytes = self.history.log, run.like.layout, run.input_bytes
+        pinned = last.pinned_bytes * nbytes // (last.input_bytes or 1)
+        modules = last.modules if last.layout and last.layout.graph is layout.graph else ()
+        log = BlockLog(self.name, layout, modules, nbytes, pinned, last.chained, untaped=PLAIN.why)
+        log.kind, log.scale = self.history.kind, nbytes / (run.like.input_bytes or nbytes or 1)
+        log.plain_bytes = round(log.scale * profile_of(layout).plain_bytes)
+        return log
+
+    def run_taped(self) -> Any:
+        run = BlockRun(self.manager, self.history, self.module, self.step, self.log, self.course)
+        run.casts = self.casts or Casts.REPLAYED
+        run.prepare(self.form, self.shapes, self.expected and self.expected.latest)
+        kind = partial(TilingRecorder, self._tiles) if self._tiles else None
+        record = partial(recorder.record, run, self._device, self.run, kind)
+        result = last_resort.run_block(
+            run, record, self.module, self.function, self.args, self.kwargs
+        )
+        if self._tiles:
+            self._tiles.recorded()
+        return result
 
 
 def device_of(module: nn.Module, hidden: Tensor | None) -> torch.device:
@@ -211,15 +268,3 @@ def device_of(module: nn.Module, hidden: Tensor | None) -> torch.device:
     if named is not None:
         return torch.empty(0, device=named).device
     return torch.get_default_device() if hidden is None else hidden.device
-
-
-def _signature(module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """Enough of a call to expect the same layout again. A wrong guess costs no numbers."""
-    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and not x.is_nested]
-    shapes = tuple([(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors])
-    return (
-        shapes,
-        module.training,
-        torch.is_autocast_enabled("cuda"),
-        torch.is_autocast_enabled("cpu"),
-    )

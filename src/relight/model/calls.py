@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from relight.budget.account import Options
+from relight.budget.options import Options
 from relight.budget.step import Step
 from relight.compat import modules, private
 from relight.model import fallbacks, regions
@@ -33,20 +33,21 @@ class CallsManager(Manager):
         self._most_calls = 0  # in one step that has ended
         self._counted = 0  # the step that `_turns` is of
         self._no_module = nn.Module()
+        self.may_own_casts = False  # it cannot tell which weights are used outside the calls too
 
     def run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         used = modules_near(function, args)
         module = used[0] if used else next(modules.running_modules(), self._no_module)
         kind = type(module), regions.code_of(function)
-        step = self.step(device_of(module, first_tensor((args, kwargs))), kind)
-        self.modules.update(used or [module])
-        if self.steps != self._counted:
+        self.books.inventory.add(used or [module])
+        step = self.account.step(device_of(module, first_tensor((args, kwargs))), kind)
+        if self.books.logbook.steps != self._counted:
             self._begin(step, list(tensors_in((args, kwargs))))
         key = kind, self._turns[kind] % _MOST_BLOCKS_OF_A_KIND
         self._turns[kind] += 1
         calls = self._turns.total()
         # Past all that earlier steps have shown, one more is expected.
-        self.block_count = self._most_calls if calls <= self._most_calls else calls + 1
+        self.books.block_count = self._most_calls if calls <= self._most_calls else calls + 1
         if (block := self._blocks.get(key)) is None:
             name = type(module).__name__ if used else getattr(function, "__name__", "function")
             block = self._blocks[key] = BlockWrapper(self, f"{name}.{self._names[name]}")
@@ -55,16 +56,14 @@ class CallsManager(Manager):
 
     def _begin(self, step: Step, inputs: list[Tensor]) -> None:
         """The gauge starts only here, so the work before is counted from its graph."""
-        self._counted, self._most_calls = self.steps, max(self._most_calls, self._turns.total())
+        inventory, self._counted = self.books.inventory, self.books.logbook.steps
+        self._most_calls = max(self._most_calls, self._turns.total())
         self._turns.clear()
-        self.modules.update(list(modules.running_modules())[-1:])
+        inventory.add(list(modules.running_modules())[-1:])
         saved = [each for each in private.saved_on_the_way_to(inputs) if not is_weight(each)]
         for storage in storages_in(saved):
-            if storage.device == step.ledger.device and not self.is_resident(storage):
+            if storage.device == step.ledger.device and not inventory.is_resident(storage):
                 step.ledger.count(storage, storage.nbytes())
-
-    def _find_shared_weights(self) -> None:
-        self.shared_weights = None
 
 
 def modules_near(function: Any, args: Any) -> list[nn.Module]:

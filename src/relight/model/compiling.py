@@ -35,6 +35,7 @@ def eagerly() -> Iterator[None]:
 class Compiler:
     def __init__(self, warn_once: Callable[[str, str], None]) -> None:
         self.failures: dict[str, str] = {}  # by the name of the block, which stays eager
+        self.user_backend = ""  # of the last `torch.compile` around the model
         self._warn_once = warn_once
         self._compilations: Counter[type] = Counter()
         self._reasons: dict[type, list[str]] = {}

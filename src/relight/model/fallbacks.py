@@ -8,8 +8,6 @@ import torch.utils.checkpoint
 from relight.compat import private
 from relight.errors import warn
 
-DEVICE_TYPES = ("cpu", "cuda", "meta")
-
 
 def obstacle() -> str:
     """Why nothing can be taped here and now, if so. A second run would not be safe either."""
@@ -32,10 +30,11 @@ def is_fallback(function: Any) -> bool:
 
 
 def stock_checkpoint(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    def inside(*args: Any) -> Any:
+    def inside(args: Any, kwargs: dict[str, Any]) -> Any:
         return function(*args, **kwargs)
 
-    return torch.utils.checkpoint.checkpoint(inside, *args, use_reentrant=False)
+    # torch restores the generators of the devices that it finds among these arguments.
+    return torch.utils.checkpoint.checkpoint(inside, args, kwargs, use_reentrant=False)
 
 
 @private.run_while_compiling

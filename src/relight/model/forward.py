@@ -25,6 +25,7 @@ class Wrapper:
     """What relight does around one module's forward. Its manager, name and `off` are copied."""
 
     kind: ClassVar[str]  # by which a saved model names it
+    needs_tapes: ClassVar[bool] = True  # so it does nothing on a torch that has failed the probes
 
     def __init__(self, manager: Manager, name: str) -> None:
         self.manager = manager
@@ -38,9 +39,8 @@ class Wrapper:
         """Stands in for `run` while torch.compile traces, and allows no graph break."""
         return forward(*args, **kwargs)
 
-    def untaped(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Stands in for `run` on a torch that has failed the probes."""
-        return forward(*args, **kwargs)
+    def passes(self) -> None:
+        """The module is about to run with no gradients."""
 
 
 class Forward:
@@ -53,7 +53,7 @@ class Forward:
     def assign(self, wrapper: Wrapper | None) -> None:
         self.wrapper = wrapper
         if wrapper is not None and (module := self.module()) is not None:
-            wrapper.manager.modules.add(module)
+            wrapper.manager.books.inventory.add([module])
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -74,19 +74,24 @@ class Forward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         wrapper = self.wrapper
-        if wrapper is None or wrapper.off or wrapper.manager.paused or not torch.is_grad_enabled():
+        if wrapper is None or (wrapper.manager.failure and wrapper.needs_tapes):
             return self.__wrapped__(*args, **kwargs)
-        if wrapper.manager.failure:
-            return wrapper.untaped(self.module(), self.__wrapped__, args, kwargs)
+        if wrapper.off or wrapper.manager.paused or not torch.is_grad_enabled():
+            if not torch.compiler.is_compiling():
+                wrapper.passes()
+            return self.__wrapped__(*args, **kwargs)
         if torch.compiler.is_compiling():
             backend = dynamo.tracing_for() if is_dynamo_compiling() else dynamo.WHOLE
             if backend == dynamo.OWN_BACKEND:
                 return self.__wrapped__(*args, **kwargs)
-            if backend == dynamo.WHOLE:
+            if backend == dynamo.WHOLE or wrapper.manager.failure:
                 return wrapper.compiled(self.module(), self.__wrapped__, args, kwargs)
             return _run_outside_compiler(self, wrapper, backend, args, kwargs)
-        if dynamo.watcher() is not None:  # it has given up on this frame, but not on the next
-            return _run_outside_compiler(self, wrapper, wrapper.manager.user_backend, args, kwargs)
+        # It may have given up on this frame, but not on the next.
+        if not wrapper.manager.failure and dynamo.watcher() is not None:
+            return _run_outside_compiler(
+                self, wrapper, wrapper.manager.compiler.user_backend, args, kwargs
+            )
         return wrapper.run(self.module(), self.__wrapped__, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -102,7 +107,7 @@ def _run_outside_compiler(
     forward: Forward, wrapper: Wrapper, backend: str, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """A plan changes from step to step, so no graph can hold it. relight compiles the blocks."""
-    wrapper.manager.user_backend = backend
+    wrapper.manager.compiler.user_backend = backend
     before, around.is_inductor = around.is_inductor, backend == dynamo.INDUCTOR
     try:
         return wrapper.run(forward.module(), forward.__wrapped__, args, kwargs)

@@ -58,7 +58,7 @@ def run_block(
         if why := second.trial():
             log.runs_once = history.failed_trial = f"in a trial {why}"
             if why == OTHER_RESULTS:
-                run.manager.warn_once("trial", _FAILED_TRIAL.format(name=run.name, why=why))
+                run.manager.books.warner.once("trial", _FAILED_TRIAL.format(name=run.name, why=why))
             return result
     second.take_over(tape)
     assert isinstance(tape.owner, Booking)
@@ -81,9 +81,8 @@ def _may_decide(run: BlockRun) -> bool:
 
 def _fits(run: BlockRun, tape: Tape, pins: int) -> bool:
     """Whether these pins, and as much for each block to come, can stay."""
-    step, manager = run.step, run.manager
-    later_forwards = max(0, manager.most_forwards - step.forwards())
-    to_come = step.blocks_to_come() + later_forwards * manager.block_count
+    step = run.step
+    to_come = step.blocks_to_come() + step.later_blocks()
     on_top = step.late_bytes(run.log.name, run.input_bytes)
     need = policy.need_with_pins(
         to_come * (pins + run.input_bytes),

@@ -21,7 +21,7 @@ class OuterWrapper(Wrapper):
         is_busy = recorder.current.recorder or recorder.current.again or private.backward_id() >= 0
         if is_busy or hidden is None or obstacle():
             return forward(*args, **kwargs)
-        step = self.manager.step(hidden.device, self)
+        step = self.manager.account.step(hidden.device, self, hidden.numel())
         # A widening linear layer outside the blocks is taken to feed a loss.
         if isinstance(module, nn.Linear) and module.out_features > module.in_features:
             logits = hidden.numel() // max(module.in_features, 1) * module.out_features

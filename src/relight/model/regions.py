@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
+from weakref import ref
 
 import torch
 from torch import nn
@@ -11,11 +12,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from relight.errors import warn
 from relight.ir.graph import Stages
-from relight.model import fallbacks
-from relight.model.fallbacks import obstacle, stock_checkpoint
+from relight.model.entrance import Visit, enter
+from relight.model.fallbacks import obstacle
 from relight.model.forward import first_tensor
+from relight.model.history import History
+from relight.model.modes import Situation
 from relight.plan.profile import profile_of
-from relight.replay import audit
 from relight.replay.tape import Owner, Tape
 from relight.trace import recorder, selftest
 from relight.trace.request import Request
@@ -26,17 +28,20 @@ class _Region(Request, Owner):
     """One run of a function under `checkpoint`."""
 
     step = 0  # counts backwards
-    schedules: ClassVar[WeakIdKeyDictionary] = WeakIdKeyDictionary()
+    histories: ClassVar[WeakIdKeyDictionary] = WeakIdKeyDictionary()
 
     def __init__(self, function: Callable[..., Any], args: Any) -> None:
-        self.schedule = self.schedules.setdefault(_owner(function, args), audit.Schedule())
-        self.looks_closely = self.schedule.looks_closely
-        self.listens_below = self.schedule.listens_below
-        self.audits = self.schedule.is_due(_Region.step)
+        owner = _owner(function, args)
+        self.history = self.histories.get(owner) or self.histories.setdefault(owner, History())
+        self.history.runs_again()
+        schedule, self.expects = self.history.audits, self.history.layout
+        self.looks_closely, self.listens_below = schedule.looks_closely, schedule.listens_below
+        self.audits = schedule.is_due(_Region.step)
 
     def recorded(self, tape: Tape) -> None:
-        tape.owner, self.schedule.looks_closely = self, self.looks_closely
-        self.schedule.listens_below = self.listens_below
+        history, schedule = self.history, self.history.audits
+        tape.owner, history.layout, history.tape = self, tape.layout, ref(tape)
+        schedule.looks_closely, schedule.listens_below = self.looks_closely, self.listens_below
 
     def out_of_memory(self, error: BaseException, freed: bool = False) -> bool:
         return freed
@@ -44,6 +49,29 @@ class _Region(Request, Owner):
     def backward_begins(self, tape: Tape) -> Stages:
         _Region.step += 1
         return profile_of(tape.layout).stages if tape.layout.graph.nested else Stages()
+
+
+class _RegionVisit(Visit):
+    def situation(self) -> Situation:
+        hidden = first_tensor((self.args, self.kwargs))
+        if hidden is not None and hidden.device.type != "cpu":
+            self._device = hidden.device
+        else:  # a closure may hold tensors on a GPU
+            self._device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+        failure = selftest.failure()
+        why_not = "" if failure else obstacle()
+        return Situation(failure=failure, obstacle=why_not, device_type=self._device.type)
+
+    def run_inside(self) -> Any:
+        return recorder.nested(self.function, self.args, self.kwargs, self.run)
+
+    def run_taped(self) -> Any:
+        engines.prepare()
+        return recorder.record(_Region(self.function, self.args), self._device, self.run)
+
+    def falls_back(self, why: str) -> None:
+        if not selftest.failure():  # which has warned
+            warn(f"a checkpointed function cannot be taped: {why}.")
 
 
 def near(function: Any, args: Any) -> list[Any]:
@@ -72,19 +100,4 @@ def _owner(function: Any, args: Any) -> object:
 def taped(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     if not torch.is_grad_enabled() or recorder.current.off:
         return function(*args, **kwargs)
-    if recorder.current.recorder or recorder.current.again:
-        return recorder.nested(function, args, kwargs, partial(function, *args, **kwargs))
-    if selftest.failure():
-        return stock_checkpoint(function, args, kwargs)
-    if why := obstacle():
-        warn(f"a checkpointed function runs plainly and saves no memory: {why}.")
-        return function(*args, **kwargs)
-    hidden = first_tensor((args, kwargs))
-    if hidden is not None and hidden.device.type != "cpu":
-        device = hidden.device
-    else:  # a closure may hold tensors on a GPU
-        device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
-    if device.type not in fallbacks.DEVICE_TYPES:
-        return stock_checkpoint(function, args, kwargs)
-    engines.prepare()
-    return recorder.record(_Region(function, args), device, partial(function, *args, **kwargs))
+    return enter(_RegionVisit(function, args, kwargs))

@@ -6,17 +6,11 @@ from relight.budget.log import BlockLog
 from relight.budget.step import Step
 from relight.budget.tiling import need_without_tiles
 from relight.compat import swapping
+from relight.model.history import TileHistory
 from relight.model.manager import Manager
 from relight.plan.profile import profile_of
 from relight.rows.tiles.recorder import PUTS_CALLS_OFF
 from relight.values import engines
-
-
-class TileHistory:
-    """What one block has learnt of its work without tiles, on the largest input that showed it."""
-
-    def __init__(self) -> None:
-        self.input_bytes = self.work_bytes = 0
 
 
 class TileChoice:
@@ -26,7 +20,7 @@ class TileChoice:
         self, manager: Manager, step: Step, history: TileHistory, log: BlockLog, drops_inputs: bool
     ) -> None:
         self._manager, self._step, self._history, self._log = manager, step, history, log
-        self._limit, self._drops_inputs = manager.limit_for_tiles(step), drops_inputs
+        self._limit, self._drops_inputs = manager.account.limit_for_tiles(step), drops_inputs
         self.block_bytes = log.input_bytes
 
     def may_tile(self, module: nn.Module) -> bool:
@@ -36,10 +30,10 @@ class TileChoice:
             self._refuse("ZeRO-3 gathers its weights one module at a time")
         elif not swapping.works():
             self._refuse("this torch cannot swap one tensor for another")
-        if why := self._manager.never_tiled.get(self._kind):
+        if why := self._manager.expectations.never_tiled.get(self._kind):
             self._log.not_tiled, name = why, self._log.name or "the model"
             message = f"tile=True does nothing for {name}, because {why}."
-            self._manager.warn_once(f"not tiled: {why}", message)
+            self._manager.books.warner.once(f"not tiled: {why}", message)
             return False
         ratio = self.block_bytes / max(history.input_bytes, 1)
         least, most = sorted(int(history.work_bytes * each) for each in (ratio, ratio**2))
@@ -52,7 +46,7 @@ class TileChoice:
         log, history = self._log, self._history
         if log.layout is not None and not log.layout.tiled:  # it shows the work between stretches
             self._learn(profile_of(log.layout).backward_peak(staged=True))
-        all_pins = log.pinned_bytes * self._manager.block_count / self.block_bytes
+        all_pins = log.pinned_bytes * self._manager.books.block_count / self.block_bytes
         work = history.work_bytes / max(history.input_bytes, 1)
         if log.runs_once == PUTS_CALLS_OFF and all_pins > work:
             self._refuse("it has to run a second time, to give up its pins")
@@ -62,7 +56,7 @@ class TileChoice:
 
     def _refuse(self, why: str) -> None:
         """For all blocks of its class, so that those to come in this step gain by it."""
-        self._manager.never_tiled[self._kind] = why
+        self._manager.expectations.never_tiled[self._kind] = why
 
     def _learn(self, work: int) -> bool:
         history = self._history
@@ -79,7 +73,10 @@ class TileChoice:
         return log.is_tiled
 
     def _fits(self, work: int) -> bool:
-        return self._need(work) + self._manager.untiled_excess * self.block_bytes <= self._limit
+        return (
+            self._need(work) + self._manager.books.lessons.untiled_excess * self.block_bytes
+            <= self._limit
+        )
 
     def _need(self, work: int) -> int:
         return need_without_tiles(self._step, self.block_bytes, work, self._drops_inputs)

@@ -6,8 +6,8 @@ Each rung keeps all that the one below keeps, so a tape can step down at any mom
 import math
 from collections.abc import Iterator, Sequence, Set
 
-from relight.ir.graph import Graph, Program
-from relight.plan.costs import Cost
+from relight.ir.graph import Graph
+from relight.plan.costs import Cost, seconds_of
 from relight.plan.cut import cheapest_to_keep
 
 Ladder = tuple[frozenset[int], ...]
@@ -16,13 +16,6 @@ _PRICE_STEP = 1.8
 _MOST_CALLS_TO_CUT = 400
 _MOST_TO_ORDER = 12
 _LONG_TAPE_RUNGS = 16
-
-
-def seconds_of(program: Program, costs: Sequence[Cost]) -> float:
-    return sum(
-        costs[each.call].early_seconds if each.stops_early else costs[each.call].seconds
-        for each in program.instructions
-    )
 
 
 def build_ladder(graph: Graph, sizes: Sequence[int], costs: Sequence[Cost]) -> Ladder:

@@ -37,9 +37,9 @@ def _plain_backward_peak(profile: Profile) -> int:
 
 
 def _saves_input(link: Link) -> bool:
-    graph, sizes = link.profile.graph, link.profile.layout.sizes
+    graph = link.profile.graph
     outside = {value for _, value in graph.saves} - graph.saved - link.profile.layout.weights
-    return any(sizes[value] == link.input_bytes for value in outside)
+    return any(link.profile.bytes_of([value]) == link.input_bytes for value in outside)
 
 
 def _second_run_flops(profile: Profile) -> float:
@@ -51,4 +51,4 @@ def _second_run_flops(profile: Profile) -> float:
     # A call saves its inputs before its kernel starts.
     runs_last = value in last.makes and value not in last.early
     runs_last |= calls - 1 in profile.layout.tiled
-    return sum(cost.flops for cost in profile.costs[: max(0, calls - 1 + runs_last)])
+    return sum(forward for forward, _ in profile.flops[: max(0, calls - 1 + runs_last)])

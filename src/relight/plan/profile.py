@@ -1,14 +1,14 @@
-"""All that planning says about one layout. Each part is worked out when first asked for."""
+"""All that planning says about one layout: its trace's pricing, read with this batch's sizes."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, ref
 
-from relight.ir.graph import Graph, Program, Stages
+from relight.ir.graph import Program, Stages
 from relight.ir.layout import Layout
-from relight.plan import peaks
-from relight.plan.costs import Cost, price
-from relight.plan.ladder import Ladder, build_ladder, seconds_of
+from relight.plan.costs import Duration, flops_in, speeds_of
+from relight.plan.pricing import pricing_of
 from relight.plan.stages import split_into_stages
 
 _NOTHING: frozenset[int] = frozenset()
@@ -21,15 +21,6 @@ class Rung(NamedTuple):
     price: float  # seconds that stepping down from here costs, per byte that it frees
 
 
-class _Shared:
-    """What the layouts of one graph and width share, while their lengths are of the same order."""
-
-    def __init__(self) -> None:
-        self.ladder: Ladder | None = None
-        self.stages: dict[int, Stages] = {}  # by octave: they decide the floor
-
-
-_shared: WeakKeyDictionary[Graph, dict[object, _Shared]] = WeakKeyDictionary()
 _profiles: WeakKeyDictionary[Layout, "Profile"] = WeakKeyDictionary()
 
 
@@ -39,18 +30,22 @@ def profile_of(layout: Layout) -> "Profile":
 
 
 class Profile:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = ref(layout)
-        self.graph = graph = layout.graph
-        self.saved_bytes = sum(layout.sizes[value] for value in graph.saved)
-        # What plain autograd holds for the block, and its outputs.
-        held = {*(value for _, value in graph.saves), *graph.outputs} - layout.weights
-        self.plain_bytes = sum(layout.sizes[value] for value in held)
+    def __init__(self, layout: Layout, scale: float = 1.0) -> None:
+        self._layout, self._sizes, self._scale = ref(layout), layout.sizes, scale
+        self.graph = layout.graph
+        self.saved_bytes = self.bytes_of(self.graph.saved)
+        self._pricing = pricing_of(layout, self.saved_bytes)
+        self._octave = self.saved_bytes.bit_length()
+        self._last_scaled: Profile | None = None
+        if scale != 1:
+            fixed = self._pricing.of_weights
+            self._sizes = [n if v in fixed else round(scale * n) for v, n in enumerate(self._sizes)]
+            self.saved_bytes = self.bytes_of(self.graph.saved)
+        self._growth = self.saved_bytes / self._pricing.saved_bytes
+        self._speeds = speeds_of(layout.device_type)
+        self.wanted = self._pricing.wanted
         # Each tile's backward repeats its forward, whatever the rung.
         self.tile_flops = sum(each.repeated_flops for each in layout.tiled.values())
-        widths = tuple([layout.sizes[value] for value in sorted(layout.weights)])
-        scale = layout.device_type, self.saved_bytes.bit_length() // 4, widths
-        self._shared = _shared.setdefault(graph, {}).setdefault(scale, _Shared())
         self._backward_peaks: dict[tuple[frozenset[int], bool], int] = {}
 
     @property
@@ -59,72 +54,103 @@ class Profile:
         assert layout is not None
         return layout
 
-    @cached_property
-    def costs(self) -> list[Cost]:
-        return [price(self.layout, call) for call in self.layout.calls]
+    def scaled(self, scale: float) -> "Profile":
+        """A guess at another batch, for reports on blocks that ran with no tape."""
+        if scale == 1:
+            return self
+        if self._last_scaled is None or self._last_scaled._scale != scale:
+            self._last_scaled = Profile(self.layout, scale)
+        return self._last_scaled
+
+    def bytes_of(self, values: Iterable[int]) -> int:
+        return sum(map(self._sizes.__getitem__, values))
 
     @cached_property
-    def forward_seconds(self) -> float:
-        return sum(cost.seconds for cost in self.costs)
+    def plain_bytes(self) -> int:
+        """What plain autograd holds for the block, and its outputs."""
+        held = {*(value for _, value in self.graph.saves), *self.graph.outputs}
+        return self.bytes_of(held - self.layout.weights) + self._pricing.held_casts
+
+    # Arithmetic, which is only for reports.
+
+    @cached_property
+    def flops(self) -> list[tuple[float, float]]:
+        """Of each call's forward and backward."""
+        layout, scale = self.layout, self._scale
+        pairs = [flops_in(layout, call) for call in layout.calls]
+        return pairs if scale == 1 else [(scale * one, scale * other) for one, other in pairs]
 
     @cached_property
     def plain_flops(self) -> float:
-        return sum(cost.flops + cost.backward_flops for cost in self.costs)
+        return sum(map(sum, self.flops))
 
     def flops_of(self, program: Program) -> float:
-        return sum(self.costs[i.call].flops for i in program.instructions if not i.stops_early)
+        flops = self.flops
+        return sum([flops[each.call][0] for each in program.instructions if not each.stops_early])
 
-    def seconds_of(self, program: Program) -> float:
-        return seconds_of(program, self.costs)
+    # Time.
 
-    @property
-    def wanted(self) -> frozenset[int]:
-        return self.graph.saved - self.graph.unkeepable
+    def _seconds(self, duration: Duration) -> float:
+        return duration.host + self._growth * duration.kernels
+
+    @cached_property
+    def forward_seconds(self) -> float:
+        return self._seconds(self._pricing.forward)
 
     @cached_property
     def rungs(self) -> tuple[Rung, ...]:
-        if self._shared.ladder is None:
-            self._shared.ladder = build_ladder(self.graph, self.layout.sizes, self.costs)
         rungs: list[Rung] = []
-        for keeps in self._shared.ladder:
-            nbytes = sum(self.layout.sizes[value] for value in keeps)
-            seconds = self.seconds_of(self.graph.program(self.wanted, keeps))
-            below = rungs[-1] if rungs else Rung(keeps, 0, seconds, 0.0)
-            price = (below.seconds - seconds) / max(nbytes - below.nbytes, 1)
+        nbytes, before = 0, None
+        for keeps, added, replay in self._pricing.steps:
+            more, seconds = self.bytes_of(added), self._seconds(replay)
+            price = 0.0 if before is None else (before - seconds) / max(more, 1)
+            nbytes, before = nbytes + more, seconds
             rungs.append(Rung(keeps, nbytes, seconds, price))
         return tuple(rungs)
 
+    @cached_property
+    def rung_bytes(self) -> list[int]:
+        return [each.nbytes for each in self.rungs]
+
+    @cached_property
+    def plain_price(self) -> float:
+        """The seconds that running plainly saves, per byte that it takes beyond the next best."""
+        kernels = self._growth * self._pricing.forward.kernels
+        taping = self._speeds.taping_seconds(len(self.graph.nodes), kernels)
+        own = self.plain_bytes - self._pricing.held_casts - self.bytes_of(self.graph.outputs)
+        return min((each.seconds + taping) / max(own - each.nbytes, 1) for each in self.rungs)
+
+    def staging_seconds(self, kept: frozenset[int]) -> float:
+        (groups, carried), replay = self.stages, self._pricing.replay
+        staged = [replay(carried, kept), *(replay(each, kept | carried) for each in groups)]
+        return sum(map(self._seconds, staged)) - self._seconds(replay(self.graph.saved, kept))
+
+    # Working memory.
+
     @property
     def stages(self) -> Stages:
-        known, octave = self._shared.stages, self.saved_bytes.bit_length()
-        if octave not in known:
-            known[octave] = split_into_stages(self.layout, self.costs)
-        return known[octave]
+        pricing, octave = self._pricing, self._octave
+        if octave not in pricing.stages:
+            pricing.stages[octave] = split_into_stages(self.layout, pricing)
+        return pricing.stages[octave]
 
     @cached_property
     def least_forward_peak(self) -> int:
-        return peaks.forward_peak(self.layout, _NOTHING)
+        return self._pricing.forward_timeline(_NOTHING).peak(self._sizes)
 
     @cached_property
     def forward_peaks(self) -> tuple[int, ...]:
         """Of each rung."""
-        most = peaks.forward_peak(self.layout, self.rungs[-1].keeps)
-        return tuple(min(most, peak) for peak in self.most_forward_peaks)
+        most = self._pricing.forward_timeline(self.rungs[-1].keeps).peak(self._sizes)
+        return tuple([min(most, peak) for peak in self.most_forward_peaks])
 
     @cached_property
     def most_forward_peaks(self) -> tuple[int, ...]:
         """If Python holds values past their last use, so that the kept ones come on top."""
-        return tuple(self.least_forward_peak + rung.nbytes for rung in self.rungs)
-
-    def staging_seconds(self, kept: frozenset[int]) -> float:
-        (groups, carried), program = self.stages, self.graph.program
-        staged = [program(carried, kept), *(program(each, kept | carried) for each in groups)]
-        return sum(map(self.seconds_of, staged)) - self.seconds_of(program(self.graph.saved, kept))
+        return tuple([self.least_forward_peak + rung.nbytes for rung in self.rungs])
 
     def backward_peak(self, kept: frozenset[int] = _NOTHING, staged: bool = False) -> int:
-        if (kept, staged) not in self._backward_peaks:
-            if len(self._backward_peaks) > 64:
-                self._backward_peaks.clear()
-            stages = self.stages if staged else Stages()
-            self._backward_peaks[kept, staged] = peaks.backward_peak(self.layout, kept, stages)
-        return self._backward_peaks[kept, staged]
+        if (peak := self._backward_peaks.get((kept, staged))) is None:
+            line = self._pricing.backward_timeline(kept, self.stages if staged else Stages())
+            peak = self._backward_peaks[kept, staged] = line.peak(self._sizes)
+        return peak

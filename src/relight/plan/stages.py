@@ -4,38 +4,36 @@ In a transformer block that is the MLP first and attention later. The calls that
 first stage then run twice, so a split is taken only where it lowers the peak for little time.
 """
 
-from collections.abc import Sequence
-
 from relight.ir.graph import Graph, Stages
 from relight.ir.layout import Layout
-from relight.plan.costs import Cost
-from relight.plan.ladder import seconds_of
-from relight.plan.peaks import backward_peak
+from relight.plan.costs import seconds_of
+from relight.plan.pricing import Pricing
 
 _MOST_CALLS_SIMULATED = 8000  # in all splits tried
 _MOST_EXTRA_TIME = 0.5  # of one whole replay
 _LEAST_SAVING = 0.03
 
 
-def split_into_stages(layout: Layout, costs: Sequence[Cost]) -> Stages:
-    graph, nothing = layout.graph, frozenset[int]()
+def split_into_stages(layout: Layout, pricing: Pricing) -> Stages:
+    graph, costs, nothing = layout.graph, pricing.costs, frozenset[int]()
+
+    def peak_with(stages: Stages) -> int:
+        return pricing.lifetimes.backward(nothing, stages).peak(layout.sizes)
+
     last_saver = {value: at for at, value in graph.saves if value in graph.saved}
     places = sorted(set(last_saver.values()))[1:]
     whole = seconds_of(graph.slice(graph.saved, nothing), costs)
     best = Stages()
-    least = (1 - _LEAST_SAVING) * backward_peak(layout, nothing, best)
+    least = (1 - _LEAST_SAVING) * peak_with(best)
     for place in places[:: len(places) * len(graph.nodes) // _MOST_CALLS_SIMULATED + 1]:
         late = frozenset(value for value, at in last_saver.items() if at >= place)
         stages = Stages((late, graph.saved - late))
         seconds = sum(seconds_of(graph.slice(group, nothing), costs) for group in stages.groups)
         if seconds > (1 + _MOST_EXTRA_TIME) * whole:
             break  # later splits only repeat more
-        if (peak := backward_peak(layout, nothing, stages)) < least:
+        if (peak := peak_with(stages)) < least:
             best, least = stages, 0.99 * peak
-    if (
-        graph.nested
-        and backward_peak(layout, nothing, own := _as_nested(graph, last_saver)) < least
-    ):
+    if graph.nested and peak_with(own := _as_nested(graph, last_saver)) < least:
         return own
     return best
 

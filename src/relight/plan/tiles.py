@@ -1,12 +1,14 @@
 """How many tiles a stretch takes, and what tiles would make of a block that ran without them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 
-from relight.ir.layout import Layout, layout_of
+from relight.ir.layout import Layout
 from relight.ir.op import Op, Tiles
-from relight.ir.records import RESULT, Call, Save
+from relight.ir.records import RESULT, Call
 from relight.ir.rowwise import RULES
+from relight.ir.trace import trace_of
 
 _FEWEST_ROWS = 16  # in a tile: below that, reading the weights is all that a product does
 _MOST_TILES = 64
@@ -30,7 +32,7 @@ def as_if_tiled(layout: Layout, block_bytes: int) -> Layout:
     saved_by: dict[int, list[int]] = {}
     for calls_so_far, value in layout.graph.saves:
         saved_by.setdefault(calls_so_far - 1, []).append(value)
-    calls, saves = list[Call](), list[Save]()
+    calls, saves = list[Call](), list[tuple[int, int]]()
     for places in _runs(layout):
         call, saved = layout.calls[places[0]], saved_by.get(places[0], [])
         if len(places) > 1:
@@ -44,8 +46,9 @@ def as_if_tiled(layout: Layout, block_bytes: int) -> Layout:
             op = Op("tiles", tiles=Tiles(1, scratch_bytes=2 * block_bytes, sum_bytes=sums))
             call, saved = Call(op, tuple(reads.values()), tuple(makes)), list(reads)
         calls.append(call)
-        saves += [Save(len(calls), value) for value in saved]
-    return layout_of(layout.recording._replace(calls=tuple(calls), saves=tuple(saves), nested=()))
+        saves += [(len(calls), value) for value in saved]
+    wiring = layout.trace.wiring._replace(calls=tuple(calls), saves=tuple(saves), nested=())
+    return replace(layout, trace=trace_of(wiring))
 
 
 def _runs(layout: Layout) -> Iterator[list[int]]:

@@ -19,6 +19,7 @@ Fingerprint = Tensor | list[float]  # on a CPU as numbers, which take nothing of
 
 _SAMPLE, _PICKS = 2**15, 29
 _ALWAYS, _SOMETIMES = 128, 17
+_GROUPS = 8
 
 
 def is_due(count: int) -> bool:
@@ -34,10 +35,12 @@ class Schedule:
         self.listens_below = False  # an audit has found calls that only the dispatcher sees
         self._steps, self._last = 0, -1
 
-    def is_due(self, step: int) -> bool:
+    def is_due(self, step: int, place: int = 0, alike: int = 1) -> bool:
+        """After two steps, `alike` blocks take turns. `place` tells this one from the others."""
         if step != self._last:
             self._steps, self._last = self._steps + 1, step
-        return is_due(self._steps)
+        groups = min(alike, _GROUPS) if self._steps > 2 else 1
+        return is_due(self._steps) and (place - self._steps.bit_length()) % groups == 0
 
 
 def tolerance_on(device: torch.device) -> float:
@@ -99,7 +102,7 @@ class Fingerprints:
         if self._count > self._always and self._count % _SOMETIMES:
             return
         sources = {RESULT: list(tensors_in(result)), WRITTEN: args}
-        for origin, place, value, _, _ in makes:
+        for origin, place, value, _ in makes:
             # What a kernel saves or returns for its own backward is left out: it often has padding.
             if origin is not SAVED and not (op.raw and origin is RESULT and place):
                 tensor = sources[origin][place]

@@ -12,21 +12,23 @@ from relight.compat.settings import Settings
 from relight.errors import ReplayError
 from relight.ir.graph import Program
 from relight.ir.layout import Layout
-from relight.ir.records import RESULT, SAVED, WRITTEN, Geometry, Make, Read
+from relight.ir.op import Op
+from relight.ir.records import RESULT, SAVED, WRITTEN, Call, Geometry, Make
 from relight.replay.audit import Fingerprints
-from relight.values.kinds import Positional, inner_tensors, tensors_in, writable
-from relight.values.views import copy_of_storage, view
+from relight.values.kinds import Positional, is_dense, tensors_in, writable
+from relight.values.views import copy_of_storage, geometry_of, view
 
 
 class Invocation(NamedTuple):
     """What it takes to make a call again, besides its tensors."""
 
+    op: Op  # without the constants that price it
     func: Callable[..., Any]
     args: list[Any]  # with None for tensors
     kwargs: dict[str, Any]
     settings: Settings
     draws: Draws
-    saves: tuple[Geometry | None, ...]  # of each tensor that autograd saved; None for a weight
+    saves: int  # how many tensors autograd saved
 
 
 class _Enough(Exception):
@@ -50,74 +52,69 @@ def run(
     are wanted, gets arguments that do as in forward. The graph that this builds is thrown away.
     """
     saved: list[Tensor] = []
-    audited = audit.forward if audit else {}
-    calls, gradless, settings_in_force = layout.calls, layout.gradless, None
+    made: Any
+    calls, gradless, views, in_force = layout.calls, layout.gradless, layout.views, None
     private.push_saved_hooks(saved.append, never_unpacked)
     try:
         with settings.LOCK, settings.Switcher() as switcher:
             for index, stores, frees, stops_early in program.instructions:
-                op, reads, makes = calls[index]
-                func, template, kwargs, wanted_settings, draws, saves = invocations[index]
-                if wanted_settings is not settings_in_force:
-                    switcher.set(settings_in_force := wanted_settings)
-                args = template.copy()
-                # A `Positional` may put its tensors into wrappers, which the layout does not show.
+                op, func, template, kwargs, wanted_settings, draws, saves = invocations[index]
+                if wanted_settings is not in_force:
+                    switcher.set(in_force := wanted_settings)
+                args, call = template.copy(), calls[index]
+                # A `Positional` may put its tensors into wrappers, which the trace does not show.
                 is_gradless = stores == gradless[index] and type(func) is not Positional
                 if is_gradless:
-                    for place, value, shape, _, _ in reads:
-                        args[place] = values[value] if shape is None else view(values[value], shape)
+                    for place, value, at, _, _ in call[1]:
+                        args[place] = (
+                            values[value] if at is None else view(values[value], views[at])
+                        )
                 else:
-                    _fill_as_in_forward(args, reads, makes, values)
+                    _fill_as_in_forward(args, call, values, views)
                 for value in frees:
                     del values[value]
+                if is_gradless and op.ignores_grad and not (draws or audit):
+                    values[stores[0]] = func(*args, **kwargs) if kwargs else func(*args)
+                    continue
                 result = None
                 if stops_early:
-                    _call_until_saved(func, args, kwargs, saved, len(saves))
+                    _call_until_saved(func, args, kwargs, saved, saves)
                 elif draws:
                     with generators.rewound(draws):
                         result = func(*args, **kwargs)
                 else:
-                    result = func(*args, **kwargs) if kwargs else func(*args)
-                if (
-                    is_gradless
-                    and op.ignores_grad
-                    and type(result) is Tensor
-                    and stores[0] not in audited
-                ):
-                    values[stores[0]] = result
-                    del args, result
-                    continue
-                for make in makes:
+                    result = func(*args, **kwargs)
+                for make in call.makes:
                     if (value := make.value) in stores:
-                        values[value] = _collect(op.name, make, result, args, saved, len(saves))
-                        if audit and value in audited:
+                        made = _collect(op.name, make, result, args, saved, saves)
+                        values[value] = _as_in_forward(op.name, made, layout.geometries[value])
+                        if audit and value in audit.forward:
                             audit.again(value, values[value])
                 saved.clear()
-                del args, result
+                result = made = None
     finally:
         private.pop_saved_hooks()
         saved.clear()
 
 
 def _fill_as_in_forward(
-    args: list[Any], reads: tuple[Read, ...], makes: tuple[Make, ...], values: dict[int, Tensor]
+    args: list[Any], call: Call, values: dict[int, Tensor], views: Sequence[Geometry]
 ) -> None:
-    if makes[-1].origin is WRITTEN:
-        values = _with_copies(reads, makes, values)
-    for place, value, shape, requires_grad, twin in reads:
+    if call.makes[-1].origin is WRITTEN:
+        values = _with_copies(call, values)
+    for place, value, at, requires_grad, twin in call.reads:
         if twin is not None:
             args[place] = args[twin]
             continue
-        tensor = values[value] if shape is None else view(values[value], shape)
+        tensor = values[value] if at is None else view(values[value], views[at])
         if tensor.requires_grad is not requires_grad:
             tensor = tensor.detach().requires_grad_(requires_grad)
         args[place] = tensor
 
 
-def _with_copies(
-    reads: tuple[Read, ...], makes: tuple[Make, ...], values: dict[int, Tensor]
-) -> dict[int, Tensor]:
+def _with_copies(call: Call, values: dict[int, Tensor]) -> dict[int, Tensor]:
     """The values that an in-place call reads, with copies for those that it writes."""
+    _, reads, makes = call
     own = {read.value: values[read.value] for read in reads}
     places = {make.place for make in makes if make.origin is WRITTEN}
     for value in {read.value for read in reads if read.place in places}:
@@ -150,17 +147,24 @@ def _collect(
     origin, place = make.origin, make.place
     tensor: Tensor
     if origin is RESULT:
-        tensor = list(tensors_in(result))[place]
+        tensor = result if type(result) is Tensor and is_dense(result) else _dense(result)[place]
     elif origin is SAVED:
-        dense = [inner for each in saved for inner in inner_tensors(each)]
+        dense = _dense(saved)
         if len(saved) != saves or place >= len(dense):
             raise _differs(name, f"saved {len(saved)} tensors instead of {saves}")
         tensor = dense[place]
     else:
         tensor = args[place]
-    found = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
-    if found != make.geometry:
-        raise _differs(name, f"gave the layout {found} instead of {tuple(make.geometry)}")
+    return tensor
+
+
+def _dense(item: Any) -> list[Tensor]:
+    return list(tensors_in(item))
+
+
+def _as_in_forward(name: str, tensor: Tensor, geometry: Geometry) -> Tensor:
+    if (found := geometry_of(tensor)) != geometry:
+        raise _differs(name, f"gave the layout {tuple(found)} instead of {tuple(geometry)}")
     return tensor.detach() if tensor.requires_grad else tensor
 
 

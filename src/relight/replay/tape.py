@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from weakref import ReferenceType, WeakSet, ref
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from relight.compat import private
 from relight.errors import is_out_of_memory
@@ -19,10 +19,10 @@ from relight.ir.records import Cause
 from relight.replay import executor
 from relight.replay.audit import Fingerprints
 from relight.replay.executor import Invocation
-from relight.values.arming import StorageRef, disarm, own_copy
+from relight.values.arming import StorageRef, disarm, may_share, own_copy
 from relight.values.snapshots import Snapshot
 from relight.values.store import Place, SavedStorage, Store
-from relight.values.weights import Weight
+from relight.values.weights import Weight, lasting
 
 live: WeakSet["Tape"] = WeakSet()
 _thread = threading.local()  # .serving: the tape whose backward this thread is in
@@ -66,6 +66,9 @@ class Tape:
         self.invocations: list[Invocation] = []  # one for each call; none once it is used up
         self.modules: Sequence[str] = ()  # that made the calls, where known
         self.outliving: list[Outliving] = []
+        self.casts: list[
+            UntypedStorage
+        ] = []  # of weights, which autograd holds; until they are booked
         self.fetched: dict[int, Tensor] = {}  # by id, what an engine gathered during the recording
         self.fetched_bytes = 0
         self.inner_units: dict[int, Callable[[], None]] = {}  # each gathers its weights again
@@ -78,6 +81,7 @@ class Tape:
         self.backward: int | None = None  # the backward that it is serving
         self._feeds: list[ReferenceType[Snapshot]] = []  # later tapes' inputs that it can rebuild
         self._keeps_graph = False  # that backward
+        self._twinned: list[Weight] = []
         self._stages: list[frozenset[int]] = []
         self._carried: frozenset[int] = frozenset()
         live.add(self)
@@ -106,6 +110,20 @@ class Tape:
             for value in self.store.causes.keys() & snapshots:
                 self.store.unpin(value)
 
+    def share_weights(self) -> None:
+        """When its recording ends."""
+        unproved = [x for x in self.store.weights.values() if x.checksum is None and x.watch]
+        if unproved and (first := unproved[0].tensor) is not None:
+            may = may_share(first)
+            self._twinned = [each for each in unproved if each.share(may)]
+
+    def expect_pointers(self) -> None:
+        """Raw kernels are about to read its weights, and it will need those again afterwards."""
+        for weight in self._twinned:
+            if weight.is_read_raw:
+                with private.without_torch_function():
+                    weight.unshare(sums=True)
+
     def weights_have_stayed(self) -> bool:
         with private.without_torch_function():
             return all(weight.has_stayed() for weight in self.store.weights.values())
@@ -120,6 +138,8 @@ class Tape:
             self.backward, self._keeps_graph = backward, private.backward_keeps_graph()
             groups, carried = self.owner.backward_begins(self)
             self._stages, self._carried = list(groups), carried - self.store.optional()
+            if groups or self._keeps_graph:
+                self.expect_pointers()
             self.store.gather(list(self.fetched.values()), self.layout.geometries)
             if backward >= 0:
                 private.after_backward(partial(_leave, mine))
@@ -153,7 +173,9 @@ class Tape:
 
     def rebuild(self) -> None:
         with self.store.lock:
-            dropped = [each for each in self._fed() if each.tensor is None]
+            if not (dropped := [each for each in self._fed() if each.tensor is None]):
+                return
+            self.expect_pointers()
             made = self._compute(frozenset(each.value_in_source for each in dropped))
             for each in dropped:
                 each.restore(made[each.value_in_source])
@@ -168,12 +190,18 @@ class Tape:
         self._stages = [each for each in self._stages if not each <= stage]
         empty = store.unfilled(geometries, stage | {value})
         carried = self._carried.difference(store.kept) if self._stages else frozenset()
+        is_last = self.backward is not None and self.backward >= 0 and not self._keeps_graph
+        if is_last and not self._stages and all(x.tensor is not None for x in self._fed()):
+            for weight in self._twinned:  # backward's kernels and hooks may take pointers now
+                weight.unshare(sums=False)
+        else:
+            self.expect_pointers()
         made = self._compute(carried | (empty.keys() & graph.producer.keys()) - store.kept.keys())
         for each in carried:
             store.keep(each, made.pop(each))
         for each in empty.keys() - graph.producer.keys():
             made[each] = store.read(each, self.name)
-        if self.backward is not None and self.backward >= 0 and not private.backward_keeps_graph():
+        if is_last:
             made |= self._hand_over(empty.keys())
         for each, saved in empty.items():
             tensor = made.get(each)
@@ -191,6 +219,8 @@ class Tape:
         still_read = later and later | self.layout.graph.program(later, store.optional()).inputs
         if not later:
             self.invocations = []
+            for weight in self._twinned:
+                weight.twin = None
         given = {
             v: tensor for v, tensor in store.hand_over(still_read, later).items() if v in filling
         }
@@ -212,7 +242,8 @@ class Tape:
         store, optional = self.store, self.store.optional()
         program = self.layout.graph.program(wanted, optional)
         values = {value: store.read(value, self.name) for value in program.inputs}
-        proved = [store.weights[v] for v in program.inputs & self.layout.read_by_pointer]
+        weights = (store.weights[value] for value in program.inputs & self.layout.weights)
+        proved = [each for each in weights if each.is_read_raw]
         with ExitStack() as stack:
             if private.dispatch_modes():
                 stack.enter_context(private.without_dispatch_modes())
@@ -248,11 +279,14 @@ def live_weights() -> list[Weight]:
     return [each for tape in list(live) for each in tape.store.weights.values()]
 
 
-def note_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Fused optimizers write weights without moving their version."""
-    if weights := live_weights():
+def around_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Fused optimizers write weights without moving their version, and ZeRO writes others."""
+    if weights := [*live_weights(), *lasting]:
         groups = optimizer.param_groups
         stepped = {id(p) for group in groups for p in group["params"] if p.grad is not None}
-        for weight in weights:
-            if id(weight.parameter) in stepped:
-                weight.distrust()
+        with private.without_torch_function():
+            for weight in weights:
+                if id(weight.parameter) in stepped:
+                    weight.distrust()
+                elif weight.twin is not None:
+                    weight.unshare(sums=True)

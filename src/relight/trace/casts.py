@@ -1,8 +1,9 @@
-"""autocast's casts of trainable weights, as values that replay can make again.
+"""autocast's casts, as calls that replay can make again with no autograd.
 
-autocast holds each such cast until its context ends, and all uses of the weight share that one
-autograd node, where their gradients add up in half precision. So a block casts its weights itself,
-in a recorded call, and the same tensor serves every use. Between uses it has no memory.
+The cast of an activation is simply made first. That of a trainable weight is different: autocast
+holds it until its context ends, and all uses of the weight share that one autograd node, where
+their gradients add up in half precision. Where there is no room for those, a block casts its
+weights itself, and the same tensor serves every use. Between uses it has no memory.
 """
 
 import threading
@@ -15,20 +16,22 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from relight.compat import private
-from relight.compat.private import any_autocast
 from relight.errors import ReplayError
 from relight.replay.executor import never_unpacked
 from relight.replay.saved import unpack
+from relight.trace.request import Casts
 from relight.trace.writer import Arguments
 from relight.values import engines
 from relight.values.arming import StorageRef
+
+_CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class _Context(threading.local):
     """What belongs to the present autocast context."""
 
     marker: StorageRef | None = None  # a cast in torch's cache, which dies when that is cleared
-    is_torchs = False  # a block has run plainly, so torch's cache has the weights' casts
+    choice: Casts | None = None  # of its first block. Two makers would give a weight two casts.
 
     def __init__(self) -> None:
         self.casts: dict[int, tuple[Tensor, int]] = {}  # by a weight's id: its cast, and version
@@ -44,7 +47,7 @@ def _has_ended() -> bool:
 def _enter() -> None:
     if not _has_ended():
         return
-    _context.is_torchs = False
+    _context.choice = None
     device = "cuda" if torch.is_autocast_enabled("cuda") else "cpu"
     saved: list[Tensor] = []
     private.push_saved_hooks(lambda tensor: saved.append(tensor.detach()), never_unpacked)
@@ -58,34 +61,53 @@ def _enter() -> None:
     saved.clear()
 
 
-def may_run_plainly() -> bool:
-    return _has_ended() or _context.is_torchs
+def settle(wish: Casts) -> Casts:
+    """What a block under autocast must do with the casts of its weights."""
+    _enter()
+    _context.choice = _context.choice or wish
+    if (_context.choice is Casts.OWN) is (wish is Casts.OWN):
+        return wish
+    return Casts.OWN if _context.choice is Casts.OWN else Casts.REPLAYED
 
 
-def leave_to_torch() -> None:
-    if any_autocast():
-        _enter()
-        _context.is_torchs = True
+def _is_cached(tensor: Tensor) -> bool:
+    """The test of torch's `cached_cast`."""
+    is_trained = tensor.dtype is torch.float32 and tensor.requires_grad and tensor.is_leaf
+    return is_trained and tensor._base is None and torch.is_autocast_cache_enabled()
 
 
-def wanted(args: Arguments, shared: Set[int]) -> list[int]:
-    """The places of the weights whose casts autocast would cache, if they may be ours."""
-    if not (torch.is_autocast_cache_enabled() and torch.is_grad_enabled()):
-        return []
-    # Another hook would be left with a cast that has no memory, and a transform refuses `.data`.
+def of_activations(args: Arguments, record: Callable[..., Tensor]) -> Arguments | None:
+    """`args` with the casts that autocast would make anew. None if it would make none."""
+    changed, tensors = None, set[int]()
+    for each in args:  # an `out_dtype` turns autocast off, and two casts of one have an order
+        if type(each) is torch.dtype or id(each) in tensors:
+            return None
+        tensors.add(id(each) if isinstance(each, Tensor) else 0)
+    for place, each in enumerate(args):
+        if type(each) not in (Tensor, Parameter) or each.ndim < 2 or _is_cached(each):
+            continue
+        device = "cpu" if each.is_cpu else "cuda" if each.is_cuda else ""
+        if device and torch.is_autocast_enabled(device) and each.dtype in _CASTABLE:
+            dtype = torch.get_autocast_dtype(device)
+            if each.dtype is not dtype and each.layout is torch.strided:
+                changed = changed or list(args)
+                changed[place] = record(Tensor.to, each, dtype)
+    return tuple(changed) if changed else None
+
+
+def own_places(args: Arguments, shared: Set[int]) -> list[int]:
+    """Those of the weights whose casts autocast would cache, if they may be ours."""
+    # Another hook would be left with a cast that has no memory.
     hooks = private.top_saved_hooks()
-    if hooks is None or hooks[1] is not unpack or private.transforms_active():
+    if hooks is None or hooks[1] is not unpack or not torch.is_grad_enabled():
         return []
-    places = [
+    return [
         place
         for place, each in enumerate(args)
-        if type(each) is Parameter and each.requires_grad and each.dtype is torch.float32
+        if type(each) is Parameter and _is_cached(each)
         if each.ndim > 1 and not each.is_meta and id(each) not in shared
         if torch.is_autocast_enabled(each.device.type) and not engines.gatherer(each)
     ]
-    if places:
-        _enter()
-    return [] if _context.is_torchs else places
 
 
 @contextmanager
@@ -93,6 +115,7 @@ def of_weights(
     args: Arguments, places: list[int], record: Callable[..., Tensor]
 ) -> Iterator[Arguments]:
     """`args` with the weights cast, by way of `record(func, *args)`."""
+    _enter()
     changed = list(args)
     for place in places:
         weight = args[place]

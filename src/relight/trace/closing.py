@@ -1,13 +1,13 @@
 """When a block ends: completes its tape, and lets go of all that no replay can need."""
 
-from functools import lru_cache
 from weakref import ref
 
 from torch import Tensor, UntypedStorage
 
 from relight.compat.private import is_copy_on_write, storage_users
-from relight.ir.layout import Recording, layout_of
-from relight.ir.records import OUTSIDE, Save
+from relight.ir.layout import Layout
+from relight.ir.records import OUTSIDE
+from relight.ir.trace import Wiring, trace_of
 from relight.replay.tape import Outliving, Tape, live_weights
 from relight.trace.tracker import MADE, PINNED, UNKNOWN, WEIGHT, Tracked, Tracker
 from relight.values import arming, engines
@@ -16,8 +16,6 @@ from relight.values.kinds import is_dense
 from relight.values.snapshots import export
 from relight.values.views import view_storage
 from relight.values.weights import Weight, span_of
-
-_save = lru_cache(maxsize=4096)(Save)  # a tape has one for each saved tensor, and they recur
 
 
 def close(tracker: Tracker, returned: list[Tensor]) -> Tape:
@@ -48,19 +46,22 @@ def close(tracker: Tracker, returned: list[Tensor]) -> Tape:
     are_away = tape.inner_units or are_sharded
     chains = request.chains and not are_away
     exports = _settle_storages(tracker, outputs if chains else [], by_storage)
-    recording = Recording(
+    wiring = Wiring(
         calls=tuple(tracker.calls),
-        sizes=tuple(tracker.sizes),
-        geometries=tuple(tracker.geometries),
-        saves=tuple([_save(at, each.value) for at, each in tracker.saves if each.state != UNKNOWN]),
+        saves=tuple([(at, each.value) for at, each in tracker.saves if each.state != UNKNOWN]),
         outputs=tuple(dict.fromkeys([each.value for each in outputs])),
         unkeepable=frozenset(tracker.overwritten | stream),
         weights=frozenset(store.weights),
         device_type=request.priced_for or tape.device.type,
         nested=tuple(tracker.nested),
     )
-    tape.layout, tape.modules = layout_of(recording, request.expects), tracker.modules
+    expected = request.expects
+    trace = trace_of(wiring, expected.trace if expected else None)
+    layout = Layout(trace, tracker.sizes, tracker.geometries, tracker.views)
+    tape.layout = expected if expected and expected.is_like(layout) else layout
+    tape.modules = tracker.modules
     _prune(tracker, exports)
+    tape.share_weights()
     return tape
 
 

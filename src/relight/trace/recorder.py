@@ -11,7 +11,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Parameter
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.overrides import TorchFunctionMode
 
 from relight.compat import allocations, checkpoints, patches, private
@@ -20,13 +23,14 @@ from relight.errors import is_out_of_memory
 from relight.ir import ops
 from relight.ir.op import Kind, Op
 from relight.replay.saved import Saved, SavedWeight, unpack
-from relight.replay.tape import Tape, note_optimizer_step
+from relight.replay.tape import Tape, around_optimizer_step
 from relight.replay.trial import Trial, run_trial
-from relight.trace import casts, functions, script
+from relight.trace import casts, following, functions
 from relight.trace.closing import close
-from relight.trace.request import Request
+from relight.trace.following import MISS, Lines
+from relight.trace.request import Casts, Request
 from relight.trace.tracker import UNSEEN, WEIGHT, WRITES_OUTSIDE
-from relight.trace.writer import NO_KEYWORDS, Arguments, Keywords, Writer, takes_pointers
+from relight.trace.writer import NO_KEYWORDS, Arguments, Keywords, Writer
 from relight.values import engines
 from relight.values.kinds import Positional, Splitter, is_dense, tensors_in
 from relight.values.snapshots import before_write
@@ -34,6 +38,7 @@ from relight.values.weights import before_resizing
 
 _COMPILED = Op("a compiled region", Kind.PINNED, "compiled code is never replayed")
 _PASS = Kind.PASS
+_NEVER_CAST = ("out", "out_dtype")
 
 
 class _Recording(threading.local):
@@ -105,9 +110,8 @@ class Recorder(TorchFunctionMode):
     def __init__(self, request: Request, device: torch.device) -> None:
         self.request = request
         self.device = device
-        self.script = (
-            script.scripts.get(request.expects) if request.expects and not request.labels else None
-        )
+        expected = None if request.audits else request.expects
+        self.lines: Lines = following.lines_of.get(expected.trace, {}) if expected else {}
         self.on_stack = True
         self.listens_below = False
         self.hooks_lifted = False
@@ -136,8 +140,9 @@ class Recorder(TorchFunctionMode):
         # A transform's own backward may end the tape.
         with private.without_torch_function(), private.without_transforms():
             tape = close(tracker, list(tensors_in(result)))
-            script.learn(tape)
+            following.learn(tape, self.request.casts, tracker.unexpected)
             self.request.recorded(tape)
+            tape.casts.clear()
             if tape.fetched or tape.inner_units:
                 # Ranks must gather at one point, and where the first unpack comes depends on data.
                 for tensor in tensors_in(result):
@@ -170,21 +175,19 @@ class Recorder(TorchFunctionMode):
                 self.listen_below(True)
         if writer.tracker.exposed:
             writer.tracker.look_before_freeing()
-        if op.autocasts and any_autocast() and "out" not in kwargs:
-            shared = self.request.shared_weights
-            if shared is not None and (places := casts.wanted(args, shared)):
-                with casts.of_weights(args, places, self._record) as args:
-                    for place in places:  # it may be a tensor that the tape knows with other memory
-                        self.writer.tracker.results.pop(id(args[place]), None)
-                    return self.__torch_function__(func, (), args, kwargs)
-        if op.scriptable:
+        if op.regular:
             if op.spread:
                 func, args, kwargs = op.spread(func, args, kwargs)
-            if op.is_view and args and type(args[0]) is Tensor and op.is_view(args, kwargs):
+            elif op.is_view and args and type(args[0]) is Tensor and op.is_view(args, kwargs):
                 return func(*args, **kwargs) if kwargs else func(*args)
-            if self.script and op not in takes_pointers:
-                return script.follow(writer, self.script, op, func, args, kwargs)
         if kind.replayable:
+            line = self.lines.get(len(writer.tracker.calls))
+            if line is not None and line.op is op:
+                result = line.follow(writer, func, args, kwargs, False)
+                if result is not MISS:
+                    return result
+            if op.autocasts and any_autocast() and kwargs.keys().isdisjoint(_NEVER_CAST):
+                return self._under_autocast(op, func, args, kwargs)
             return (writer.nested_call if op.raw else writer.call)(op, func, args, kwargs)
         if kind is Kind.ALIAS:
             if args and is_dense(args[0]):
@@ -202,6 +205,32 @@ class Recorder(TorchFunctionMode):
             self.cut()
         return self.writer.pinned_call(op, func, args, kwargs, op.reason)
 
+    def _under_autocast(self, op: Op, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if private.transforms_active() or private.dispatch_modes():
+            return self.writer.call(op, func, args, kwargs)
+        args = casts.of_activations(args, self._record) or args
+        is_own = self.request.casts is Casts.OWN
+        if not (places := is_own and casts.own_places(args, self.request.shared_weights)):
+            return self.write(op, func, args, kwargs)
+        with casts.of_weights(args, places, self._record) as args:
+            for place in places:  # it may be a tensor that the tape knows with other memory
+                self.writer.tracker.results.pop(id(args[place]), None)
+            return self.write(op, func, args, kwargs)
+
+    def write(
+        self, op: Op, func: Any, args: Arguments, kwargs: Keywords, opaque: bool = False
+    ) -> Any:
+        """Makes a replayable call, by the line that is expected or else by the writer."""
+        writer = self.writer
+        line = self.lines.get(len(writer.tracker.calls))
+        if line is not None and line.op is op:
+            result = line.follow(writer, func, args, kwargs, opaque)
+            if result is not MISS:
+                return result
+        if op.raw:
+            return writer.nested_call(op, func, args, kwargs, opaque)
+        return writer.call(op, func, args, kwargs)
+
     def call_from_below(self, operator: Any, args: Arguments, kwargs: Keywords) -> Any:
         """A call that C++ makes, such as TorchScript's, on its way to a kernel."""
         op = ops.known.get(operator) or ops.describe(operator)
@@ -214,8 +243,7 @@ class Recorder(TorchFunctionMode):
         if not op.kind.replayable:
             return self.writer.pinned_call(op, operator, args, kwargs, op.reason)
         before = len(self.writer.tracker.calls)
-        make = self.writer.nested_call if op.raw else self.writer.call
-        result = make(op, allocations.below_autograd(operator), args, kwargs)
+        result = self.write(op, allocations.below_autograd(operator), args, kwargs)
         self.request.listens_below |= len(self.writer.tracker.calls) > before
         return result
 
@@ -223,17 +251,15 @@ class Recorder(TorchFunctionMode):
         self, op: Op, func: Any, args: Arguments, kwargs: Keywords, module: str
     ) -> Any:
         """A piece of a compiled block, which comes while the recorder is paused."""
-        writer, kwargs = self.writer, kwargs or NO_KEYWORDS
-        if self.script and op.scriptable and op not in takes_pointers:
-            return script.follow(writer, self.script, op, func, args, kwargs)
-        before = len(writer.tracker.modules)
-        result = (writer.nested_call if op.raw else writer.call)(op, func, args, kwargs)
-        if len(writer.tracker.modules) > before:
-            writer.tracker.modules[-1] = module
+        modules = self.writer.tracker.modules
+        before = len(modules)
+        result = self.write(op, func, args, kwargs or NO_KEYWORDS)
+        if len(modules) > before:
+            modules[-1] = module
         return result
 
     def _record(self, func: Any, *args: Any) -> Any:
-        return self.__torch_function__(func, (), args)
+        return self.write(ops.describe(func), func, args, NO_KEYWORDS)
 
     def push_hooks(self) -> None:
         private.push_saved_hooks(self._pack_and_tell if self.request.on_save else self.pack, unpack)
@@ -327,7 +353,7 @@ class Recorder(TorchFunctionMode):
         call: Any,
         args: Arguments,
     ) -> Any:
-        result = self.writer.nested_call(usage.op, call, args, NO_KEYWORDS, opaque=True)
+        result = self.write(usage.op, call, args, NO_KEYWORDS, opaque=True)
         if trial and not trial.agrees_with(result):
             known.failed_audit()
             self.writer.tracker.distrust_last(usage.op, "it failed the audit")
@@ -434,7 +460,8 @@ def intercept() -> None:
     patches.intercept_storage_upkeep(before_resizing, before_write)
     patches.hide_copy_on_write_from_kernels()
     checkpoints.intercept_checkpoint(nested)
-    register_optimizer_step_post_hook(note_optimizer_step)
+    register_optimizer_step_pre_hook(around_optimizer_step)
+    register_optimizer_step_post_hook(around_optimizer_step)  # a closure makes tapes in between
 
 
 private.hide_from_dynamo(
@@ -443,6 +470,7 @@ private.hide_from_dynamo(
     _apply,
     _function_begins,
     Recorder.__torch_function__,
+    Recorder.write,
     Recorder.listen_below,
     Recorder.pack,
     Recorder._pack_and_tell,

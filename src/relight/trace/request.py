@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Set
+from enum import Enum
 
 from torch import Tensor
 
@@ -10,9 +11,17 @@ from relight.replay.saved import Saved, SavedWeight
 from relight.replay.tape import Tape
 
 
+class Casts(Enum):
+    """What becomes of autocast's copies of trainable weights."""
+
+    HELD = "autocast makes them, and autograd holds them as in plain training"
+    REPLAYED = "autocast makes them, and holds them until its context ends"
+    OWN = "the block makes them, and nobody holds them"
+
+
 class Request:
     name = "a checkpointed function"
-    expects: Layout | None = None  # what the tape will probably look like
+    expects: Layout | None = None  # its trace is followed, whatever the shapes
     audits = False  # fingerprint values in forward, and compare them in replay
     like_audits = 0  # of a long tape: how many like it have been audited in this step
     labels = False  # note which module makes each call; only in an audit
@@ -23,7 +32,8 @@ class Request:
     keeps: frozenset[int] | None = frozenset()  # the values to keep; None: whatever is saved
     allowance = 0  # at most this many bytes of them
     discrete_bytes: float = math.inf  # a larger discrete choice is replayed, not pinned
-    shared_weights: Set[int] | None = None  # by id; autocast keeps its casts of these. None: all
+    casts = Casts.REPLAYED
+    shared_weights: Set[int] = frozenset()  # by id; these are cast by autocast in any case
     priced_for = ""  # the type of device, if not the one that it runs on
     has_failed = False  # so its tape is only the beginning of one
     on_save: Callable[[Saved | SavedWeight, Tensor], None] | None = None

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from relight.compat.private import is_copy_on_write, version_counter
-from relight.ir.records import OUTSIDE, Geometry
+from relight.ir.records import OUTSIDE
 from relight.replay.saved import Saved, if_moved, if_repointed, put_together
 from relight.trace.tracker import MADE, PINNED, UNKNOWN, WEIGHT, Tracked, Tracker, relative
 from relight.values import engines
@@ -18,36 +18,47 @@ from relight.values.store import SavedStorage
 from relight.values.views import geometry_of, view
 from relight.values.weights import is_weight, parameter_of
 
+Pending = list[tuple[Saved | None, Tensor]]  # with None for one that autograd holds as it is
+
 
 class SavingTracker(Tracker):
-    def save(
-        self,
-        saved: Saved | None,
-        tensor: Tensor,
-        result: Any = None,
-        geometry: Geometry | None = None,
-    ) -> None:
-        """Make `saved` let go of `tensor`, wherever it can be found again.
-
-        A caller that knows its `geometry` also knows that it is dense, and was not written unseen.
-        """
+    def save(self, saved: Saved | None, tensor: Tensor, result: Any = None) -> None:
+        """Make `saved` let go of `tensor`, wherever it can be found again."""
         if saved is None:
             return
-        tracked = geometry and self.storages.get(ref(tensor.untyped_storage()))
-        if tracked and tracked.is_untouched and tracked.version == saved.version and self._is_usual:
-            if tracked.saved is None:
-                tracked.saved = SavedStorage()
-            saved.storage, saved.counter, saved.geometry = tracked.saved, None, geometry
-            self.saves.append((len(self.calls), tracked))
-        elif geometry or is_dense(tensor):
-            self._save_dense(saved, tensor)
-        else:
+        if not is_dense(tensor):
             self._save_in_parts(saved, tensor)
             return
+        self._save_dense(saved, tensor)
         if tensor is not result and not (
             isinstance(result, tuple) and id(tensor) in map(id, result)
         ):
             self.saved_inputs.append((ref(tensor), saved))
+
+    def save_regular(self, pending: Pending, result: Tensor) -> None:
+        """The same for all that a regular call has saved: it is dense, and was seen armed."""
+        results, calls_so_far = self.results, len(self.calls)
+        for saved, tensor in pending:
+            if saved is None:
+                continue
+            tracked = results.get(id(tensor))
+            if not (is_as_made := tracked is not None and tracked.result() is tensor):
+                tracked = self.storages.get(ref(tensor.untyped_storage()))
+            if not (
+                tracked
+                and tracked.is_untouched
+                and tracked.version == saved.version
+                and self._is_usual
+            ):
+                self.save(saved, tensor, result)
+                continue
+            if tracked.saved is None:
+                tracked.saved = SavedStorage()
+            saved.storage, saved.counter = tracked.saved, None
+            saved.geometry = tracked.geometry if is_as_made else geometry_of(tensor)
+            self.saves.append((calls_so_far, tracked))
+            if tensor is not result:
+                self.saved_inputs.append((ref(tensor), saved))
 
     def _save_in_parts(self, saved: Saved, tensor: Tensor) -> None:
         splitter = Splitter()

@@ -6,6 +6,7 @@ from weakref import ref
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from relight.compat.private import is_copy_on_write, lazy_clone, storage_users, version_counter
 from relight.ir.op import Op
@@ -16,6 +17,7 @@ from relight.replay.tape import Tape, live_weights
 from relight.trace.request import Request
 from relight.values import engines
 from relight.values.arming import StorageRef, arm
+from relight.values.kinds import is_dense
 from relight.values.snapshots import before_write, snapshot_of
 from relight.values.store import SavedStorage
 from relight.values.views import geometry_of, view_storage
@@ -69,6 +71,9 @@ class Tracked:
         self.is_untouched = False
 
 
+_NO_VALUE = Tracked(UNKNOWN, -1, None)
+
+
 class Tracker:
     """Numbers the values of one tape. It holds storages weakly: the block frees them as ever."""
 
@@ -81,7 +86,9 @@ class Tracker:
         self.results: dict[int, Tracked] = {}  # by the id of a result, which spares looking at it
         self.sizes: list[int] = []
         self.geometries: list[Geometry] = []
+        self.views: list[Geometry] = []
         self.calls: list[Call] = []
+        self.unexpected: list[int] = []  # the places of the calls that the writer wrote
         self.modules: list[str] = []
         self.nested: list[range] = []
         self.saves: list[tuple[int, Tracked]] = []
@@ -104,21 +111,24 @@ class Tracker:
 
     # What calls make.
 
-    def made(self, tensor: Tensor, key: StorageRef, nbytes: int, geometry: Geometry) -> bool:
-        """A replayable call has made a new storage. Whether that is a value now."""
+    def made(self, tensor: Tensor) -> bool:
+        """A replayable call has given this dense tensor. Whether it is a new value."""
+        storage = tensor.untyped_storage()
+        if (key := ref(storage)) in self.storages:
+            return False
         try:
             lazy_clone(tensor)  # arms it
         except RuntimeError:
             if not arm(tensor):  # which is slower, and knows more kinds
                 self.lose(tensor, "a call", "torch does not own its result's memory")
                 return False
-        sizes, keeps = self.sizes, self.keeps
-        made = self.storages[key] = self.results[id(tensor)] = Tracked(MADE, len(sizes), geometry)
+        value, geometry = len(self.sizes), geometry_of(tensor)
+        made = self.storages[key] = self.results[id(tensor)] = Tracked(MADE, value, geometry)
         made.result, made.version = ref(tensor), tensor._version
-        sizes.append(nbytes)
+        self.sizes.append(storage.nbytes())
         self.geometries.append(geometry)
-        if keeps and made.value in keeps:
-            self._keep(made.value, tensor)
+        if self.keeps and value in self.keeps:
+            self._keep(value, tensor)
         return True
 
     def written(self, tensor: Tensor, tracked: Tracked) -> bool:
@@ -223,6 +233,27 @@ class Tracker:
 
     # What calls read and write.
 
+    def look_up(self, tensor: Any) -> tuple[Tracked, Geometry | None]:
+        """The value that a call reads, and how it views that. No value unless it is dense."""
+        if type(tensor) is Parameter:
+            try:
+                key, geometry = ref(tensor.untyped_storage()), geometry_of(tensor)
+            except RuntimeError:
+                return _NO_VALUE, None
+            if key not in self.storages:
+                return self.read_weight(tensor, key, geometry, tensor), geometry
+        elif not (isinstance(tensor, Tensor) and is_dense(tensor)):
+            return _NO_VALUE, None
+        tracked = self.storages.get(ref(tensor.untyped_storage()))
+        if tracked is None or tracked.state > PINNED or not is_copy_on_write(tensor):
+            tracked = self.read(tensor)
+        return tracked, geometry_of(tensor)
+
+    def for_replay(self, tracked: Tracked, geometry: Geometry) -> Geometry:
+        """A view, as replay will take it."""
+        weight = self.store.weights.get(tracked.value)
+        return relative(geometry, weight.parameter) if weight and weight.sharded else geometry
+
     def read(self, tensor: Tensor, owner: Tensor | None = None) -> Tracked:
         """The value that a call reads. `owner` is the parameter that `tensor` is a part of."""
         tracked, storage = self.check(tensor), tensor.untyped_storage()
@@ -259,7 +290,7 @@ class Tracker:
             weight = Weight(parameter, tensor, key, None)
         else:
             span = geometry if tensor is parameter else span_of(tensor, parameter)
-            weight = Weight(parameter, tensor, key, span)
+            weight = Weight(parameter, tensor, key, span, sums=self.request.audits)
         self.geometries.append(geometry)
         self.store.add_weight(tracked.value, weight)
         return tracked

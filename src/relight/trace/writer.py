@@ -1,12 +1,12 @@
 """Makes one call and writes it on the tape: the one definition of what a call reads and makes."""
 
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 from weakref import ref
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
 from relight.compat import generators, private, settings
@@ -17,13 +17,12 @@ from relight.errors import is_out_of_memory
 from relight.ir.arguments import is_constant
 from relight.ir.op import Kind, Op
 from relight.ir.ops import COLLECTIVE
-from relight.ir.records import RESULT, SAVED, WRITTEN, Call, Geometry, Make, Origin, Read
+from relight.ir.records import RESULT, SAVED, WRITTEN, Call, Geometry, Make, Read
 from relight.replay.executor import Invocation
-from relight.replay.saved import Saved
 from relight.trace.collectives import CollectiveWatch
-from relight.trace.request import Request
-from relight.trace.saves import SavingTracker
-from relight.trace.tracker import MADE, PINNED, UNKNOWN, WEIGHT, Tracked, relative
+from relight.trace.request import Casts, Request
+from relight.trace.saves import Pending, SavingTracker
+from relight.trace.tracker import MADE, PINNED, UNKNOWN, WEIGHT, Tracked
 from relight.values.arming import rearm
 from relight.values.kinds import (
     Positional,
@@ -39,9 +38,9 @@ from relight.values.weights import is_weight
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
-Pending = list[tuple[Saved | None, Tensor]]  # with None for a view of a weight
 
 NO_KEYWORDS: Keywords = {}
+MOST_TWINS = 16
 _DISCRETE = "a discrete choice must not flip"
 
 takes_pointers: set[Op] = set()  # pure calls that were seen to disarm what they read
@@ -51,6 +50,15 @@ class Outcome(NamedTuple):
     result: Any
     draws: Draws  # the generator states that it drew from
     pending: Pending  # what autograd saved
+
+
+class Reading(NamedTuple):
+    """What a call reads."""
+
+    tensors: Sequence[Any]  # by place
+    reads: tuple[Read, ...]
+    sources: Sequence[Tracked]
+    views: Sequence[Geometry]  # those that the reads name
 
 
 class Writer:
@@ -76,16 +84,16 @@ class Writer:
         if not places or not all(map(is_constant, kwargs.values())):
             return self.nested_call(op, func, args, kwargs)
         try:
-            self._check_surroundings(op, args, args, kwargs)
-            reads, sources = self._read(args, places)
+            self.check_surroundings(op, args, args, kwargs)
+            reading = self._read(args, places)
             targets = self._prepare_writes(op, args, kwargs)
         except Unrepeatable as why:
             return self.pinned_call(op, func, args, kwargs, str(why))
         outcome = self.run(op, func, args, kwargs, retry=not targets)
         if op.discrete and self._is_small(outcome.result):
             return self._pin_afterwards(op, _DISCRETE, args, outcome)
-        makes = self.new_values(outcome) + self._writes(op, args, reads, sources, targets)
-        return self.append(Call(op, reads, makes), func, template, kwargs, args, outcome)
+        makes = self.new_values(op, reading.reads, outcome) + self.writes(op, reading, targets)
+        return self.append(op, func, template, kwargs, reading, makes, outcome)
 
     def nested_call(
         self, op: Op, func: Any, args: Arguments, kwargs: Keywords, opaque: bool = False
@@ -95,29 +103,23 @@ class Writer:
         tensors = splitter.tensors
         try:
             positional = Positional(func, splitter.split(args), splitter.split(kwargs))
-            self._check_surroundings(op, () if opaque else tensors, args, kwargs)
+            self.check_surroundings(op, () if opaque else tensors, args, kwargs)
             if splitter.has_wrappers and op.draws_by_shard:
                 raise Unrepeatable("a wrapper subclass may keep a generator of its own")
-            reads, sources = self._read(tensors, range(len(tensors)), splitter.owners)
+            reading = self._read(tensors, range(len(tensors)), splitter.owners)
             targets = self._prepare_writes(op, args, kwargs)
         except Unrepeatable as why:
             return self.pinned_call(op, func, args, kwargs, str(why))
-        with ExitStack() as stack:
-            for tensor, source in zip(tensors, sources, strict=True) if op.raw else ():
-                if source not in targets and (snapshot := self._sharing(source)):
-                    stack.enter_context(snapshot.unshared(tensor))
-            watch = stack.enter_context(CollectiveWatch()) if splitter.has_wrappers else None
-            outcome = self.run(op, func, args, kwargs, retry=not targets)
-        result = outcome.result
-        if (watch and watch.seen) or (op.discrete and self._is_small(result)):
-            return self._pin_afterwards(
-                op, _DISCRETE if op.discrete else COLLECTIVE, tensors, outcome
-            )
-        if not tensors and isinstance(result, Tensor) and not result.is_cpu:
-            positional.kwargs["device"] = result.device  # the default one may be another later
-        makes = self.new_values(outcome) + self._writes(op, tensors, reads, sources, targets)
-        call = Call(op, reads, makes)
-        return self.append(call, positional, [None] * len(tensors), NO_KEYWORDS, tensors, outcome)
+        with CollectiveWatch() if splitter.has_wrappers else nullcontext() as watch:
+            outcome = self.run_on(reading, targets, op, func, args, kwargs)
+        if (watch and watch.seen) or (op.discrete and self._is_small(outcome.result)):
+            reason = _DISCRETE if op.discrete else COLLECTIVE
+            return self._pin_afterwards(op, reason, tensors, outcome)
+        if not tensors:
+            positional.name_device(outcome.result)
+        makes = self.new_values(op, reading.reads, outcome) + self.writes(op, reading, targets)
+        template = [None] * len(tensors)
+        return self.append(op, positional, template, NO_KEYWORDS, reading, makes, outcome)
 
     def pinned_call(self, op: Op, func: Any, args: Arguments, kwargs: Keywords, why: str) -> Any:
         """Make a call that is never replayed. What it makes is pinned if anything needs it."""
@@ -132,6 +134,30 @@ class Writer:
         outcome = self.run(op, func, args, kwargs, retry)
         with private.without_transforms():
             return self._pin_afterwards(op, why, tensors, outcome)
+
+    def run_on(
+        self,
+        reading: Reading,
+        targets: Collection[Tracked],
+        op: Op,
+        func: Any,
+        args: Arguments,
+        kwargs: Keywords,
+    ) -> Outcome:
+        """The pointer that a raw kernel takes to a shared input would force a copy of it."""
+        shared = {
+            snapshot: reading.tensors[read.place]
+            for read, source in (zip(reading.reads, reading.sources, strict=True) if op.raw else ())
+            if source.state == PINNED and source not in targets
+            if (snapshot := self._sharing(source))
+        }
+        try:
+            for snapshot in shared:
+                snapshot.tensor = None
+            return self.run(op, func, args, kwargs, retry=not targets)
+        finally:
+            for snapshot, tensor in shared.items():
+                snapshot.retake(tensor)
 
     def run(self, op: Op, func: Any, args: Arguments, kwargs: Keywords, retry: bool) -> Outcome:
         before: Draws = ()
@@ -160,63 +186,74 @@ class Writer:
             error, tracker.keep_nothing()
         )
 
-    def new_values(self, outcome: Outcome) -> tuple[Make, ...]:
+    def new_values(self, op: Op, reads: Sequence[Read], outcome: Outcome) -> tuple[Make, ...]:
         """A call's results, and what it saved besides."""
-        makes = []
+        tracker, makes = self.tracker, []
         for place, tensor in enumerate(tensors_in(outcome.result)):
-            if make := self._new_value(RESULT, place, tensor):
-                makes.append(make)
+            if tracker.made(tensor):
+                makes.append(Make(RESULT, place, len(tracker.sizes) - 1, tensor.requires_grad))
             else:
-                self.tracker.touch(tensor)  # `unsafe_chunk` gives aliases that are no views
-        return (*makes, *self.saved_besides(outcome.pending))
+                tracker.touch(tensor)  # `unsafe_chunk` gives aliases that are no views
+        return (*makes, *self.saved_besides(op, reads, outcome.pending))
 
-    def saved_besides(self, pending: Pending) -> list[Make]:
-        makes, place, results = [], 0, self.tracker.results
-        for saved, whole in pending:
-            known = results.get(id(whole))
+    def saved_besides(self, op: Op, reads: Sequence[Read], pending: Pending) -> tuple[Make, ...]:
+        tracker, place = self.tracker, -1
+        makes: tuple[Make, ...] = ()
+        for index, (saved, whole) in enumerate(pending):
+            known = tracker.results.get(id(whole))
             if saved is None or (known and known.result() is whole):
                 place += 1
                 continue
-            for tensor in inner_tensors(whole):
-                if not is_weight(tensor) and (make := self._new_value(SAVED, place, tensor)):
-                    makes.append(make)
+            is_plain = op.autocasts and type(whole) is Tensor and whole.layout is torch.strided
+            for tensor in (whole,) if is_plain and not whole.is_nested else inner_tensors(whole):
                 place += 1
+                if ref(storage := tensor.untyped_storage()) in tracker.storages:
+                    continue
+                if is_plain and self._is_held_cast(storage, reads):
+                    tracker.tape.casts.append(storage)
+                    pending[index] = None, whole
+                elif not is_weight(tensor) and tracker.made(tensor):
+                    makes += (Make(SAVED, place, len(tracker.sizes) - 1, tensor.requires_grad),)
         return makes
+
+    def _is_held_cast(self, storage: UntypedStorage, reads: Sequence[Read]) -> bool:
+        """Known by its size alone, since to hold some other tensor would cost only memory."""
+        tracker, twice = self.tracker, 2 * storage.nbytes()
+        if tracker.request.casts is Casts.HELD:
+            for _, value, _, requires_grad, _ in reversed(reads):
+                if requires_grad and tracker.sizes[value] == twice:
+                    return value in tracker.store.weights
+        return False
 
     def append(
         self,
-        call: Call,
+        op: Op,
         func: Any,
         template: list[Any],
         kwargs: Keywords,
-        args: Sequence[Any],
+        reading: Reading,
+        makes: tuple[Make, ...],
         outcome: Outcome,
     ) -> Any:
         """Puts a call that has been made on the tape, and gives its result."""
         tracker, (result, draws, pending) = self.tracker, outcome
-        if call.makes:
-            if call.op.priced_by:
-                given = (func.args, func.kwargs) if type(func) is Positional else (template, kwargs)
-                call = call._replace(op=call.op.as_called(*given))
-            if call.op.kind is Kind.POINTWISE:
-                present = settings.core_settings()
-            elif call.op.kind is Kind.PRODUCT:
-                present = settings.core_settings() + settings.product_switches()
-            else:
-                present = settings.all_settings()
-            if present != self.settings:  # replay compares them by identity
+        if makes:
+            given = (func.args, func.kwargs) if type(func) is Positional else (template, kwargs)
+            call = Call(op.as_called(*given), reading.reads, makes)
+            # Replay compares them by identity, and further switches do a call no harm.
+            if (present := settings_for(op)) != self.settings[: len(present)]:
                 self.settings = present
+            tracker.unexpected.append(len(tracker.calls))
             tracker.calls.append(call)
+            tracker.views += reading.views
+            invocation = Invocation(op, func, template, kwargs, self.settings, draws, len(pending))
+            tracker.tape.invocations.append(invocation)
         for saved, tensor in pending:
             tracker.save(saved, tensor, result)
-        if call.makes:
-            saves = tuple([saved.geometry if saved else None for saved, _ in pending])
-            invocation = Invocation(func, template, kwargs, self.settings, draws, saves)
-            tracker.tape.invocations.append(invocation)
-            if tracker.tape.audit:
-                tracker.tape.audit.note(call, args, result)
-            if tracker.request.labels:
-                tracker.modules.append(tracker.request.locate())
+        if makes and tracker.tape.audit:
+            tracker.tape.audit.note(call, reading.tensors, result)
+        if makes and tracker.request.labels:
+            tracker.modules.append(tracker.request.locate())
         return result
 
     def on_own_stream(self) -> bool:
@@ -244,7 +281,7 @@ class Writer:
         nbytes = sum(tensor.nbytes for tensor in tensors_in(result))
         return nbytes <= self.tracker.request.discrete_bytes
 
-    def _check_surroundings(
+    def check_surroundings(
         self, op: Op, inputs: Sequence[Any], args: Arguments, kwargs: Keywords
     ) -> None:
         if dispatch_modes() or transforms_active() or torch.is_inference_mode_enabled():
@@ -264,32 +301,31 @@ class Writer:
 
     def _read(
         self, args: Sequence[Any], places: Sequence[int], owners: dict[int, Tensor] | None = None
-    ) -> tuple[tuple[Read, ...], list[Tracked]]:
+    ) -> Reading:
         tracker = self.tracker
         reads: list[Read] = []
         sources: list[Tracked] = []
+        views: list[Geometry] = []
         for place in places:
             tensor = args[place]
-            tracked = tracker.storages.get(ref(tensor.untyped_storage()))
-            shape = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
             # Attention branches on `query is key`, so replay keeps both sameness and difference.
             # That only steers functions of a few arguments, and a long list must stay linear.
-            for earlier, source in zip(reads[:16], sources, strict=False):
+            for earlier, source in zip(reads[:MOST_TWINS], sources, strict=False):
                 if args[earlier.place] is tensor:
                     reads.append(earlier._replace(place=place, twin=earlier.place))
                     sources.append(source)
                     break
             else:
+                tracked = tracker.storages.get(ref(tensor.untyped_storage()))
                 if tracked is None or tracked.state != MADE or not is_copy_on_write(tensor):
                     tracked = tracker.read(tensor, owners.get(place) if owners else None)
-                is_own = shape == tracked.geometry and tracked not in sources[:16]
-                geometry = None if is_own else Geometry(*shape)
-                weight = tracker.store.weights.get(tracked.value)
-                if geometry and weight and weight.sharded:
-                    geometry = relative(geometry, weight.parameter)
-                reads.append(Read(place, tracked.value, geometry, tensor.requires_grad))
+                geometry, view = geometry_of(tensor), None
+                if geometry != tracked.geometry or tracked in sources[:MOST_TWINS]:
+                    view = len(tracker.views) + len(views)
+                    views.append(tracker.for_replay(tracked, geometry))
+                reads.append(Read(place, tracked.value, view, tensor.requires_grad))
                 sources.append(tracked)
-        return tuple(reads), sources
+        return Reading(args, tuple(reads), sources, views)
 
     def _prepare_writes(self, op: Op, args: Arguments, kwargs: Keywords) -> list[Tracked]:
         if not (op.writes or kwargs):
@@ -306,23 +342,9 @@ class Writer:
         snapshot = self.tracker.store.snapshots[tracked.value] if tracked.state == PINNED else None
         return snapshot if snapshot and snapshot.shares and snapshot.tensor is not None else None
 
-    def _new_value(self, origin: Origin, place: int, tensor: Tensor) -> Make | None:
-        tracker, storage = self.tracker, tensor.untyped_storage()
-        key, geometry = ref(storage), geometry_of(tensor)
-        if key in tracker.storages or not tracker.made(tensor, key, storage.nbytes(), geometry):
-            return None
-        return Make(origin, place, len(tracker.sizes) - 1, geometry, tensor.requires_grad)
-
-    def _writes(
-        self,
-        op: Op,
-        args: Sequence[Any],
-        reads: Sequence[Read],
-        sources: list[Tracked],
-        targets: Collection[Tracked],
-    ) -> tuple[Make, ...]:
+    def writes(self, op: Op, reading: Reading, targets: Collection[Tracked]) -> tuple[Make, ...]:
         """The values that a call has written. All that it read were armed when it began."""
-        tracker, makes = self.tracker, []
+        tracker, (args, reads, sources, _), makes = self.tracker, reading, []
         for read, source in zip(reads, sources):  # noqa: B905
             if source.state == UNKNOWN or is_copy_on_write(tensor := args[read.place]):
                 continue
@@ -330,14 +352,24 @@ class Writer:
             if op.pure and source not in targets:
                 if not is_weight or tracker.store.weights[source.value].watch:
                     takes_pointers.add(op)
+                    if is_weight:
+                        tracker.store.weights[source.value].is_read_raw = True
                     snapshot = self._sharing(source)
                     snapshot.retake(tensor) if snapshot else rearm(tensor)
             elif source not in targets and tracker.was_only_read(tensor, source):
                 continue
             elif not is_weight and tracker.written(tensor, source):
-                geometry, requires_grad = source.geometry, tensor.requires_grad
-                makes.append(Make(WRITTEN, read.place, source.value, geometry, requires_grad))
+                makes.append(Make(WRITTEN, read.place, source.value, tensor.requires_grad))
         return tuple(makes)
+
+
+def settings_for(op: Op) -> Settings:
+    """As many of the present settings as can affect it."""
+    if op.kind is Kind.POINTWISE:
+        return settings.core_settings()
+    if op.kind is Kind.PRODUCT:
+        return settings.core_settings() + settings.product_switches()
+    return settings.all_settings()
 
 
 def is_on_gpu(arguments: Any) -> bool:

@@ -31,7 +31,7 @@ def is_dense(tensor: Tensor) -> bool:
     if kind is not Tensor and is_lazy(tensor):
         return False
     try:
-        tensor.untyped_storage()
+        private.storage_address(tensor)
     except RuntimeError:
         return False
     has_lazy_bit = tensor.is_conj() or tensor.is_neg() or private.is_zero_tensor(tensor)
@@ -138,7 +138,7 @@ class Splitter:
         self.tensors: list[Tensor] = []
         self.owners: dict[int, Tensor] = {}  # by place, the parameter that a tensor is inside of
         self.generators: list[torch.Generator] = []
-        self.has_wrappers = False
+        self.has_parts = self.has_wrappers = False
         self._any_object = any_object
 
     def split(self, item: Any) -> Any:
@@ -169,6 +169,7 @@ class Splitter:
             raise Unrepeatable("it takes a tensor that is not dense")
         if getattr(tensor, "completed", True) is False:
             raise Unrepeatable("a collective is still writing its argument")
+        self.has_parts = True
         self.has_wrappers |= private.is_wrapper_subclass(tensor) and not tensor.is_nested
         first, (parts, join) = len(self.tensors), found
         parts |= {name: self.split(x) for name, x in parts.items() if isinstance(x, Tensor)}
@@ -234,3 +235,8 @@ class Positional:
 
     def __call__(self, *tensors: Tensor) -> Any:
         return self.func(*fill(self.args, tensors), **fill(self.kwargs, tensors))
+
+    def name_device(self, result: Any) -> None:
+        """For a call that took no tensor: the default device may be another in replay."""
+        if isinstance(result, Tensor) and not result.is_cpu:
+            self.kwargs["device"] = result.device

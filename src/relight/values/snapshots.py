@@ -1,7 +1,6 @@
 """Holding one state of a storage that others can reach, whatever they do to it."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 from weakref import ReferenceType, WeakKeyDictionary, WeakValueDictionary, ref
 
@@ -85,15 +84,6 @@ class Snapshot:
         """Before a write: copy now, on the right device and stream, and leave the data in place."""
         if self.shares and self.tensor is not None:
             self.tensor, self.shares = copy_of_storage(self.tensor), False
-
-    @contextmanager
-    def unshared(self, tensor: Tensor) -> Iterator[None]:
-        """For a raw kernel that only reads: the pointer that it takes would force a copy."""
-        self.tensor = None
-        try:
-            yield
-        finally:
-            self.retake(tensor)
 
     def restore(self, tensor: Tensor) -> None:
         """With values that were rebuilt, or came back from the host."""

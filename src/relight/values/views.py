@@ -9,9 +9,12 @@ from torch import Tensor, UntypedStorage
 from relight.compat.private import data_address
 from relight.ir.records import Geometry
 
+_new = tuple.__new__
+
 
 def geometry_of(tensor: Tensor) -> Geometry:
-    return Geometry(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
+    # Past the named tuple's own constructor, which is written in Python.
+    return _new(Geometry, (tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype))
 
 
 def view(base: Tensor, geometry: Geometry) -> Tensor:

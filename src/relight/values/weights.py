@@ -1,17 +1,19 @@
-"""A weight as forward read it. It is never copied, so each later use proves it unchanged.
+"""A weight as forward read it. Each later use proves it unchanged, with no work in a steady step.
 
-While its storage stays armed, that is the proof. Once somebody has taken a pointer to it, a
-checksum decides, and may find the values in the parameter's new place instead.
+While its storage stays armed, that is the proof. Once somebody has taken a pointer to it, a witness
+decides, and may find the values in the parameter's new place instead. The witness is a checksum if
+one is at hand, or if this weight has needed one before. Otherwise it is a twin: a second owner of
+the memory, which costs nothing unless that pointer is taken, and then keeps the old values.
 """
 
 from typing import Any
-from weakref import WeakSet, ref
+from weakref import WeakSet, finalize, ref
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
-from relight.compat.private import backward_id, data_address, is_copy_on_write
+from relight.compat.private import backward_id, data_address, is_copy_on_write, lazy_clone
 from relight.errors import ReplayError
 from relight.ir.records import Geometry
 from relight.values import arming
@@ -53,6 +55,9 @@ def checksum_of(tensor: Tensor, extent: range) -> Any:
 lasting: WeakSet["Weight"] = WeakSet()
 
 
+_disturbed: set[int] = set()  # the ids of parameters to which a pointer was taken at a bad time
+
+
 def before_resizing(storage: UntypedStorage) -> None:
     if backward_id() < 0:
         for weight in [each for each in lasting if each.storage() is storage]:
@@ -63,47 +68,75 @@ def before_resizing(storage: UntypedStorage) -> None:
 
 class Weight:
     __slots__ = (
-        *("checksum", "extent", "is_copy", "parameter", "sharded", "storage", "tensor", "version"),
-        *("watch", "__weakref__"),
+        *("checksum", "is_copy", "is_read_raw", "parameter", "sharded", "span", "storage"),
+        *("tensor", "twin", "version", "watch", "__weakref__"),
     )
 
     watch: arming.Watch | None
-    extent: range
     checksum: Any
+    twin: Tensor | None
 
     def __init__(
-        self, parameter: Any, tensor: Tensor | None, storage: StorageRef, span: Geometry | None
+        self,
+        parameter: Any,
+        tensor: Tensor | None,
+        storage: StorageRef,
+        span: Geometry | None,
+        sums: bool = True,
     ) -> None:
         """`span` covers all that will be read. It is None if an engine answers for the weight.
 
         `tensor` is None if the engine frees it by swapping `.data`: nothing may hold it then.
         """
-        self.parameter, self.storage, self.is_copy = parameter, storage, False
+        self.parameter, self.storage, self.span = parameter, storage, span
+        self.is_copy = self.is_read_raw = False
+        self.watch = self.checksum = self.twin = None
         try:
             self.version: int | None = parameter._version
         except RuntimeError:  # it was made in inference mode
             self.version = None
         self.sharded = tensor is None
-        self.tensor = None if tensor is None else tensor.detach()
-        if tensor is None or span is None:
-            self.watch = self.checksum = None
-            return
-        watch = self.watch = arming.watch(tensor, storage)
-        if not (known := watch and watch.checksums.get(span)):  # good for as long as the watch
-            known = extent_of(span), checksum_of(tensor, extent_of(span))
-            if watch:
-                watch.checksums[span] = known
-        self.extent, self.checksum = known
+        alias = self.tensor = None if tensor is None else tensor.detach()
+        if alias is not None and span is not None:
+            watch = self.watch = arming.watch(alias, storage)
+            if watch is not None and watch.checksums:  # good for as long as the watch
+                self.checksum = watch.checksums.get(span)
+            if self.checksum is None and (sums or watch is None or id(parameter) in _disturbed):
+                self._take_checksum()
+
+    def _take_checksum(self) -> None:
+        assert self.tensor is not None and self.span is not None
+        known = self.watch.checksums if self.watch else {}
+        if (checksum := known.get(self.span)) is None:
+            checksum = known[self.span] = checksum_of(self.tensor, extent_of(self.span))
+        self.checksum = checksum
+
+    def share(self, may_share: bool) -> bool:
+        """Once forward is done with it: gives it a witness. Whether that is a twin."""
+        if self.checksum is None and self.watch and self.tensor is not None:
+            if may_share and self.watch.holds(self.tensor):
+                self.twin = lazy_clone(self.tensor)
+            else:
+                self.unshare(sums=True)
+        return self.twin is not None
+
+    def unshare(self, sums: bool) -> None:
+        """Before pointers are taken. Unless it `sums`, it can prove nothing after them."""
+        if self.watch and self.tensor is not None and self.watch.holds(self.tensor):
+            self.twin = None
+            if sums and self.checksum is None:
+                self._take_checksum()
 
     def is_untouched(self) -> bool:
         """Whether it is known at no cost to hold what forward read."""
         if self.version is not None and self.version != self.parameter._version:
             return False
-        if self.checksum is None or self.tensor is None:
+        if self.span is None or self.tensor is None:
             return True
         return self.watch is not None and self.watch.holds(self.tensor)
 
     def distrust(self) -> None:
+        self.twin = None
         if self.version is not None:
             self.version = -1
 
@@ -113,10 +146,10 @@ class Weight:
             arming.rearm(self.tensor)
 
     def covers(self, tensor: Tensor) -> bool:
-        if self.checksum is None:
+        if self.span is None:
             return True
-        wanted = extent_of(geometry_of(tensor))
-        return bool(self.extent.start <= wanted.start and wanted.stop <= self.extent.stop)
+        own, wanted = extent_of(self.span), extent_of(geometry_of(tensor))
+        return bool(own.start <= wanted.start and wanted.stop <= own.stop)
 
     def has_stayed(self) -> bool:
         """Whether the parameter is where forward read it, with the same values."""
@@ -151,7 +184,7 @@ class Weight:
         """Take a copy after all: this weight is about to be written, as in a codebook's update."""
         if self.tensor is not None and not self.is_copy and self._is_intact():
             self.tensor, self.is_copy = copy_of_storage(self.tensor), True
-            self.version = self.checksum = self.watch = None
+            self.version = self.span = self.checksum = self.watch = self.twin = None
 
     def rejoin(self) -> None:
         """Let go of a copy, or of an old place, if the parameter has the same values again."""
@@ -166,20 +199,29 @@ class Weight:
 
     def _is_intact(self) -> bool:
         tensor = self.tensor
-        if tensor is None or self.checksum is None:
+        if tensor is None or self.span is None:
             is_freed = tensor is not None and tensor.numel() and not tensor.untyped_storage().size()
             return self.is_untouched() and not is_freed
         if self.is_untouched():
             return True
-        if not self._matches(tensor, self.extent):
+        if id(self.parameter) not in _disturbed:
+            _disturbed.add(id(self.parameter))
+            finalize(self.parameter, _disturbed.discard, id(self.parameter))
+        if self.twin is not None:
+            self.checksum, self.twin = checksum_of(self.twin, extent_of(self.span)), None
+        # Its version may have moved with no write, as when a storage is given back to it.
+        is_armed = self.version != -1 and self.watch is not None and self.watch.holds(tensor)
+        if not (is_armed or self._matches(tensor)):
             return False
         self.watch = arming.watch(tensor, ref(tensor.untyped_storage()))
         if self.version is not None:
             self.version = self.parameter._version
         return True
 
-    def _matches(self, tensor: Tensor, extent: range) -> bool:
-        if tensor.untyped_storage().nbytes() < extent.stop:
+    def _matches(self, tensor: Tensor) -> bool:
+        assert self.span is not None
+        extent = extent_of(self.span)
+        if self.checksum is None or tensor.untyped_storage().nbytes() < extent.stop:
             return False
         found = checksum_of(tensor, extent)
         return (
@@ -194,17 +236,18 @@ class Weight:
         return data_address(self.parameter) != data_address(self.tensor)
 
     def _at_new_place(self) -> Tensor | None:
-        if self.checksum is None or not self.is_repointed() or self.parameter.is_meta:
+        if self.span is None or not self.is_repointed() or self.parameter.is_meta:
             return None
         assert self.tensor is not None
         found, extent = self.parameter.detach(), extent_of(geometry_of(self.parameter))
-        if len(extent) != len(self.extent) or found.untyped_storage().nbytes() < extent.stop:
+        own = extent_of(self.span)
+        if len(extent) != len(own) or found.untyped_storage().nbytes() < extent.stop:
             return None
-        if extent != self.extent or found.device != self.tensor.device:
+        if extent != own or found.device != self.tensor.device:
             # The tape's views count from the start of the storage.
-            copy = torch.empty(self.extent.stop, dtype=torch.uint8, device=self.tensor.device)
-            found = copy[self.extent.start :].copy_(as_bytes(found, extent))
-        return view(found, geometry_of(self.tensor)) if self._matches(found, self.extent) else None
+            copy = torch.empty(own.stop, dtype=torch.uint8, device=self.tensor.device)
+            found = copy[own.start :].copy_(as_bytes(found, extent))
+        return view(found, geometry_of(self.tensor)) if self._matches(found) else None
 
 
 def span_of(tensor: Tensor, parameter: Tensor) -> Geometry:

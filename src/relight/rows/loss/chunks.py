@@ -198,6 +198,8 @@ class _Chunked(torch.autograd.Function):
             )
         job.head.backward_has_run = True
         if not private.backward_keeps_graph():
+            for product in job.products:
+                private.after_backward(product.let_go)
             ctx.job = None  # the loss outlives its backward, and must not hold the hidden states
         is_batched = private.batching_active()  # then no buffer can take a result in place
         if gradients is None or torch.is_grad_enabled():

@@ -16,7 +16,7 @@ from torch import Tensor
 from relight.budget.loss_room import LossRoom
 from relight.compat import private, settings
 from relight.trace import recorder
-from relight.values import weights
+from relight.values import arming, weights
 from relight.values.views import geometry_of
 from relight.values.weights import Weight
 
@@ -87,6 +87,11 @@ class Product:
         """Raises if they are gone, as after an optimizer step."""
         return [each.now("the head, whose logits chunk_loss=True left out,") for each in self._held]
 
+    def let_go(self) -> None:
+        """After the last backward: an update by hand must not have to copy the weight."""
+        for each in self._held:
+            each.unshare(sums=False)
+
     def in_graph(self, anchors: Sequence[Tensor] = ()) -> list[Tensor]:
         """The values, as nodes at which `autograd.grad` stops: a tied weight is reached twice."""
         pairs = zip(self.edges, self.values(), strict=True)
@@ -108,7 +113,8 @@ class Product:
 
 
 def _hold(tensor: Tensor) -> Weight:
-    held = Weight(tensor, tensor, ref(tensor.untyped_storage()), geometry_of(tensor))
+    held = Weight(tensor, tensor, ref(tensor.untyped_storage()), geometry_of(tensor), sums=False)
+    held.share(arming.may_share(tensor))
     weights.lasting.add(held)
     return held
 

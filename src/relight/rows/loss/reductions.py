@@ -80,8 +80,8 @@ def _cross_entropy(call: inspect.BoundArguments) -> Tensor | None:
             return None
         return _per_row(logits, lambda chunk, rows: F.cross_entropy(chunk, target[rows], **given))
     counts, rows = target != given["ignore_index"], recipe.rows
-    if not target.is_meta:
-        found = counts.nonzero()[:, 0]  # the loss's one sync
+    if target.is_cpu:  # elsewhere the host would wait for the whole forward to learn their number
+        found = counts.nonzero()[:, 0]
         # With no label at all, one row stays, so that every weight gets its gradient of zeros.
         places = found if len(found) else slice(1)
         target, rows = target[places], rows[places]

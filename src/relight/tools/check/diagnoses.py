@@ -157,7 +157,7 @@ def no_saving(model: nn.Module, run: Run, plain: Run) -> Finding | None:
     manager = manager_of(model)
     flagged = any(vars(m).get(flag) is True for m in model.modules() for flag in STOCK_FLAGS)
     if manager is not None and not manager.paused:
-        if any(e.kept or (e.untaped and e.layout) for e in manager.log.entries):
+        if any(e.kept or (e.untaped and e.layout) for e in manager.books.logbook.last.entries):
             return None  # the budget has room, so holding memory is the point
     elif not (flagged or run.stock_checkpoints):
         return None

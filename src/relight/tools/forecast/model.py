@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from relight.api import enable
-from relight.budget.account import Options
 from relight.budget.log import BlockLog
+from relight.budget.options import Options
 from relight.compat import private
 from relight.ir.layout import Layout
 from relight.model.forward import blocks_in, manager_of
@@ -154,7 +154,10 @@ class Skeleton:
         def once(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
             order.append(block)
             if (kind := self._alike[block]) not in results:
-                results[kind] = forwards[block](*args, **kwargs), manager.log.entries[-1]
+                results[kind] = (
+                    forwards[block](*args, **kwargs),
+                    manager.books.logbook.last.entries[-1],
+                )
             return results[kind][0]
 
         try:

@@ -43,7 +43,7 @@ def log_to(trainer: Any) -> None:
 
 
 def report_of(manager: Manager) -> "Report":
-    if not manager.log.entries:
+    if not manager.books.logbook.last.entries:
         raise ValueError(
             "relight has no step to report yet: run a forward with gradients, and its backward. "
             "Under torch.compile with fullgraph=True, blocks are not recorded."
@@ -53,8 +53,9 @@ def report_of(manager: Manager) -> "Report":
 
 class Report(Printable):
     def __init__(self, manager: Manager) -> None:
-        log, measured, worst = manager.log, manager.measured, manager.worst
-        figures = self._figures = Figures(log, manager.measured_log)
+        logbook = manager.books.logbook
+        log, measured, worst = logbook.last, logbook.measured, logbook.worst
+        figures = self._figures = Figures(log, logbook.last_measured)
         self._lines = summary_of(figures, manager)
         self._rows, self._kinds = rows_of(figures.entries), kinds_of(figures.entries)
         floor, stock, plain = figures.floor.peak_bytes, figures.stock, figures.plain
@@ -68,8 +69,8 @@ class Report(Printable):
             "measured_step": measured.step or None,
             "worst_peak_bytes": worst.peak or None,
             "worst_step": worst.step or None,
-            "steps": manager.steps,
-            "steps_over_budget": manager.steps_over,
+            "steps": logbook.steps,
+            "steps_over_budget": logbook.steps_over,
             "extra_compute": figures.point.extra_compute,
             "stock_peak_bytes": stock and stock.peak_bytes,
             "stock_extra_compute": stock and stock.extra_compute,

@@ -39,7 +39,7 @@ def best_change(figures: Figures, manager: Manager) -> str:
 
 def _freed_by_chunks(figures: Figures, manager: Manager) -> int:
     log = figures.log
-    if manager.options.chunk_loss or not any(map(head_of, list(manager.modules))):
+    if manager.options.chunk_loss or not any(map(head_of, list(manager.books.inventory.modules))):
         return 0
     # A trainer that makes no whole logits has chunked its loss by itself.
     rest = log.head_bytes - min(log.head_bytes, 3 * log.logits_bytes)

@@ -77,14 +77,14 @@ def _row(entry: BlockLog) -> Row:
     row = Row([], notes=_notes(entry))
     if (layout := entry.layout) is None:
         return row
-    graph, profile = layout.graph, profile_of(layout)
+    graph, profile = layout.graph, entry.profile()
 
     def where(call: int) -> tuple[str, str]:
         return entry.modules[call] if entry.modules else "", graph.nodes[call].name.strip("_")
 
     kept: Counter[tuple[str, str]] = Counter()
     for value in sorted(profile.wanted if entry.untaped else entry.kept):
-        kept[where(graph.producer[value])] += layout.sizes[value]
+        kept[where(graph.producer[value])] += profile.bytes_of([value])
     row.kept = [Item(*key, "the budget has room for it", size) for key, size in kept.items()]
     calls = sorted({each.call for program in entry.programs for each in program.instructions})
     why = "backward needs it, and other tensors save more time per byte"

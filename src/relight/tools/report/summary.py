@@ -11,7 +11,8 @@ from relight.tools.report.text import printable
 
 
 def summary_of(figures: Figures, manager: Manager) -> list[str]:
-    log, worst = figures.log, manager.worst
+    logbook = manager.books.logbook
+    log, worst = figures.log, logbook.worst
     how = "measured" if figures.measured_in else "estimated"
     chunks = f" Loss chunks: {log.loss_chunks}." if log.loss_chunks else ""
     lines = [
@@ -20,7 +21,7 @@ def summary_of(figures: Figures, manager: Manager) -> list[str]:
         f"floor {format_size(figures.floor.peak_bytes)}, "
         "all beyond weights, gradients and optimizer state.",
         f"Worst step: {format_size(worst.peak)} in step {worst.step}. Over budget: "
-        f"{manager.steps_over} of {manager.steps} steps." * bool(worst.step),
+        f"{logbook.steps_over} of {logbook.steps} steps." * bool(worst.step),
         f"Extra compute: {figures.point.extra_compute:.1%} of the blocks' FLOPs.{chunks}",
         _peers("Estimates for this batch", figures),
         _largest(figures, manager),
@@ -71,7 +72,7 @@ def _tiled(entries: list[BlockLog]) -> list[str]:
 
 def _largest(last: Figures, manager: Manager) -> str:
     """A run is sized by its largest batch, and the last one may be any."""
-    if (log := manager.largest_log).input_bytes() <= last.log.input_bytes():
+    if (log := manager.books.logbook.last_largest).input_bytes() <= last.log.input_bytes():
         return ""
-    figures = Figures(log, manager.measured_log)
+    figures = Figures(log, manager.books.logbook.last_measured)
     return _peers(f"Largest batch, step {log.number}: {cost(figures.point)}. Estimates", figures)

@@ -61,17 +61,18 @@ class RelightLogs(TrainerCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._recent, self._run, self._steps_over, self._ranks = _Span(), _Span(), 0, 1
-        other = self._other_manager()
-        self._last_counted: object = other and other.log  # it belongs to an earlier run
+        other = self._other_manager()  # whose last step belongs to an earlier run
+        self._last_counted: object = other and other.books.logbook.last
         self._agreed: list[list[float]] | None = None  # of all ranks, until the next step
 
     def on_substep_end(self, *_: Any, model: Any = None, **__: Any) -> None:
         manager = (model is not None and manager_of(model)) or self._other_manager()
-        if manager is None or manager.paused or manager.log is self._last_counted:
+        logbook = None if manager is None or manager.paused else manager.books.logbook
+        if logbook is None or logbook.last is self._last_counted:
             return
-        self._last_counted, self._steps_over, self._agreed = manager.log, manager.steps_over, None
-        if manager.log.entries:
-            step = Figures(manager.log, manager.measured_log)
+        self._last_counted, self._steps_over, self._agreed = logbook.last, logbook.steps_over, None
+        if logbook.last.entries:
+            step = Figures(logbook.last, logbook.last_measured)
             self._recent.add(step)
             self._run.add(step)
 

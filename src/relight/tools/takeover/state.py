@@ -53,7 +53,7 @@ class Takeover:
     def take(self, model: Any, offload: bool = False) -> bool:
         """Enable relight on a model that asks for checkpointing. False if it has no blocks."""
         from relight.api import enable, has_head
-        from relight.budget.account import Options
+        from relight.budget.options import Options
         from relight.integrations.switches import bare_blocks
         from relight.model.discovery import NoBlocksError
         from relight.model.forward import blocks_in, manager_of
@@ -92,7 +92,7 @@ class Takeover:
     def take_call(self, function: Any, args: Any, kwargs: dict[str, Any], stock: Any) -> Any:
         """One call of torch's checkpoint."""
         import relight.api  # noqa: F401  (it registers the libraries' rules)
-        from relight.budget.account import Options
+        from relight.budget.options import Options
         from relight.model import calls
 
         has_model = self.last_manager not in (None, self.calls)
@@ -110,7 +110,7 @@ class Takeover:
         self.calls.configure(options)
         if self.last_manager is None:
             self._follow(self.calls)
-            self.calls.on_step = None
+            del self.calls.account.on_step["takeover"]
             self._open("the calls of torch.utils.checkpoint.checkpoint", self.calls)
             if self.settings.chunk_loss:
                 self.decline("the loss is not chunked: that needs relight.enable on the model.")
@@ -120,7 +120,7 @@ class Takeover:
 
     def _follow(self, manager: Any) -> None:
         self.last_manager = manager
-        manager.on_step = partial(self._step_begins, ref(manager))
+        manager.account.on_step["takeover"] = partial(self._step_begins, ref(manager))
         self.note_use()
         if not self.board.is_owner and "multiprocessing.util" in sys.modules:
             # A worker that multiprocessing has forked ends without `atexit`.
@@ -132,7 +132,7 @@ class Takeover:
 
     def _announce(self, manager: Any) -> None:
         if name := self.unannounced.pop(manager, ""):
-            self._open(f"{manager.block_count} blocks of {name}", manager)
+            self._open(f"{manager.books.block_count} blocks of {name}", manager)
 
     def _open(self, what: str, manager: Any, facts: str = "") -> None:
         options = manager.options
@@ -180,7 +180,7 @@ class Takeover:
             self.board.remove()
 
     def _report(self, manager: Any) -> None:
-        if not manager.log.entries:
+        if not manager.books.logbook.last.entries:
             if self.settings.report and self.board.is_owner:
                 self.say("relight: no step ran in this process.")
             return

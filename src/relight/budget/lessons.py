@@ -1,0 +1,39 @@
+"""What a model's earlier steps have shown about its memory."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from relight.budget.corrections import Corrections, Junction
+from relight.values.arming import StorageRef
+
+
+class LateWork(NamedTuple):
+    """The interval outside the blocks that took the most, such as the loss."""
+
+    junction: Junction
+    size: int
+    sizes: dict[str, int]  # of each block's input at that time
+
+
+class Gradients(NamedTuple):
+    """Those that a step made, and that were still there at its end."""
+
+    nbytes: int
+    weights: int  # how many were trained
+    storages: list[StorageRef]
+
+
+@dataclass(slots=True)
+class Lessons:
+    corrections: dict[torch.device, Corrections] = field(default_factory=dict)
+    gradients: dict[torch.device, Gradients] = field(default_factory=dict)
+    late_work: LateWork | None = None
+    steps_to_follow: int = 1
+    input_bytes: int = 0  # of the last step's first block
+    first_block: str = ""
+    bytes_per_item: float = 0.0  # of that input, for each element of what the step began with
+    most_forwards: int = 1  # before one backward
+    untiled_excess: float = 0.0  # beyond the estimate for whole stretches, per byte of input
+    weights_move: bool = False  # between forward and backward, as when blocks are swapped

@@ -1,0 +1,14 @@
+"""One model's settings."""
+
+from dataclasses import dataclass
+
+from relight.sizes import Budget
+
+
+@dataclass(frozen=True)
+class Options:
+    budget: Budget = "auto"
+    chunk_loss: bool = False
+    offload: bool = False
+    compile: bool = False
+    tile: bool = False

@@ -1,0 +1,89 @@
+"""What a block does, without any shape. Like blocks share one trace, at every length."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from relight.cache import Cache
+from relight.ir.arguments import always
+from relight.ir.graph import Graph, Node
+from relight.ir.op import Tiles
+from relight.ir.records import RESULT, SAVED, Call
+
+_CACHED_CALLS = 15_000
+_traces: Cache["Trace"] = Cache(_CACHED_CALLS)
+_graphs: Cache[Graph] = Cache(_CACHED_CALLS)  # traces that differ in their tiles alone share one
+
+
+class Wiring(NamedTuple):
+    calls: tuple[Call, ...]
+    saves: tuple[tuple[int, int], ...]  # for each tensor that autograd saved: calls so far, value
+    outputs: tuple[int, ...]
+    unkeepable: frozenset[int]  # overwritten later, or the next block's to hold
+    weights: frozenset[int]
+    device_type: str  # that it is priced for
+    nested: tuple[range, ...] = ()  # the calls of each checkpoint that the block made itself
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """Compared by identity, so that it costs nothing to look up what belongs to it."""
+
+    wiring: Wiring
+    graph: Graph
+
+    @cached_property
+    def gradless(self) -> tuple[tuple[int] | None, ...]:
+        """For each call that may give the same result with no autograd at all: that value."""
+        return tuple(map(_gradless, self.wiring.calls))
+
+    @cached_property
+    def gradless_by_shape(self) -> tuple[int, ...]:
+        """The places of those among them that do so for some shapes only."""
+        pairs = enumerate(zip(self.wiring.calls, self.gradless, strict=True))
+        return tuple(
+            place
+            for place, (call, value) in pairs
+            if value and call.op.ignores_grad is not always and _wants_gradients(call)
+        )
+
+    @cached_property
+    def tiled(self) -> dict[int, Tiles]:
+        """By the place of each call that runs in tiles."""
+        return {at: call.op.tiles for at, call in enumerate(self.wiring.calls) if call.op.tiles}
+
+
+def trace_of(wiring: Wiring, expected: Trace | None = None) -> Trace:
+    if expected is not None and expected.wiring == wiring:  # mostly the same objects
+        return expected
+    if (trace := _traces.get(wiring)) is not None:
+        return trace
+    nodes = tuple([_node(call, wiring.weights) for call in wiring.calls])
+    key = (nodes, wiring.saves, wiring.outputs, wiring.unkeepable, wiring.nested)
+    weight = len(nodes) + 1
+    graph = _graphs.get(key) or _graphs.put(key, Graph(*key), weight)
+    return _traces.put(wiring, Trace(wiring, graph), weight)
+
+
+def _wants_gradients(call: Call) -> bool:
+    return any(read.requires_grad for read in call.reads)
+
+
+def _gradless(call: Call) -> tuple[int] | None:
+    first, *others = call.makes
+    if (first.origin, first.place) != (RESULT, 0) or any(m.origin is not SAVED for m in others):
+        return None
+    has_twins = any(read.twin is not None for read in call.reads)
+    may = not has_twins and (call.op.ignores_grad or not _wants_gradients(call))
+    return (first.value,) if may else None
+
+
+def _node(call: Call, weights: frozenset[int]) -> Node:
+    """A value that has become a weight is there for replay, whichever call made it."""
+    saved = tuple(make.value for make in call.makes if make.origin is SAVED)
+    return Node(
+        call.op.name,
+        tuple(read.value for read in call.reads),
+        tuple(make.value for make in call.makes if make.value not in weights),
+        early=saved if call.op.saves_first else (),
+    )

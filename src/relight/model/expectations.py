@@ -1,0 +1,125 @@
+"""Which trace a block will follow, and how large it will be. A wrong guess costs no numbers."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from relight.budget.log import StepLog
+from relight.cache import Cache
+from relight.ir.layout import Layout
+from relight.ir.trace import Trace
+from relight.trace.request import Casts
+
+Shapes = list[torch.Size]
+
+_MOST_KNOWN = 256
+
+
+class Form(NamedTuple):
+    """What tends to decide a run's trace."""
+
+    kind: int
+    arguments: Hashable
+    casts: Casts | None  # None without autocast
+    is_compiled: bool
+    is_tiled: bool
+
+
+def form_and_shapes(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Shapes]:
+    """A call's arguments without their shapes, and those shapes."""
+    form: list[Any] = [module.training]
+    shapes = []
+    for name, each in (*enumerate(args), *kwargs.items()):
+        if isinstance(each, Tensor):
+            shapes.append(torch.Size([each.numel()]) if each.is_nested else each.shape)
+            form += name, each.dtype, each.requires_grad, len(shapes[-1])
+    return tuple(form), shapes
+
+
+class Run(NamedTuple):
+    """One that was taped."""
+
+    layout: Layout
+    shapes: Shapes
+    input_bytes: int
+
+    def growth(self, shapes: Shapes) -> float:
+        """The most that a run on `shapes` can take, in what this one took."""
+        if shapes == self.shapes:
+            return 1.0
+        pairs = list(zip(shapes, self.shapes, strict=True))
+        size = max(prod(now) / max(prod(then), 1) for now, then in pairs)
+        axis = max(n / max(m, 1) for pair in pairs for n, m in [(1, 1), *zip(*pair, strict=True)])
+        return max(1.0, size * axis)  # attention may be quadratic, and casts do not shrink
+
+
+class Expected(NamedTuple):
+    latest: Run
+    largest: Run  # of the same trace
+
+
+class Course(NamedTuple):
+    """One block's place in the step before."""
+
+    alike: int = 1  # how many had its kind and its size
+    place: int = 0  # among those
+    rest: float = 0.0  # what it and the later blocks of its forward held plainly, in what it did
+    last: str = ""  # the name of that forward's last block
+
+
+class Expectations:
+    def __init__(self) -> None:
+        self.call_modules: Cache[Sequence[str]] = Cache(_MOST_KNOWN)  # by kind of block and graph
+        self.never_tiled: dict[type, str] = {}  # why, by the class of the block
+        self._kinds: dict[Hashable, int] = {}
+        self._known: Cache[Expected] = Cache(_MOST_KNOWN)
+        self._courses: tuple[StepLog | None, dict[str, Course]] = None, {}
+
+    def kind_of(self, module: nn.Module) -> int:
+        """Blocks of one kind have the same submodules and weights."""
+        names = [name for name, _ in module.named_modules()]
+        lazy = nn.parameter.is_lazy
+        weights = [() if lazy(each) else each.shape for each in module.parameters()]
+        kind: Any = type(module), *names, *weights
+        return self._kinds.setdefault(kind, len(self._kinds))
+
+    def look_up(self, form: Form, last: Trace | None, shapes: Shapes) -> Expected | None:
+        """For a block that followed `last` before. Like blocks may have shown what changes."""
+        own = self._known.get((form, last)) if last else None
+        if own and own.latest.layout.trace is not last and own.latest.shapes != shapes:
+            own = self._known.get((form, last, "as ever")) or own
+        return own or self._known.get((form, None))
+
+    def note(self, form: Form, last: Trace | None, run: Run) -> None:
+        trace = run.layout.trace
+        known = self._known.get((form, trace, "as ever"))
+        if known is None or known.latest.layout is not run.layout:
+            is_larger = known is None or run.input_bytes >= known.largest.input_bytes
+            known = Expected(run, run if known is None or is_larger else known.largest)
+        for key in (form, trace, "as ever"), (form, trace), (form, last), (form, None):
+            if self._known.get(key) is not known:
+                self._known.put(key, known)
+
+    def course_of(self, name: str, before: StepLog, blocks: int) -> Course:
+        if self._courses[0] is not before:
+            self._courses = before, _courses_in(before, blocks)
+        return self._courses[1].get(name) or Course()
+
+
+def _courses_in(log: StepLog, blocks: int) -> dict[str, Course]:
+    entries = [each for each in log.entries[:blocks] if each.layout]
+    kinds = [(each.kind, each.input_bytes) for each in entries]
+    held = [max(each.plain_bytes, 1) for each in entries]
+    rests = list(accumulate(held[::-1]))[::-1]
+    alike, seen, courses = Counter(kinds), Counter[Hashable](), dict[str, Course]()
+    for entry, kind, own, rest in zip(entries, kinds, held, rests, strict=True):
+        courses.setdefault(
+            entry.name, Course(alike[kind], seen[kind], rest / own, entries[-1].name)
+        )
+        seen[kind] += 1
+    return courses

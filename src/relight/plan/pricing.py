@@ -1,0 +1,100 @@
+"""What planning works out once for a trace, from one layout, for all batches of that order."""
+
+from functools import cached_property
+
+from relight.cache import Cache
+from relight.ir.graph import Graph, Stages
+from relight.ir.layout import Layout
+from relight.plan.costs import Cost, Duration, duration_of, price
+from relight.plan.ladder import Ladder, build_ladder
+from relight.plan.peaks import Lifetimes
+from relight.plan.scratch import casts_of_weights, replayed_casts
+from relight.plan.timeline import Timeline
+
+_MOST_TIMELINES = 96
+_CACHED_VALUES = 40_000
+_pricings: Cache["Pricing"] = Cache(_CACHED_VALUES)
+_plans: Cache["_Plans"] = Cache(_CACHED_VALUES)
+
+
+class _Plans:
+    """The dearest part. A stretch's price is in its op, and that must not cost a new ladder."""
+
+    def __init__(self) -> None:
+        self.ladder: Ladder | None = None
+        self.stages: dict[int, Stages] = {}  # by the octave of a batch: they decide the floor
+
+
+class Pricing:
+    def __init__(self, layout: Layout, saved_bytes: int, plans: _Plans) -> None:
+        self.layout, self.saved_bytes = layout, max(saved_bytes, 1)
+        self.graph: Graph = layout.graph
+        self.wanted = self.graph.saved - self.graph.unkeepable
+        self.stages, self._plans = plans.stages, plans
+        self._timelines: Cache[Timeline] = Cache(_MOST_TIMELINES)
+        self._durations: Cache[Duration] = Cache(_MOST_TIMELINES)
+
+    @cached_property
+    def costs(self) -> list[Cost]:
+        return [price(self.layout, call) for call in self.layout.calls]
+
+    @property
+    def ladder(self) -> Ladder:
+        if self._plans.ladder is None:
+            self._plans.ladder = build_ladder(self.graph, self.layout.sizes, self.costs)
+        return self._plans.ladder
+
+    @cached_property
+    def steps(self) -> list[tuple[frozenset[int], frozenset[int], Duration]]:
+        """For each rung: what it keeps, what of that the rung below does not, and its replay."""
+        pairs = zip(self.ladder, [frozenset[int](), *self.ladder], strict=False)
+        return [(keeps, keeps - below, self.replay(self.wanted, keeps)) for keeps, below in pairs]
+
+    @cached_property
+    def forward(self) -> Duration:
+        return self.replay(frozenset(self.graph.producer), frozenset())
+
+    @cached_property
+    def held_casts(self) -> int:
+        """The bytes of autocast's copies of weights, where those are no values of the tape."""
+        layout = self.layout
+        casts = dict(each for call in layout.calls for each in casts_of_weights(layout, call))
+        every = sum(layout.sizes[value] * factor for value, factor in casts.items())
+        return max(0, int(every) - sum(layout.sizes[value] for value in replayed_casts(layout)))
+
+    @cached_property
+    def of_weights(self) -> set[int]:
+        """The weights, and the values that are made of those alone."""
+        found = set(self.layout.weights) | replayed_casts(self.layout)
+        for node in self.graph.nodes:
+            found.update(node.makes if node.reads and found.issuperset(node.reads) else ())
+        return found
+
+    @cached_property
+    def lifetimes(self) -> Lifetimes:
+        return Lifetimes(self.layout)
+
+    def replay(self, wanted: frozenset[int], kept: frozenset[int]) -> Duration:
+        if (found := self._durations.get(key := (wanted, kept))) is None:
+            program = self.graph.slice(wanted, kept)
+            found = self._durations.put(key, duration_of(self.layout, program, self.costs))
+        return found
+
+    def forward_timeline(self, kept: frozenset[int]) -> Timeline:
+        return self._timelines.get(kept) or self._timelines.put(kept, self.lifetimes.forward(kept))
+
+    def backward_timeline(self, kept: frozenset[int], stages: Stages) -> Timeline:
+        found = self._timelines.get(key := (kept, stages))
+        return found or self._timelines.put(key, self.lifetimes.backward(kept, stages))
+
+
+def pricing_of(layout: Layout, saved_bytes: int) -> Pricing:
+    """Layouts share one if their weights are alike, and their batches within 16 times."""
+    sizes, dtypes = layout.sizes, tuple([each.dtype for each in layout.geometries])
+    widths = tuple([sizes[value] for value in sorted(layout.weights)])
+    scale = layout.device_type, saved_bytes.bit_length() // 4, widths, dtypes
+    if (found := _pricings.get((layout.trace, scale))) is not None:
+        return found
+    key = layout.graph, scale
+    plans = _plans.get(key) or _plans.put(key, _Plans(), len(sizes))
+    return _pricings.put((layout.trace, scale), Pricing(layout, saved_bytes, plans), len(sizes))
