@@ -15,7 +15,7 @@ from relight.trace.request import Request
 
 
 class Noting(Request):
-    def recorded(self, tape):
+    def recorded(self, tape, example):
         self.layout = tape.layout
 
 

@@ -12,7 +12,7 @@ from relight.trace.request import Request
 class Noting(Request):
     keeps, allowance = frozenset({2}), 2**20
 
-    def recorded(self, tape):
+    def recorded(self, tape, example):
         self.tape = tape
 
 

@@ -70,7 +70,7 @@ class Fixed(Request, Owner):
         self.keeps, self.expects, self.staged = keeps, expects, staged
         self.allowance, self.audits = 2**30, expects is None
 
-    def recorded(self, tape):
+    def recorded(self, tape, example):
         self.layout, tape.owner = tape.layout, self
 
     def backward_begins(self, tape):

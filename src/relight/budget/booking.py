@@ -42,8 +42,11 @@ class Booking(Owner):
         is_resident, ledger, store = self.step.books.inventory.is_resident, self.ledger, tape.store
         for tensor in store.kept.values():
             ledger.count_storage(tensor)
-        for cast in tape.casts:
-            ledger.count(cast, cast.nbytes())
+        if ledger.gauge.follows:  # it must be told of each
+            for cast in tape.casts:
+                ledger.count_storage(cast)
+        elif tape.casts:
+            ledger.count(self, self.profile.held_casts)
         for value, snapshot in store.snapshots.items():
             if (storage := snapshot.storage()) is not None and is_resident(storage):
                 continue

@@ -43,7 +43,7 @@ def _span(size: int, near: Sample, far: Sample | None, field: int) -> tuple[floa
     if far is not None and (near.size - size) * (far.size - size) < 0:
         linear = (size - near.size) / (far.size - near.size)
         square = (size**2 - near.size**2) / (far.size**2 - near.size**2)
-        one, other = (value + share * (far[field] - value) for share in (linear, square))
+        one, other = value + linear * (far[field] - value), value + square * (far[field] - value)
     elif ratio <= 1 or value < 0:
         one, other = value, value * min(ratio, 1) ** 2
     else:

@@ -59,6 +59,8 @@ class Gauge:
         self.gradients: list[StorageRef] = []  # their storages
         self.before_backward: Callable[[Sequence[Any]], None] | None = None  # given its roots
         self._allocations: dict[int, _Allocation] = {}  # by the identity of the storage
+        # Autograd stores a gradient as another tensor, so the one that was followed seems to go.
+        self._gone: list[tuple[int, int]] = []  # in backward: each storage, and the most until then
         self._followed = self._high = self._kernels = self._trifles = 0
         self._thread = threading.get_ident()
         self._counters: memory.Counters | None = None  # at the start of the step
@@ -68,9 +70,10 @@ class Gauge:
     def begin_step(self, counted: int, parameters: Iterable[Tensor]) -> None:
         self.pause()
         self._allocations.clear()
+        self._gone.clear()
         self._followed = self._high = self.gradient_bytes = 0
         self.follows = self.goes_on = False
-        self.gradients, self.before_backward = [], None
+        self.gradients, self.before_backward, self._known_gradients = [], None, set()
         self._thread = threading.get_ident()
         if (found := memory.counters(self.device)) is not None:
             self._counters = found._replace(allocated=found.allocated - counted)
@@ -110,6 +113,9 @@ class Gauge:
         line.owners.pop(place, None)
         if not line.owners and self._allocations.get(key) is line:
             self._release(key)
+            if backward_id() >= 0:
+                self._gone.append((key, self._high))
+                self._high = 0
 
     def forget(self, owner: Any) -> None:
         """The ledger counts this from now on."""
@@ -123,19 +129,28 @@ class Gauge:
 
     def leave_out_gradients(self, parameters: Iterable[Tensor], ledger: Any) -> None:
         """The budget does not count them."""
+        last_seen, back = {key: at for at, (key, _) in enumerate(self._gone)}, dict[int, int]()
         for storage in _gradient_storages(parameters):
-            key = ref(storage)
-            is_new = storage_identity(storage) in self._allocations or ledger.counts(storage)
-            if self._counters and key not in self._known_gradients:
-                is_new = True
-                self._known_gradients.add(key)
-            if is_new and storage.device == self.device:
+            if (key := ref(storage)) in self._known_gradients or storage.device != self.device:
+                continue
+            self._known_gradients.add(key)
+            at = last_seen.get(identity := storage_identity(storage))
+            is_followed = identity in self._allocations or ledger.counts(storage)
+            if is_followed or at is not None or self._counters:
                 self.gradient_bytes += storage.nbytes()
                 self.gradients.append(key)
+            if at is not None and not is_followed:
+                back[at] = storage.nbytes()
             ledger.forget(storage)
+        missing = most = 0
+        for at, (_, high) in enumerate(self._gone):
+            most, missing = max(most, high + missing * bool(high)), missing + back.get(at, 0)
+        self._high = max(most, self._high + missing * bool(self._high))
+        self._gone.clear()
 
     def read(self, counted: int, with_counters: bool) -> Measurement:
-        unseen, high = self._followed, self._high
+        unseen, high = self._followed, max([self._high, *[high for _, high in self._gone]])
+        self._gone.clear()
         self._high = self._kernels = self._trifles = 0
         if with_counters and self._counters and (found := memory.counters(self.device)):
             start = self._counters.allocated
@@ -157,9 +172,11 @@ class Gauge:
 
 
 def _spanned(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return int(tensor.storage_offset()) * tensor.element_size() + tensor.nbytes
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     last = sum((length - 1) * stride for length, stride in steps)
-    return (int(tensor.storage_offset()) + last + 1) * tensor.element_size() * bool(tensor.numel())
+    return (int(tensor.storage_offset()) + last + 1) * tensor.element_size()
 
 
 def _gradient_storages(parameters: Iterable[Tensor]) -> list[UntypedStorage]:
@@ -189,14 +206,16 @@ def _switch_off_unless_needed() -> None:
 def _listen(result: Any, aliases: bool) -> None:
     if torch.compiler.is_compiling() or dispatch_modes():
         return
-    in_backward = backward_id() >= 0
-    # A GPU's backward runs on a thread of its own.
-    gauges = _on_this_thread(_listening) or [g for g in list(_listening) if in_backward]
+    in_backward, thread = backward_id() >= 0, threading.get_ident()
+    gauges = [each for each in tuple(_listening) if each._thread == thread]
+    if in_backward and not gauges:  # a GPU's runs on a thread of its own
+        gauges = list(_listening)
+    is_plain = type(result) is Tensor and result.layout is torch.strided and not result.is_nested
     for gauge in gauges:
         if not in_backward and gauge.is_abandoned():
             gauge.pause()
             continue
-        for tensor in tensors_in(result):
+        for tensor in (result,) if is_plain else tensors_in(result):
             if tensor.device == gauge.device:
                 gauge.note(tensor, not aliases, in_backward and not torch.is_grad_enabled())
     if not gauges:

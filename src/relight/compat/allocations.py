@@ -21,11 +21,13 @@ _C: Any = torch._C
 _OUTER, _INNER = "Fake", "DeferredInit"
 # These make no storage, and are common enough to skip.
 _VIEWS = (
-    "_lazy_clone _reshape_alias as_strided expand permute select.int slice.Tensor split.Tensor "
-    "squeeze.dim t transpose.int unbind.int unsqueeze view"
+    "_lazy_clone _reshape_alias alias as_strided detach expand permute select.int slice.Tensor "
+    "set_.source_Storage_storage_offset split.Tensor squeeze.dim t transpose.int unbind.int "
+    "unsqueeze view view.dtype"
 )
 # These make none either. They give it an owner that does not hold the one before.
 _ALIASES = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+_NO_SCRATCH = ("_to_copy", "empty", "empty_like", "empty_strided", "fill_", "zeros")
 _ALLOCATIONS = "empty.memory_format", "empty_strided", "resize_"
 _COMPILED_ALLOCATIONS = "_empty_strided_cpu", "_empty_strided_cuda"  # these skip the dispatcher
 
@@ -49,23 +51,25 @@ class Observer:
         exclude, include = _C._ExcludeDispatchKeyGuard, _C._IncludeDispatchKeyGuard
 
         def kernel(name: str, /, *args: Any, **kwargs: Any) -> Any:
-            op = _op_named(name)
-            interceptor = thread.interceptor if private.function_modes_enabled() else None
+            op, run, aliases, has_scratch = _facts_of(name)
+            interceptor = thread.interceptor
+            if interceptor is not None and not private.function_modes_enabled():
+                interceptor = None
             with exclude(outers), without_torch_function():
                 if interceptor is not None:
                     result = interceptor(op, args, kwargs)
-                elif _has_scratch(op):
+                elif has_scratch:
                     with include(inner):
-                        result = op(*args, **kwargs)
+                        result = run(*args, **kwargs)
                 else:
-                    result = op(*args, **kwargs)
-                self.listener(result, _aliases(op))
+                    result = run(*args, **kwargs)
+                self.listener(result, aliases)
             return result
 
         def allocate(name: str, /, *args: Any, **kwargs: Any) -> Any:
-            op = _op_named(name)
+            _, run, aliases, _ = _facts_of(name)
             with exclude(inners), without_torch_function():
-                self.listener(result := op(*args, **kwargs), _aliases(op))
+                self.listener(result := run(*args, **kwargs), aliases)
             return result
 
         private.hide_from_dynamo(kernel, allocate)
@@ -142,21 +146,18 @@ def hidden(is_hidden: bool) -> Iterator[None]:
 
 
 @cache
-def _op_named(name: str) -> Any:
+def _facts_of(name: str) -> tuple[Any, Callable[..., Any], bool, bool]:
+    """The op, its kernel, whether it gives an alias, and whether to look inside it.
+
+    Most calls are pointwise, and looking doubles their cost.
+    """
     space, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
-    return getattr(getattr(getattr(torch.ops, space), packet), overload or "default")
-
-
-@cache
-def _aliases(op: Any) -> bool:
-    return any(each.alias_info for each in op._schema.returns) or op._opname in _ALIASES
-
-
-@cache
-def _has_scratch(op: Any) -> bool:
-    """Whether to look inside it. Most calls are pointwise, and looking doubles their cost."""
-    return op.namespace == "aten" and torch.Tag.pointwise not in op.tags and not _aliases(op)
+    op = getattr(getattr(getattr(torch.ops, space), packet), overload or "default")
+    aliases = any(each.alias_info for each in op._schema.returns) or packet in _ALIASES
+    has_scratch = space == "aten" and torch.Tag.pointwise not in op.tags and not aliases
+    is_usual = type(op) is private.OPERATOR_TYPES[0]
+    return op, op._op if is_usual else op, aliases, has_scratch and packet not in _NO_SCRATCH
 
 
 @cache

@@ -194,8 +194,10 @@ def is_on_stack(innermost: TorchFunctionMode) -> bool:
     return bool(_C._len_torch_function_stack()) and _C._get_function_stack_at(0) is innermost
 
 
-def foreign_function_modes(own: type) -> bool:
+def foreign_modes(own: type) -> bool:
     """Whether any mode is active besides `own` and the one that sets the default device."""
+    if dispatch_modes():
+        return True
     harmless = own, torch.utils._device.DeviceContext
     modes = (_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack()))
     return not all(isinstance(mode, harmless) for mode in modes)

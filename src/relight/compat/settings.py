@@ -33,6 +33,11 @@ def _reduction(dtype: str) -> Flag:
     return Flag(read, lambda pair: write(*pair))
 
 
+def _priority_order() -> Flag:
+    read, write = _flag("sdp_priority_order")
+    return Flag(lambda: tuple(read()), lambda order: write(list(order)))
+
+
 def _set_deterministic(state: tuple[bool, bool]) -> None:
     find("_C._set_deterministic_algorithms")(state[0], warn_only=state[1])
 
@@ -52,7 +57,7 @@ OTHER_FLAGS: tuple[Flag, ...] = (
     _flag("mem_efficient_sdp_enabled", "sdp_use_mem_efficient"),
     _flag("math_sdp_enabled", "sdp_use_math"),
     _flag("cudnn_sdp_enabled", "sdp_use_cudnn"),
-    _flag("sdp_priority_order"),
+    _priority_order(),
     _flag("math_sdp_allow_fp16_bf16_reduction"),
     _flag("cudnn_enabled"),
     _flag("cudnn_benchmark"),
@@ -130,6 +135,13 @@ def product_switches() -> Settings:
 
 def all_settings() -> Settings:
     return (*core_settings(), *[read() for read in _BACKEND_READERS])
+
+
+CORE_COUNT, PRODUCT_COUNT, ALL_COUNT = (
+    len(_CORE_FLAGS),
+    len(_CORE_FLAGS + _PRODUCT_FLAGS),
+    len(_FLAGS),
+)
 
 
 def product_checks(settings: Settings) -> Checks:

@@ -17,7 +17,7 @@ ArgumentTest = Callable[[tuple[Any, ...], dict[str, Any]], bool]
 
 class Kind(Enum):
     PASS = "makes no value and writes none"
-    ALIAS = "gives a view that does not remember its base"
+    ALIAS = "gives the same storage another place in the graph"
     REPOINT = "gives a tensor another storage"
     POINTWISE = "is priced in bytes, and no backend switch affects it"
     PRODUCT = "is a matrix product"
@@ -95,6 +95,7 @@ class Op:
     takes_masks: bool = False  # what a boolean argument holds never decides its result's shape
     spread: Callable[..., Spread] | None = None  # makes all its tensors positional
     is_view: ArgumentTest | None = None  # whether it only gives a view
+    converts: bool = False  # it saves nothing, and gives a view where that will do
     leaves_gaps: bool = False  # may leave memory uninitialised
     # From the geometries of its inputs: that `requires_grad` does not choose its kernel.
     ignores_grad: Callable[[Sequence[Any]], bool] | None = None

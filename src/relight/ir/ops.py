@@ -55,24 +55,31 @@ _pinned = partial(_row, kind=Kind.PINNED)
 _passes(
     "__get__ __len__ __bool__ __int__ __float__ __index__ __hash__ __format__ __repr__ item tolist "
     "size dim ndimension numel nelement stride storage_offset element_size get_device "
-    "is_contiguous is_floating_point is_complex untyped_storage const_data_ptr requires_grad_ "
+    "is_contiguous is_floating_point is_complex untyped_storage const_data_ptr "
     "register_hook retain_grad view_as transpose t permute expand expand_as unflatten select "
-    "movedim swapaxes _set_grad_enabled"
+    "movedim swapaxes diagonal broadcast_to split_with_sizes _set_grad_enabled"
 )
 _passes("view squeeze unsqueeze", rows=RowEffect.RESHAPES)
 _passes("narrow split chunk unbind", rows=RowEffect.SLICES)
 _row("detach", Kind.ALIAS, rows=RowEffect.KEEPS)
+_row("requires_grad_", Kind.ALIAS)
 
 _copies("add __add__ __radd__", rows=RowEffect.LINEAR)
 _copies("clone", rows=RowEffect.KEEPS)
-_copies("contiguous", is_view=is_contiguous, rows=RowEffect.KEEPS)
-_copies("reshape", is_view=is_contiguous, rows=RowEffect.RESHAPES)
-_pointwise("flatten", is_view=is_contiguous, rows=RowEffect.RESHAPES)
+_copies("contiguous", converts=True, is_view=is_contiguous, rows=RowEffect.KEEPS)
+_copies("reshape", converts=True, is_view=is_contiguous, rows=RowEffect.RESHAPES)
+_pointwise("flatten", converts=True, is_view=is_contiguous, rows=RowEffect.RESHAPES)
 _simple("mul __mul__", takes_masks=True, rows=RowEffect.LINEAR)
 _simple("__rmul__", rows=RowEffect.LINEAR)
-_simple("to", is_view=casts_to_own_dtype, rows=RowEffect.LINEAR, lags=moves_to_host_unawaited)
+_simple(
+    "to",
+    converts=True,
+    is_view=casts_to_own_dtype,
+    rows=RowEffect.LINEAR,
+    lags=moves_to_host_unawaited,
+)
 _row("copy", lags=copies_to_host_unawaited)
-_simple("float", is_view=is_float32, rows=RowEffect.LINEAR)
+_simple("float", converts=True, is_view=is_float32, rows=RowEffect.LINEAR)
 _simple("neg exp tanh sigmoid", rows=RowEffect.ELEMENTWISE)
 _simple("softmax log_softmax", rows=RowEffect.ALONG_DIM)
 _simple("sum", rows=RowEffect.REDUCES)
@@ -82,13 +89,15 @@ _simple("layer_norm", spread=spread_keywords)
 _simple("__getitem__", is_view=indexes_plainly, rows=RowEffect.SLICES)
 _pointwise("div __truediv__", backward=Backward.DIVIDES, rows=RowEffect.LINEAR)
 _pointwise(
-    "sub __sub__ __rsub__ __rtruediv__ __rdiv__ __neg__ clamp half bfloat16",
+    "sub __sub__ __rsub__ __rtruediv__ __rdiv__ __neg__ clamp",
     rows=RowEffect.ELEMENTWISE,
 )
 _pointwise(
     "rsub true_divide pow __pow__ __rpow__ rsqrt sqrt log sin cos softplus square abs reciprocal "
-    "type_as repeat"
+    "repeat"
 )
+_pointwise("half bfloat16", converts=True, rows=RowEffect.ELEMENTWISE)
+_pointwise("type_as reshape_as", converts=True)
 _pointwise("mean", rows=RowEffect.REDUCES)
 _pointwise("where masked_fill", takes_masks=True)
 _pointwise("stack", spread=spread_list)
@@ -259,6 +268,7 @@ def _of_name(name: str, writes: tuple[Argument, ...] = ()) -> Op:
         "regular": False,
         "saves_first": False,
         "autocasts": False,
+        "converts": False,
         "is_view": None,
         "spread": None,
     }

@@ -55,6 +55,22 @@ class Call(NamedTuple):
     makes: tuple[Make, ...]
 
 
+class SavedAs(Enum):
+    ARGUMENT = "the very tensor at that place, whose value a call has made"
+    RESULT = "the call's one result"
+    VIEW = "some view of that value, which a call has made"
+    WEIGHT = "a view of the weight at that place, which autograd holds"
+    HELD = "the weight at that place, or with no place autocast's copy of one"
+    OTHER = "anything else"
+
+
+class Saving(NamedTuple):
+    """One tensor that a call had autograd save."""
+
+    how: SavedAs
+    which: int = -1
+
+
 class Cause(NamedTuple):
     """Why a value is pinned."""
 

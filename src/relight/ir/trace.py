@@ -1,5 +1,6 @@
 """What a block does, without any shape. Like blocks share one trace, at every length."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -46,6 +47,19 @@ class Trace:
             for place, (call, value) in pairs
             if value and call.op.ignores_grad is not always and _wants_gradients(call)
         )
+
+    @cached_property
+    def aliased(self) -> frozenset[int]:
+        """The values that may be met through other tensors than those that calls gave."""
+        calls, saves, outputs = self.wiring[:3]
+        viewed = [read.value for call in calls for read in call.reads if read.view is not None]
+        return frozenset([*viewed, *[value for _, value in saves], *outputs])
+
+    @cached_property
+    def lone_weights(self) -> frozenset[int]:
+        """Those that are read just once."""
+        reads = Counter(read.value for call in self.wiring.calls for read in call.reads)
+        return frozenset(value for value in self.wiring.weights if reads[value] == 1)
 
     @cached_property
     def tiled(self) -> dict[int, Tiles]:

@@ -20,11 +20,11 @@ from relight.model.manager import Manager
 from relight.plan.profile import Profile, profile_of
 from relight.replay.tape import Tape
 from relight.sizes import format_size
+from relight.trace.guide import Example
 from relight.trace.request import Request
 from relight.values import engines
 
-_LONG_TAPE = 256  # calls
-_LEAST_PINS_TO_WARN = 2**12
+_LEAST_PINS = 2**12
 _MOST_EXTRA_AUDITS = 8
 
 
@@ -77,23 +77,26 @@ class BlockRun(Request):
         """Make room for the forward, and aim at the highest rung that fits."""
         step, ledger, history = self.step, self.step.ledger, self.history
         self._form, self._shapes = form, shapes
-        expected = self.expects = like and like.layout
-        if expected is not None and self.audits and len(expected.calls) > _LONG_TAPE:
+        expected = like.layout if like else None
+        self.expects = like.example if like else None
+        if expected is not None and self.audits:
             self.like_audits = step.audited[expected.graph]
         self.labels = self.audits and (expected is None or self._modules_of(expected) is None)
-        if like is None and history.layout and history.is_tiled == step.log.is_tiled:
-            like = Run(history.layout, [], history.input_bytes)
-        if like is None:
+        self.may_pin_much = history.pins_much or like is None or like.pins_much
+        layout, then = (
+            (like.layout, like.input_bytes) if like else (history.layout, history.input_bytes)
+        )
+        if layout is None or (like is None and history.is_tiled != step.log.is_tiled):
             need: float = policy.first_run_need(self.input_bytes)
             ledger.evict(need, step.limit)
             self.allowance = int(step.limit - ledger.used - need)
             self.keeps, self.rung = (None, None) if self.allowance > 0 else (frozenset(), 0)
             self._guess = 0
             return
-        scale, profile = self.input_bytes / max(like.input_bytes, 1), profile_of(like.layout)
+        scale, profile = self.input_bytes / max(then, 1), profile_of(layout)
         need = scale * (self._aim(profile, scale) if step.limit > 0 else profile.least_forward_peak)
         step.make_room(need)
-        self._guess = None if like.shapes == shapes else need
+        self._guess = None if like and like.shapes == shapes else need
 
     def _aim(self, profile: Profile, scale: float) -> int:
         """Gives the peak of that rung's forward."""
@@ -105,7 +108,10 @@ class BlockRun(Request):
         )
         peaks = profile.most_forward_peaks if step.expects_more() else profile.forward_peaks
         # Offloaded tensors leave the device, and so more than this may be worth keeping.
-        room = limit - alike * self.input_bytes if alike > 1 and not self.offloads else math.inf
+        room = math.inf
+        if alike > 1 and not self.offloads:
+            work = min(scale, scale**2) * (profile.backward_peak() - profile.saved_bytes)
+            room = limit - alike * self.input_bytes - work
         useful = policy.highest_useful_rung(
             profile.rung_bytes, alike, room / scale if scale else room
         )
@@ -125,7 +131,7 @@ class BlockRun(Request):
         found = (self._names.get(id(module)) for module in modules.running_modules())
         return next((name for name in found if name is not None), "")
 
-    def recorded(self, tape: Tape) -> None:
+    def recorded(self, tape: Tape, example: Example) -> None:
         manager, history, step, layout = self.manager, self.history, self.step, tape.layout
         if self.log.layout is not None:  # the block ran a backward, which cut its tape
             self.log = BlockLog(self.log.name)
@@ -137,14 +143,17 @@ class BlockRun(Request):
         if self.labels:
             manager.expectations.call_modules.put((history.kind, layout.graph), tape.modules)
         tape.modules = self.log.modules = self._modules_of(layout) or ()
+        booking = tape.owner = Booking(tape, step, self.log, self.rung)
         if not self.has_failed:
             history.layout, history.input_bytes = layout, self.input_bytes or 1
             history.log, history.is_tiled = self.log, step.log.is_tiled
-            run, form = Run(layout, self._shapes, self.input_bytes), self._form
+            run, form = (
+                Run(example, self._shapes, self.input_bytes, self.is_much(self.log.pinned_bytes)),
+                self._form,
+            )
             form = form._replace(is_tiled=True) if history.is_tiled else form
             manager.expectations.note(form, history.traces.get(form), run)
             history.traces[form] = layout.trace
-        booking = tape.owner = Booking(tape, step, self.log, self.rung)
         self.log.kind, self.log.plain_bytes = history.kind, booking.profile.plain_bytes
         if self._guess is not None:
             profile, rung = booking.profile, booking.rung
@@ -161,11 +170,14 @@ class BlockRun(Request):
                 step.audited_tapes.add(tape)
             self._warn_of_pins()
 
+    def is_much(self, pinned_bytes: int) -> bool:
+        return pinned_bytes >= max(self.input_bytes, _LEAST_PINS)
+
     def _warn_of_pins(self) -> None:
         causes: Counter[Cause] = Counter()
         for cause, nbytes in self.log.pins:
             causes[cause] += nbytes * (cause is not OUTSIDE)
-        if causes.total() > max(2 * self.input_bytes, _LEAST_PINS_TO_WARN):
+        if causes.total() > max(2 * self.input_bytes, _LEAST_PINS):
             (_, call, reason), _ = causes.most_common(1)[0]
             self.manager.books.warner.once(
                 "pins",

@@ -13,6 +13,7 @@ from relight.budget.log import StepLog
 from relight.cache import Cache
 from relight.ir.layout import Layout
 from relight.ir.trace import Trace
+from relight.trace.guide import Example
 from relight.trace.request import Casts
 
 Shapes = list[torch.Size]
@@ -44,9 +45,14 @@ def form_and_shapes(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tup
 class Run(NamedTuple):
     """One that was taped."""
 
-    layout: Layout
+    example: Example
     shapes: Shapes
     input_bytes: int
+    pins_much: bool
+
+    @property
+    def layout(self) -> Layout:
+        return self.example.layout
 
     def growth(self, shapes: Shapes) -> float:
         """The most that a run on `shapes` can take, in what this one took."""
@@ -98,7 +104,7 @@ class Expectations:
     def note(self, form: Form, last: Trace | None, run: Run) -> None:
         trace = run.layout.trace
         known = self._known.get((form, trace, "as ever"))
-        if known is None or known.latest.layout is not run.layout:
+        if known is None or known.latest.example is not run.example or known.latest[1:] != run[1:]:
             is_larger = known is None or run.input_bytes >= known.largest.input_bytes
             known = Expected(run, run if known is None or is_larger else known.largest)
         for key in (form, trace, "as ever"), (form, trace), (form, last), (form, None):

@@ -27,8 +27,7 @@ class History:
     """Of any checkpointed function."""
 
     def __init__(self) -> None:
-        self.layout: Layout | None = None  # of its last taped run
-        self.tape: Callable[[], Tape | None] = lambda: None  # of that run, while it lives
+        self.tape: Callable[[], Tape | None] = lambda: None  # its last one, while that lives
         self.audits = audit.Schedule()
 
     def runs_again(self) -> None:
@@ -39,6 +38,7 @@ class History:
 class BlockHistory(History):
     def __init__(self, name: str) -> None:
         super().__init__()
+        self.layout: Layout | None = None  # of its last taped run
         self.traces: dict[Hashable, Trace] = {}  # the last one for each form of its arguments
         self.input_bytes = 1
         self.log = BlockLog(name)  # of its last taped run

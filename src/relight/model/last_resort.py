@@ -13,7 +13,6 @@ from relight.plan.profile import profile_of
 from relight.replay.tape import Tape
 from relight.trace.second_run import OTHER_RESULTS, SecondRun
 
-_LEAST_BYTES = 2**12
 _FAILED_TRIAL = (
     "{name} keeps its pins, and takes more memory for it: in a trial of a second run, {why}. If "
     "that is for state which relight cannot reach, such as a C extension's generator, the trial "
@@ -32,10 +31,9 @@ def run_block(
 ) -> Any:
     """`record` makes the first run."""
     history, log = run.history, run.log
-    is_known = history.layout is not None and not run.labels
-    if (is_known and not history.pins_much) or history.failed_trial or not _may_decide(run):
+    if not run.may_pin_much or history.failed_trial or not _may_decide(run):
         result = record()
-        history.pins_much = _is_much(run, run.log.pinned_bytes)
+        history.pins_much = run.is_much(run.log.pinned_bytes)
         log.runs_once = history.failed_trial
         return result
     second = SecondRun(module, forward, args, kwargs)
@@ -46,7 +44,7 @@ def run_block(
         run.on_save = None
     tape = run.tape()
     freed = second.droppable_bytes(tape) if tape else 0
-    history.pins_much = _is_much(run, freed)
+    history.pins_much = run.is_much(freed)
     if tape is None or not history.pins_much or _fits(run, tape, freed):
         return result
     if why := second.obstacle(tape, result):
@@ -64,10 +62,6 @@ def run_block(
     assert isinstance(tape.owner, Booking)
     tape.owner.runs_again(freed)
     return result
-
-
-def _is_much(run: BlockRun, nbytes: int) -> bool:
-    return nbytes >= max(run.input_bytes, _LEAST_BYTES)
 
 
 def _may_decide(run: BlockRun) -> bool:

@@ -20,8 +20,13 @@ from relight.model.modes import Situation
 from relight.plan.profile import profile_of
 from relight.replay.tape import Owner, Tape
 from relight.trace import recorder, selftest
+from relight.trace.guide import Example
 from relight.trace.request import Request
 from relight.values import engines
+
+
+class _RegionHistory(History):
+    example: Example | None = None  # its last run
 
 
 class _Region(Request, Owner):
@@ -32,15 +37,17 @@ class _Region(Request, Owner):
 
     def __init__(self, function: Callable[..., Any], args: Any) -> None:
         owner = _owner(function, args)
-        self.history = self.histories.get(owner) or self.histories.setdefault(owner, History())
+        self.history = self.histories.get(owner) or self.histories.setdefault(
+            owner, _RegionHistory()
+        )
         self.history.runs_again()
-        schedule, self.expects = self.history.audits, self.history.layout
+        schedule, self.expects = self.history.audits, self.history.example
         self.looks_closely, self.listens_below = schedule.looks_closely, schedule.listens_below
         self.audits = schedule.is_due(_Region.step)
 
-    def recorded(self, tape: Tape) -> None:
+    def recorded(self, tape: Tape, example: Example) -> None:
         history, schedule = self.history, self.history.audits
-        tape.owner, history.layout, history.tape = self, tape.layout, ref(tape)
+        tape.owner, history.example, history.tape = self, example, ref(tape)
         schedule.looks_closely, schedule.listens_below = self.looks_closely, self.listens_below
 
     def out_of_memory(self, error: BaseException, freed: bool = False) -> bool:

@@ -43,7 +43,7 @@ class Profile:
             self.saved_bytes = self.bytes_of(self.graph.saved)
         self._growth = self.saved_bytes / self._pricing.saved_bytes
         self._speeds = speeds_of(layout.device_type)
-        self.wanted = self._pricing.wanted
+        self.wanted, self.held_casts = self._pricing.wanted, self._pricing.held_casts
         # Each tile's backward repeats its forward, whatever the rung.
         self.tile_flops = sum(each.repeated_flops for each in layout.tiled.values())
         self._backward_peaks: dict[tuple[frozenset[int], bool], int] = {}
@@ -69,7 +69,7 @@ class Profile:
     def plain_bytes(self) -> int:
         """What plain autograd holds for the block, and its outputs."""
         held = {*(value for _, value in self.graph.saves), *self.graph.outputs}
-        return self.bytes_of(held - self.layout.weights) + self._pricing.held_casts
+        return self.bytes_of(held - self.layout.weights) + self.held_casts
 
     # Arithmetic, which is only for reports.
 
@@ -117,7 +117,7 @@ class Profile:
         """The seconds that running plainly saves, per byte that it takes beyond the next best."""
         kernels = self._growth * self._pricing.forward.kernels
         taping = self._speeds.taping_seconds(len(self.graph.nodes), kernels)
-        own = self.plain_bytes - self._pricing.held_casts - self.bytes_of(self.graph.outputs)
+        own = self.plain_bytes - self.held_casts - self.bytes_of(self.graph.outputs)
         return min((each.seconds + taping) / max(own - each.nbytes, 1) for each in self.rungs)
 
     def staging_seconds(self, kept: frozenset[int]) -> float:

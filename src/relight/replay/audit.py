@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from relight.compat import allocations
 from relight.errors import ReplayError
 from relight.ir.graph import Graph
 from relight.ir.records import RESULT, SAVED, WRITTEN, Call
@@ -49,6 +50,11 @@ def tolerance_on(device: torch.device) -> float:
 
 
 def _fingerprint(tensor: Tensor) -> Fingerprint:
+    with allocations.hidden(True):  # from the gauge, which would take longer than it does
+        return _summary(tensor)
+
+
+def _summary(tensor: Tensor) -> Fingerprint:
     """A sample's sum, its two norms, and a few of its elements. It stays on the device."""
     sample = tensor.detach()
     for axis in sorted(range(sample.ndim), key=sample.size, reverse=True):  # so all rows are in it
@@ -83,7 +89,7 @@ class Fingerprints:
     """Of one tape's values, as forward made them and as replay makes them again."""
 
     def __init__(self, like_it: int) -> None:
-        """`like_it` long tapes of the same graph have been audited in this step."""
+        """`like_it` tapes of the same graph have been audited in this step."""
         self._always = 0 if like_it else _ALWAYS
         self.forward: dict[int, Fingerprint] = {}
         self._replay: dict[int, Fingerprint] = {}
@@ -97,9 +103,9 @@ class Fingerprints:
         if op.leaves_gaps or (gaps and any(read.value in gaps for read in reads)):
             gaps.update(make.value for make in makes)
             return
-        # A difference spreads, so on a long tape it is enough to look now and then.
+        # A difference spreads, so among many calls it is enough to look now and then.
         self._count += 1
-        if self._count > self._always and self._count % _SOMETIMES:
+        if self._count > self._always and self._count % _SOMETIMES and not op.raw:
             return
         sources = {RESULT: list(tensors_in(result)), WRITTEN: args}
         for origin, place, value, _ in makes:

@@ -13,7 +13,7 @@ from relight.errors import ReplayError
 from relight.ir.graph import Program
 from relight.ir.layout import Layout
 from relight.ir.op import Op
-from relight.ir.records import RESULT, SAVED, WRITTEN, Call, Geometry, Make
+from relight.ir.records import RESULT, SAVED, WRITTEN, Call, Geometry, Make, Saving
 from relight.replay.audit import Fingerprints
 from relight.values.kinds import Positional, is_dense, tensors_in, writable
 from relight.values.views import copy_of_storage, geometry_of, view
@@ -28,7 +28,7 @@ class Invocation(NamedTuple):
     kwargs: dict[str, Any]
     settings: Settings
     draws: Draws
-    saves: int  # how many tensors autograd saved
+    saves: tuple[Saving, ...]
 
 
 class _Enough(Exception):
@@ -78,7 +78,7 @@ def run(
                     continue
                 result = None
                 if stops_early:
-                    _call_until_saved(func, args, kwargs, saved, saves)
+                    _call_until_saved(func, args, kwargs, saved, len(saves))
                 elif draws:
                     with generators.rewound(draws):
                         result = func(*args, **kwargs)
@@ -86,7 +86,7 @@ def run(
                     result = func(*args, **kwargs)
                 for make in call.makes:
                     if (value := make.value) in stores:
-                        made = _collect(op.name, make, result, args, saved, saves)
+                        made = _collect(op.name, make, result, args, saved, len(saves))
                         values[value] = _as_in_forward(op.name, made, layout.geometries[value])
                         if audit and value in audit.forward:
                             audit.again(value, values[value])

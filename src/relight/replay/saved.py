@@ -7,7 +7,7 @@ from weakref import ReferenceType
 from torch import Tensor
 
 from relight.compat import private
-from relight.compat.private import data_address
+from relight.compat.private import backward_id, data_address
 from relight.ir.records import Geometry
 from relight.replay.tape import Tape
 from relight.values.arming import StorageRef, own_copy
@@ -21,14 +21,14 @@ from relight.values.weights import Weight
 class Saved:
     """What autograd holds in place of a saved tensor."""
 
-    __slots__ = ("__weakref__", "counter", "detour", "geometry", "storage", "tape", "version")
-
     tape: Tape
-    storage: SavedStorage | None
-    geometry: Geometry | None
-    counter: Tensor | None  # shares the tensor's version counter, and none of its memory
-    version: int
-    detour: Callable[[], Tensor | None] | None  # gives the tensor, unless `storage` is to
+    version = 0
+    storage: SavedStorage | None = None
+    geometry: Geometry | None = None
+    counter: Tensor | None = None  # shares the tensor's version counter, and none of its memory
+    detour: Callable[[], Tensor | None] | None = None  # gives the tensor, unless `storage` is to
+    # With no `storage`, `counter` is the tensor itself. It may be a view of this weight.
+    parameter: Tensor | None = None
 
 
 def modified_in_place(tensor_version: int, expected: int, place: str) -> RuntimeError:
@@ -39,10 +39,6 @@ def modified_in_place(tensor_version: int, expected: int, place: str) -> Runtime
         f"{expected} instead. This fails without relight too, unless the block is compiled. Hint: "
         "torch.autograd.set_detect_anomaly(True) shows the call that saved it."
     )
-
-
-# A view of a weight, its version, the parameter, and the weights of its tape.
-SavedWeight = tuple[Tensor, int, Tensor, Mapping[int, Weight]]
 
 
 def if_moved(tensor: Tensor, parameter: Tensor, weights: Mapping[int, Weight]) -> Tensor | None:
@@ -77,27 +73,32 @@ def put_together(template: Any, parts: list[Saved]) -> Tensor:
     return whole.detach()
 
 
-def unpack(saved: Saved | SavedWeight) -> Tensor:
-    if isinstance(saved, tuple):
-        weight, version, parameter, weights = saved
-        if weight._version != version:
-            raise modified_in_place(weight._version, version, "a block")
-        if data_address(parameter) == data_address(weight):
-            return weight
-        return weight if (found := if_moved(weight, parameter, weights)) is None else found
-    tape, storage, counter = saved.tape, saved.storage, saved.counter
-    if counter is None and storage is not None:
-        counter = storage.counter
+def unpack(saved: Saved) -> Tensor:
+    storage, counter = saved.storage, saved.counter
+    if counter is None:
+        if storage is not None and storage.is_ready and saved.detour is None:
+            geometry: Any = saved.geometry
+            tensor: Any = storage.tensor
+            return tensor if geometry == storage.geometry else view(tensor, geometry)
+        counter = storage.counter if storage else None
     if counter is not None and counter._version != saved.version:
-        raise modified_in_place(counter._version, saved.version, tape.name)
+        raise modified_in_place(counter._version, saved.version, saved.tape.name)
     if saved.detour is not None and (found := saved.detour()) is not None:
         return found
-    if storage is None:
-        assert counter is not None
-        return counter  # its call is still running, so this is the tensor itself
+    if storage is not None:
+        return _from_tape(saved, storage)
+    assert counter is not None
+    if saved.parameter is None or data_address(saved.parameter) == data_address(counter):
+        return counter
+    found = if_moved(counter, saved.parameter, saved.tape.store.weights)
+    return counter if found is None else found
+
+
+def _from_tape(saved: Saved, storage: SavedStorage) -> Tensor:
+    tape = saved.tape
     if tape.finish is not None:
         tape.finish()
-    if tape.backward != private.backward_id():
+    if tape.backward != backward_id():
         tape.enter_backward()
     tensor = storage.tensor
     if tensor is None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from weakref import ReferenceType, WeakSet, ref
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from relight.compat import private
 from relight.errors import is_out_of_memory
@@ -66,9 +66,9 @@ class Tape:
         self.invocations: list[Invocation] = []  # one for each call; none once it is used up
         self.modules: Sequence[str] = ()  # that made the calls, where known
         self.outliving: list[Outliving] = []
-        self.casts: list[
-            UntypedStorage
-        ] = []  # of weights, which autograd holds; until they are booked
+        self.casts: list[Tensor] = []  # of weights, which autograd holds; until they are booked
+        self.twinned: list[Weight] = []
+        self.read_raw: list[Weight] = []  # the weights to which its calls take pointers
         self.fetched: dict[int, Tensor] = {}  # by id, what an engine gathered during the recording
         self.fetched_bytes = 0
         self.inner_units: dict[int, Callable[[], None]] = {}  # each gathers its weights again
@@ -81,7 +81,6 @@ class Tape:
         self.backward: int | None = None  # the backward that it is serving
         self._feeds: list[ReferenceType[Snapshot]] = []  # later tapes' inputs that it can rebuild
         self._keeps_graph = False  # that backward
-        self._twinned: list[Weight] = []
         self._stages: list[frozenset[int]] = []
         self._carried: frozenset[int] = frozenset()
         live.add(self)
@@ -110,17 +109,17 @@ class Tape:
             for value in self.store.causes.keys() & snapshots:
                 self.store.unpin(value)
 
-    def share_weights(self) -> None:
-        """When its recording ends."""
-        unproved = [x for x in self.store.weights.values() if x.checksum is None and x.watch]
+    def share_weights(self, weights: Iterable[Weight]) -> None:
+        """When its recording ends: gives a witness to those that have none."""
+        unproved = [each for each in weights if each.checksum is None and each.watch]
         if unproved and (first := unproved[0].tensor) is not None:
             may = may_share(first)
-            self._twinned = [each for each in unproved if each.share(may)]
+            self.twinned += [each for each in unproved if each.twin is None and each.share(may)]
 
     def expect_pointers(self) -> None:
         """Raw kernels are about to read its weights, and it will need those again afterwards."""
-        for weight in self._twinned:
-            if weight.is_read_raw:
+        for weight in self.read_raw:
+            if weight.twin is not None:
                 with private.without_torch_function():
                     weight.unshare(sums=True)
 
@@ -192,7 +191,7 @@ class Tape:
         carried = self._carried.difference(store.kept) if self._stages else frozenset()
         is_last = self.backward is not None and self.backward >= 0 and not self._keeps_graph
         if is_last and not self._stages and all(x.tensor is not None for x in self._fed()):
-            for weight in self._twinned:  # backward's kernels and hooks may take pointers now
+            for weight in self.read_raw:  # no later replay will need a witness
                 weight.unshare(sums=False)
         else:
             self.expect_pointers()
@@ -205,21 +204,23 @@ class Tape:
             made |= self._hand_over(empty.keys())
         for each, saved in empty.items():
             tensor = made.get(each)
-            if tensor is None or (each not in graph.producer and self.invocations):
+            if tensor is None or (self.invocations and each not in graph.producer):
                 # A kernel may overwrite what it saved, and a later replay still reads this.
                 tensor = own_copy(store.kept[each] if tensor is None else tensor)
-            saved.fill(tensor, geometries[each])
+            saved.tensor, saved.geometry = tensor, geometries[each]
+            saved.is_ready = saved.counter is None and not saved.is_lent
 
     def _hand_over(self, filling: Set[int]) -> dict[int, Tensor]:
         self.rebuild()
         for each in self._fed():
             each.source = None
         store = self.store
-        later = frozenset(store.unfilled(self.layout.geometries)).difference(filling, store.weights)
+        others = store.wanted() - filling - store.weights.keys()
+        later = frozenset(store.unfilled(self.layout.geometries, others))
         still_read = later and later | self.layout.graph.program(later, store.optional()).inputs
         if not later:
             self.invocations = []
-            for weight in self._twinned:
+            for weight in self.twinned:
                 weight.twin = None
         given = {
             v: tensor for v, tensor in store.hand_over(still_read, later).items() if v in filling
@@ -241,9 +242,12 @@ class Tape:
     def _run(self, wanted: frozenset[int]) -> dict[int, Tensor]:
         store, optional = self.store, self.store.optional()
         program = self.layout.graph.program(wanted, optional)
-        values = {value: store.read(value, self.name) for value in program.inputs}
-        weights = (store.weights[value] for value in program.inputs & self.layout.weights)
-        proved = [each for each in weights if each.is_read_raw]
+        values, weights = {}, store.weights
+        for value in program.inputs:
+            if (weight := weights.get(value)) and not weight.sharded:
+                values[value] = weight.now(self.name)
+            else:
+                values[value] = store.read(value, self.name)
         with ExitStack() as stack:
             if private.dispatch_modes():
                 stack.enter_context(private.without_dispatch_modes())
@@ -251,7 +255,7 @@ class Tape:
                 stack.enter_context(private.without_batching())
             if self.stream is not None:
                 self._enter_stream(self.stream, stack)
-            proved = [each for each in proved if each.watch and each.is_untouched()]
+            proved = [each for each in self.read_raw if each.watch and each.is_untouched()]
             executor.run(self.layout, self.invocations, program, values, self.audit)
             for weight in proved:
                 weight.rearm()
@@ -260,7 +264,7 @@ class Tape:
         self.owner.replayed(program)
         for value in wanted & optional:
             values[value] = own_copy(store.read(value, self.name))
-        return {value: values[value] for value in wanted}
+        return dict(zip(wanted, map(values.__getitem__, wanted), strict=True))
 
     def _enter_stream(self, stream: torch.cuda.Stream, stack: ExitStack) -> None:
         caller = torch.cuda.current_stream(self.device)

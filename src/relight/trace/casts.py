@@ -9,6 +9,7 @@ weights itself, and the same tensor serves every use. Between uses it has no mem
 import threading
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
+from typing import Any
 from weakref import ref
 
 import torch
@@ -78,20 +79,22 @@ def _is_cached(tensor: Tensor) -> bool:
 
 def of_activations(args: Arguments, record: Callable[..., Tensor]) -> Arguments | None:
     """`args` with the casts that autocast would make anew. None if it would make none."""
-    changed, tensors = None, set[int]()
-    for each in args:  # an `out_dtype` turns autocast off, and two casts of one have an order
-        if type(each) is torch.dtype or id(each) in tensors:
-            return None
-        tensors.add(id(each) if isinstance(each, Tensor) else 0)
+    changed: list[Any] | None = None
     for place, each in enumerate(args):
-        if type(each) not in (Tensor, Parameter) or each.ndim < 2 or _is_cached(each):
+        if type(each) is not Tensor and type(each) is not Parameter:
             continue
         device = "cpu" if each.is_cpu else "cuda" if each.is_cuda else ""
-        if device and torch.is_autocast_enabled(device) and each.dtype in _CASTABLE:
-            dtype = torch.get_autocast_dtype(device)
-            if each.dtype is not dtype and each.layout is torch.strided:
-                changed = changed or list(args)
-                changed[place] = record(Tensor.to, each, dtype)
+        if not (device and (dtype := each.dtype) in _CASTABLE):
+            continue
+        wanted = torch.get_autocast_dtype(device)
+        if dtype is wanted or _is_cached(each) or not torch.is_autocast_enabled(device):
+            continue
+        # An `out_dtype` turns autocast off, and two casts of one tensor have an order.
+        if sum([other is each or type(other) is torch.dtype for other in args]) > 1:
+            return None
+        if each.ndim > 1 and each.layout is torch.strided:
+            changed = changed or list(args)
+            changed[place] = record(Tensor.to, each, wanted)
     return tuple(changed) if changed else None
 
 

@@ -9,6 +9,7 @@ from relight.ir.layout import Layout
 from relight.ir.records import OUTSIDE
 from relight.ir.trace import Wiring, trace_of
 from relight.replay.tape import Outliving, Tape, live_weights
+from relight.trace.saves import SavingTracker
 from relight.trace.tracker import MADE, PINNED, UNKNOWN, WEIGHT, Tracked, Tracker
 from relight.values import arming, engines
 from relight.values.arming import StorageRef, arm, disarm
@@ -18,7 +19,7 @@ from relight.values.views import view_storage
 from relight.values.weights import Weight, span_of
 
 
-def close(tracker: Tracker, returned: list[Tensor]) -> Tape:
+def close(tracker: SavingTracker, returned: list[Tensor]) -> Tape:
     tape, store, request = tracker.tape, tracker.store, tracker.request
     # A raw kernel may have written a value that no later call has read.
     tracker.check_all(list(store.kept.values()))
@@ -48,20 +49,20 @@ def close(tracker: Tracker, returned: list[Tensor]) -> Tape:
     exports = _settle_storages(tracker, outputs if chains else [], by_storage)
     wiring = Wiring(
         calls=tuple(tracker.calls),
-        saves=tuple([(at, each.value) for at, each in tracker.saves if each.state != UNKNOWN]),
+        saves=tracker.final_saves(),
         outputs=tuple(dict.fromkeys([each.value for each in outputs])),
         unkeepable=frozenset(tracker.overwritten | stream),
         weights=frozenset(store.weights),
         device_type=request.priced_for or tape.device.type,
         nested=tuple(tracker.nested),
     )
-    expected = request.expects
+    expected = request.expects.layout if request.expects else None
     trace = trace_of(wiring, expected.trace if expected else None)
     layout = Layout(trace, tracker.sizes, tracker.geometries, tracker.views)
     tape.layout = expected if expected and expected.is_like(layout) else layout
     tape.modules = tracker.modules
     _prune(tracker, exports)
-    tape.share_weights()
+    tape.share_weights(tracker.unshared_weights)
     return tape
 
 

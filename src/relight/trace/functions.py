@@ -19,6 +19,7 @@ from relight.ir import ops, rules
 from relight.ir.op import Argument
 from relight.replay import audit
 from relight.replay.saved import unpack
+from relight.values.kinds import is_dense
 
 
 class Usage:
@@ -55,7 +56,9 @@ class Facts:
         rule = self.rule
         if rule is None or (rule.applies and not rule.applies(args)):
             return None
-        way = tuple([_way(argument) for argument in args])
+        way = tuple(map(_way, args))
+        if None in way:
+            return None
         return self._usages.get(way) or self._usages.setdefault(way, Usage(self.name, rule))
 
     def failed_audit(self) -> None:
@@ -67,8 +70,15 @@ class Facts:
 
 
 def _way(argument: Any) -> Any:
-    """As much of an argument as tends to choose a code path, and has few values."""
+    """As much of an argument as tends to choose a code path, and has few values.
+
+    None for a tensor that replay could not give it again: that has only plain, dense ones.
+    """
     if isinstance(argument, Tensor):
+        if not (
+            is_dense(argument) and (type(argument) is Tensor or isinstance(argument, Parameter))
+        ):
+            return None
         return argument.dtype, argument.requires_grad, argument.is_contiguous()
     return argument if isinstance(argument, bool) else type(argument)
 

@@ -19,15 +19,18 @@ from torch.overrides import TorchFunctionMode
 
 from relight.compat import allocations, checkpoints, patches, private
 from relight.compat.private import any_autocast
+from relight.compat.private import storage_address as address
 from relight.errors import is_out_of_memory
 from relight.ir import ops
 from relight.ir.op import Kind, Op
-from relight.replay.saved import Saved, SavedWeight, unpack
+from relight.replay.saved import Saved, unpack
 from relight.replay.tape import Tape, around_optimizer_step
 from relight.replay.trial import Trial, run_trial
-from relight.trace import casts, following, functions
+from relight.trace import casts, functions
 from relight.trace.closing import close
-from relight.trace.following import MISS, Lines
+from relight.trace.follower import Follower
+from relight.trace.guide import example_of
+from relight.trace.lines import MISS
 from relight.trace.request import Casts, Request
 from relight.trace.tracker import UNSEEN, WEIGHT, WRITES_OUTSIDE
 from relight.trace.writer import NO_KEYWORDS, Arguments, Keywords, Writer
@@ -38,6 +41,7 @@ from relight.values.weights import before_resizing
 
 _COMPILED = Op("a compiled region", Kind.PINNED, "compiled code is never replayed")
 _PASS = Kind.PASS
+_passing: set[Any] = set()  # the functions of that kind
 _NEVER_CAST = ("out", "out_dtype")
 
 
@@ -65,7 +69,7 @@ def record(
         if listens_below:
             recorder.listen_below(True)
         result = function()
-        recorder.catch_up()
+        recorder.ends()
         return result
     except BaseException:
         request.has_failed = True
@@ -107,26 +111,42 @@ def pin(tensor: Tensor) -> None:
 
 
 class Recorder(TorchFunctionMode):
+    follower: Follower | None
+
     def __init__(self, request: Request, device: torch.device) -> None:
         self.request = request
         self.device = device
-        expected = None if request.audits else request.expects
-        self.lines: Lines = following.lines_of.get(expected.trace, {}) if expected else {}
         self.on_stack = True
         self.listens_below = False
         self.hooks_lifted = False
         self.expects_function = False  # the next one to begin has come through `apply`
         self._start()
+        is_watchful = request.audits or request.looks_closely or request.on_save
+        if request.expects and request.keeps is not None and not is_watchful:
+            self.follower = Follower(self.writer, request.expects)
 
     def _start(self) -> None:
         self.writer = Writer(self.request, self.device)
         self.writer.tracker.tape.finish = self.cut
+        self.follower = None
 
     def listening(self) -> bool:
         return self.on_stack and self.writer.pending is None
 
+    def take_over(self) -> None:
+        """Before anything but a line needs the tracker."""
+        tracker = self.writer.tracker
+        if self.writer.follower:
+            with private.without_torch_function():
+                self.writer.follower.hand_over()
+        tracker.breaks.add(len(tracker.calls))
+
     def catch_up(self) -> None:
-        """Makes the calls that it has put off. Only a recorder that tiles has any."""
+        """Does what it has put off, before anything else looks at the tape or at its tensors."""
+        self.take_over()
+
+    def ends(self) -> None:
+        """The block has returned."""
 
     def listen_below(self, on: bool) -> None:
         if (observer := allocations.observer()) is not None:
@@ -134,14 +154,16 @@ class Recorder(TorchFunctionMode):
             observer.intercept(self.call_from_below if on else None)
 
     def finish(self, result: Any = None) -> None:
-        tracker = self.writer.tracker
-        del self.writer  # autograd may hold this object, as a pack hook, as long as the graph
+        tracker, follower = self.writer.tracker, self.follower
+        del self.writer, self.follower  # autograd may hold this object as long as the graph
         tracker.tape.finish = None
         # A transform's own backward may end the tape.
         with private.without_torch_function(), private.without_transforms():
+            if follower:
+                follower.hand_over(is_last=True)
             tape = close(tracker, list(tensors_in(result)))
-            following.learn(tape, self.request.casts, tracker.unexpected)
-            self.request.recorded(tape)
+            missed = follower.missed if follower else None
+            self.request.recorded(tape, example_of(tracker, self.request.expects, missed))
             tape.casts.clear()
             if tape.fetched or tape.inner_units:
                 # Ranks must gather at one point, and where the first unpack comes depends on data.
@@ -158,9 +180,15 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
+        if (run := self.writer.follower) and func is run.line[0] and not self.listens_below:
+            if (result := run.line[1](run, func, args, kwargs)) is not MISS:
+                return result
+        elif func in _passing:
+            return func(*args, **kwargs) if kwargs else func(*args)
         op = ops.known.get(func) or ops.describe(func)
         kind = op.kind
         if kind is _PASS:
+            _passing.add(func)
             return func(*args, **kwargs) if kwargs else func(*args)
         if types and private.subclasses_enabled() and types.count(Tensor) < len(types):
             return NotImplemented  # the subclass goes first, and the calls it makes come back here
@@ -181,14 +209,10 @@ class Recorder(TorchFunctionMode):
             elif op.is_view and args and type(args[0]) is Tensor and op.is_view(args, kwargs):
                 return func(*args, **kwargs) if kwargs else func(*args)
         if kind.replayable:
-            line = self.lines.get(len(writer.tracker.calls))
-            if line is not None and line.op is op:
-                result = line.follow(writer, func, args, kwargs, False)
-                if result is not MISS:
-                    return result
             if op.autocasts and any_autocast() and kwargs.keys().isdisjoint(_NEVER_CAST):
                 return self._under_autocast(op, func, args, kwargs)
-            return (writer.nested_call if op.raw else writer.call)(op, func, args, kwargs)
+            return self.write(op, func, args, kwargs)
+        self.take_over()
         if kind is Kind.ALIAS:
             if args and is_dense(args[0]):
                 writer.tracker.aliased(args[0])
@@ -207,11 +231,12 @@ class Recorder(TorchFunctionMode):
 
     def _under_autocast(self, op: Op, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         if private.transforms_active() or private.dispatch_modes():
-            return self.writer.call(op, func, args, kwargs)
+            return self.write(op, func, args, kwargs)
         args = casts.of_activations(args, self._record) or args
         is_own = self.request.casts is Casts.OWN
         if not (places := is_own and casts.own_places(args, self.request.shared_weights)):
             return self.write(op, func, args, kwargs)
+        self.take_over()
         with casts.of_weights(args, places, self._record) as args:
             for place in places:  # it may be a tensor that the tape knows with other memory
                 self.writer.tracker.results.pop(id(args[place]), None)
@@ -221,12 +246,20 @@ class Recorder(TorchFunctionMode):
         self, op: Op, func: Any, args: Arguments, kwargs: Keywords, opaque: bool = False
     ) -> Any:
         """Makes a replayable call, by the line that is expected or else by the writer."""
-        writer = self.writer
-        line = self.lines.get(len(writer.tracker.calls))
-        if line is not None and line.op is op:
-            result = line.follow(writer, func, args, kwargs, opaque)
-            if result is not MISS:
+        writer, run = self.writer, self.follower
+        if run and (writer.follower or run.begin()):
+            if run.line.op is op:
+                run.is_opaque = opaque
+                result = run.line.follow(run, func, args, kwargs)
+                run.is_opaque = False
+                if result is not MISS:
+                    return result
+            if op.converts and args and (result := _if_view(func, args, kwargs)) is not MISS:
                 return result
+            if writer.follower and run.line.op is None:  # the next segment may begin here
+                run.hand_over()
+                return self.write(op, func, args, kwargs, opaque)
+            run.miss()
         if op.raw:
             return writer.nested_call(op, func, args, kwargs, opaque)
         return writer.call(op, func, args, kwargs)
@@ -240,10 +273,13 @@ class Recorder(TorchFunctionMode):
             is_dense(x) for x in args if isinstance(x, Tensor)
         ):
             return operator(*args, **kwargs)
+        self.take_over()
         if not op.kind.replayable:
             return self.writer.pinned_call(op, operator, args, kwargs, op.reason)
         before = len(self.writer.tracker.calls)
-        result = self.write(op, allocations.below_autograd(operator), args, kwargs)
+        self.writer.tracker.from_below.add(before)
+        make = self.writer.nested_call if op.raw else self.writer.call
+        result = make(op, allocations.below_autograd(operator), args, kwargs)
         self.request.listens_below |= len(self.writer.tracker.calls) > before
         return result
 
@@ -264,29 +300,30 @@ class Recorder(TorchFunctionMode):
     def push_hooks(self) -> None:
         private.push_saved_hooks(self._pack_and_tell if self.request.on_save else self.pack, unpack)
 
-    def _pack_and_tell(self, tensor: Tensor) -> Saved | SavedWeight:
+    def _pack_and_tell(self, tensor: Tensor) -> Saved:
         saved = self.pack(tensor)
         if self.request.on_save:
             self.request.on_save(saved, tensor)
         return saved
 
-    def pack(self, tensor: Tensor) -> Saved | SavedWeight:
+    def pack(self, tensor: Tensor) -> Saved:
         writer = self.writer
-        if writer.pending is not None and type(tensor) is Tensor:
-            base = tensor._base
+        if handles := writer.handles:
+            writer.packed.append(tensor)
+            return handles.pop()
+        saved, pending = Saved(), writer.pending
+        saved.tape, saved.counter = writer.tracker.tape, tensor
+        if pending is not None:
+            saved.version = tensor._version
+            base = tensor._base if type(tensor) is Tensor else None
             if type(base) is Parameter and not (engines.gathering and engines.gatherer(base)):
                 # A view of a weight, such as every linear layer saves, stays as it is.
                 tracked = writer.tracker.storages.get(ref(tensor.untyped_storage()))
                 if tracked is None or tracked.state == WEIGHT:  # or the block has made it
-                    writer.pending.append((None, tensor))
-                    return tensor, tensor._version, base, writer.tracker.store.weights
-        saved = Saved()
-        saved.tape, saved.storage, saved.detour = writer.tracker.tape, None, None
-        saved.counter = tensor
-        if writer.pending is not None:
-            saved.version = tensor._version
-            writer.pending.append((saved, tensor))
+                    saved.parameter = base
+            pending.append((saved if saved.parameter is None else None, tensor))
         else:
+            self.take_over()
             with private.without_torch_function():
                 saved.version = tensor._version
                 writer.tracker.save(saved, tensor)
@@ -298,12 +335,18 @@ class Recorder(TorchFunctionMode):
         if known.compiled:
             with paused():
                 return self.writer.pinned_call(_COMPILED, call, args, kwargs, _COMPILED.reason)
-        if known.rule and not kwargs and _nobody_else_listens(args):
-            with paused(), private.without_subclasses():
-                usage = known.usage(args)
-                trial = self._try(known, usage, call, args) if usage else None
-                if usage and known.rule:
-                    return self._apply_whole(known, usage, trial, call, args)
+        # Replay runs a Function under no mode, so forward must too.
+        if known.rule and not kwargs and not private.foreign_modes(Recorder):
+            private.remove_mode(self)
+            self.on_stack = False
+            try:
+                with private.without_subclasses():
+                    if (result := self._apply_whole(known, call, args)) is not MISS:
+                        return result
+            finally:
+                self.on_stack = True
+                private.insert_innermost_mode(self)
+        self.take_over()
         return self._apply_through(known, call, args, kwargs)
 
     def _apply_through(
@@ -314,6 +357,7 @@ class Recorder(TorchFunctionMode):
         self.expects_function = True
         try:
             result = call(*args, **kwargs)
+            self.take_over()
             with private.without_torch_function():
                 for tensor in tensors_in((args, result)):
                     tracker.check(tensor)
@@ -328,9 +372,7 @@ class Recorder(TorchFunctionMode):
     def _try(
         self, known: functions.Facts, usage: functions.Usage, call: Any, args: Arguments
     ) -> Trial | None:
-        """If the audit is due: run the Function on copies, and learn what it writes."""
-        if not usage.audit_is_due():
-            return None
+        """Runs the Function on copies, and learns what it writes."""
         splitter = Splitter(any_object=True)
         positional = Positional(call, splitter.split(args), {})
         tensors = splitter.tensors
@@ -345,17 +387,16 @@ class Recorder(TorchFunctionMode):
         usage.learn({place for place, x in enumerate(args) if _holds(x, written)}, trial.has_gaps())
         return trial
 
-    def _apply_whole(
-        self,
-        known: functions.Facts,
-        usage: functions.Usage,
-        trial: Trial | None,
-        call: Any,
-        args: Arguments,
-    ) -> Any:
+    def _apply_whole(self, known: functions.Facts, call: Any, args: Arguments) -> Any:
+        if (usage := known.usage(args)) is None:
+            return MISS
+        trial = self._try(known, usage, call, args) if usage.audit_is_due() else None
+        if not known.rule:
+            return MISS
         result = self.write(usage.op, call, args, NO_KEYWORDS, opaque=True)
         if trial and not trial.agrees_with(result):
             known.failed_audit()
+            self.take_over()
             self.writer.tracker.distrust_last(usage.op, "it failed the audit")
         return result
 
@@ -373,17 +414,20 @@ class _Entrance:
             self.tape = None
 
 
+def _if_view(func: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """A conversion that no line expects has most likely nothing to do. If it has, it runs again."""
+    if type(given := args[0]) not in (Tensor, Parameter) or not is_dense(given):
+        return MISS
+    try:
+        result = func(*args, **kwargs)
+    except RuntimeError:  # such as a lack of memory, which the writer deals with
+        return MISS
+    is_view = result is given or (is_dense(result) and address(result) == address(given))
+    return result if is_view else MISS
+
+
 def _holds(argument: Any, ids: set[int]) -> bool:
     return any(id(tensor) in ids for tensor in tensors_in(argument))
-
-
-def _nobody_else_listens(args: Arguments) -> bool:
-    """Replay runs a Function under no mode, on plain dense tensors, so forward must too."""
-    if private.foreign_function_modes(Recorder) or private.dispatch_modes():
-        return False
-    with private.without_torch_function():
-        tensors = [each for each in args if isinstance(each, Tensor)]
-        return all(is_dense(t) and (type(t) is Tensor or isinstance(t, Parameter)) for t in tensors)
 
 
 # Tensor classes that no Function may be given as they are, and what to call instead, with a way
@@ -414,6 +458,7 @@ def _function_begins(ctx: Any) -> None:
         return
     functions.keep_identities(type(ctx))
     if recorder.listening() and not recorder.expects_function:
+        recorder.take_over()
         with private.without_torch_function():
             recorder.writer.tracker.expose()
     recorder.expects_function = False
@@ -425,9 +470,11 @@ def nested(function: Any, args: Arguments, kwargs: Keywords, stock: Callable[[],
         return function(*args, **kwargs)
     if (recorder := current.recorder) is None or not recorder.listening() or is_compiling():
         return stock()
+    recorder.take_over()
     tracker = recorder.writer.tracker
     start, before = len(tracker.calls), len(tracker.nested)
     result = function(*args, **kwargs)
+    recorder.take_over()
     tracker.nested[before:] = [range(start, len(tracker.calls))]
     return result
 

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Set
 from enum import Enum
+from typing import Any
 
 from torch import Tensor
 
-from relight.ir.layout import Layout
-from relight.replay.saved import Saved, SavedWeight
+from relight.replay.saved import Saved
 from relight.replay.tape import Tape
 
 
@@ -21,7 +21,7 @@ class Casts(Enum):
 
 class Request:
     name = "a checkpointed function"
-    expects: Layout | None = None  # its trace is followed, whatever the shapes
+    expects: Any = None  # an `Example`, whose trace is followed whatever the shapes
     audits = False  # fingerprint values in forward, and compare them in replay
     like_audits = 0  # of a long tape: how many like it have been audited in this step
     labels = False  # note which module makes each call; only in an audit
@@ -36,13 +36,13 @@ class Request:
     shared_weights: Set[int] = frozenset()  # by id; these are cast by autocast in any case
     priced_for = ""  # the type of device, if not the one that it runs on
     has_failed = False  # so its tape is only the beginning of one
-    on_save: Callable[[Saved | SavedWeight, Tensor], None] | None = None
+    on_save: Callable[[Saved, Tensor], None] | None = None
 
     def locate(self) -> str:
         """The module within the block that makes the present call."""
         return ""
 
-    def recorded(self, tape: Tape) -> None:
+    def recorded(self, tape: Tape, example: Any) -> None:
         """The tape is complete, and waits for an owner."""
 
     def make_room(self, nbytes: int) -> None:

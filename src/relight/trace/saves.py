@@ -1,5 +1,6 @@
 """While a block runs: where autograd will find each tensor that it saves."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 from weakref import ref
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from relight.compat.private import is_copy_on_write, version_counter
-from relight.ir.records import OUTSIDE
+from relight.ir.records import OUTSIDE, SavedAs, Saving
 from relight.replay.saved import Saved, if_moved, if_repointed, put_together
 from relight.trace.tracker import MADE, PINNED, UNKNOWN, WEIGHT, Tracked, Tracker, relative
 from relight.values import engines
@@ -18,14 +19,14 @@ from relight.values.store import SavedStorage
 from relight.values.views import geometry_of, view
 from relight.values.weights import is_weight, parameter_of
 
-Pending = list[tuple[Saved | None, Tensor]]  # with None for one that autograd holds as it is
+Pending = list[tuple[Saved | None, Tensor]]  # with None for one that autograd holds itself
+
+_OTHER = Saving(SavedAs.OTHER)
 
 
 class SavingTracker(Tracker):
-    def save(self, saved: Saved | None, tensor: Tensor, result: Any = None) -> None:
+    def save(self, saved: Saved, tensor: Tensor, result: Any = None) -> None:
         """Make `saved` let go of `tensor`, wherever it can be found again."""
-        if saved is None:
-            return
         if not is_dense(tensor):
             self._save_in_parts(saved, tensor)
             return
@@ -35,38 +36,48 @@ class SavingTracker(Tracker):
         ):
             self.saved_inputs.append((ref(tensor), saved))
 
-    def save_regular(self, pending: Pending, result: Tensor) -> None:
-        """The same for all that a regular call has saved: it is dense, and was seen armed."""
-        results, calls_so_far = self.results, len(self.calls)
+    def save_all(
+        self, pending: Pending, result: Any = None, arguments: Sequence[Any] = ()
+    ) -> tuple[Saving, ...]:
+        """What the last call has saved. Gives how, for a follower to do the same."""
+        places, found = {id(each): place for place, each in enumerate(arguments)}, list[Saving]()
         for saved, tensor in pending:
             if saved is None:
+                place = places.get(id(tensor._base))
+                of_weight = _OTHER if place is None else Saving(SavedAs.WEIGHT, place)
+                found.append(of_weight if type(tensor._base) is Parameter else Saving(SavedAs.HELD))
                 continue
-            tracked = results.get(id(tensor))
-            if not (is_as_made := tracked is not None and tracked.result() is tensor):
-                tracked = self.storages.get(ref(tensor.untyped_storage()))
-            if not (
-                tracked
-                and tracked.is_untouched
-                and tracked.version == saved.version
-                and self._is_usual
-            ):
-                self.save(saved, tensor, result)
-                continue
-            if tracked.saved is None:
-                tracked.saved = SavedStorage()
-            saved.storage, saved.counter = tracked.saved, None
-            saved.geometry = tracked.geometry if is_as_made else geometry_of(tensor)
-            self.saves.append((calls_so_far, tracked))
-            if tensor is not result:
-                self.saved_inputs.append((ref(tensor), saved))
+            before = len(self.saves)
+            self.save(saved, tensor, result)
+            if len(self.saves) != before + 1 or self.saves[-1][1].state != MADE or saved.detour:
+                is_held = (
+                    type(tensor) is Parameter and saved.counter is tensor and id(tensor) in places
+                )
+                found.append(Saving(SavedAs.HELD, places[id(tensor)]) if is_held else _OTHER)
+            elif id(tensor) in places:
+                found.append(Saving(SavedAs.ARGUMENT, places[id(tensor)]))
+            elif tensor is result:
+                found.append(Saving(SavedAs.RESULT))
+            else:
+                self.saved_views[len(self.calls) - 1, len(found)] = saved.geometry
+                found.append(Saving(SavedAs.VIEW, self.saves[-1][1].value))
+        return tuple(found)
+
+    def final_saves(self) -> tuple[tuple[int, int], ...]:
+        """For each saved tensor that is a value: the calls so far, and what it holds by now."""
+        saves = self.followed_saves
+        if moved := {v: each for v, each in self.adopted.items() if each.value != v}:
+            self.saves += [(at, moved[value]) for at, value in saves if value in moved]
+            saves = [each for each in saves if each[1] not in moved]
+        known = [(at, each.value) for at, each in self.saves if each.state != UNKNOWN]
+        return tuple(sorted(saves + known))
 
     def _save_in_parts(self, saved: Saved, tensor: Tensor) -> None:
         splitter = Splitter()
         try:
             template = splitter.split(tensor)
         except Unrepeatable:
-            saved.counter = tensor.detach()
-            saved.storage, saved.geometry = SavedStorage(saved.counter), None
+            _hold(saved, tensor.detach())
             if not is_weight(tensor):
                 self.tape.opaque_bytes += tensor.numel() * tensor.element_size()
             return
@@ -74,7 +85,7 @@ class SavingTracker(Tracker):
         parts = [Saved() for _ in splitter.tensors]
         saved.detour = partial(put_together, template, parts)
         for place, (part, inner) in enumerate(zip(parts, splitter.tensors, strict=True)):
-            part.tape, part.detour, part.version = saved.tape, None, inner._version
+            part.tape, part.version = saved.tape, inner._version
             self._save_dense(part, inner, splitter.owners.get(place))
 
     def _save_dense(self, saved: Saved, tensor: Tensor, owner: Tensor | None = None) -> None:
@@ -93,12 +104,15 @@ class SavingTracker(Tracker):
             if tracked.cause is OUTSIDE and not tensor.requires_grad:
                 self._follow_buffer(saved, tensor, key)
         if tracked.saved is None:
-            is_made = tracked.state == MADE
-            tracked.saved = SavedStorage() if is_made else SavedStorage(tensor.detach(), geometry)
-            if is_made and self.looks_closely:
+            tracked.saved = SavedStorage()
+            if tracked.state != MADE:
+                tracked.saved.fill(tensor.detach(), geometry)
+            elif self.looks_closely:
                 self.exposed.append(tensor.detach())
         if self.keeps is None and tracked.state == MADE and tracked.value not in self.store.kept:
-            self._keep(tracked.value, view(tensor.detach(), tracked.geometry))
+            self.keep(
+                tracked.value, view(tensor.detach(), tracked.geometry), self.sizes[tracked.value]
+            )
         is_shared = tracked.is_untouched and saved.version == tracked.version
         saved.storage, saved.counter = tracked.saved, None if is_shared else version_counter(tensor)
         self.saves.append((len(self.calls), tracked))
@@ -126,7 +140,7 @@ class SavingTracker(Tracker):
                 self.saved_weights.add(value)
                 weights = self.store.weights
                 saved.detour = partial(if_moved, saved.counter, weight.parameter, weights)
-        saved.storage, saved.geometry = SavedStorage(saved.counter), None
+        _hold(saved, saved.counter)
 
     def repointed(self, tensor: Tensor) -> None:
         """After `tensor.data = ...`. Autograd holds a saved input itself, and sees the new data."""
@@ -136,3 +150,8 @@ class SavingTracker(Tracker):
         for reference, saved in self.saved_inputs:
             if reference() is tensor:
                 self._save_dense(saved, tensor)
+
+
+def _hold(saved: Saved, tensor: Tensor) -> None:
+    saved.storage, saved.geometry = SavedStorage(), None
+    saved.counter = saved.storage.tensor = tensor

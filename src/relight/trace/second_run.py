@@ -18,7 +18,7 @@ from relight.compat import private, settings
 from relight.errors import ReplayError
 from relight.ir.records import Geometry
 from relight.replay.executor import never_unpacked
-from relight.replay.saved import Saved, SavedWeight
+from relight.replay.saved import Saved
 from relight.replay.tape import Tape
 from relight.trace.recorder import current
 from relight.trace.tracker import WRITES_OUTSIDE
@@ -70,9 +70,9 @@ class SecondRun:
         self._pinned: dict[int, Any] = {}  # by place among the packs
         self._slots: dict[int, ReferenceType[_Slot]] = {}
 
-    def note(self, saved: Saved | SavedWeight, tensor: Tensor) -> None:
+    def note(self, saved: Saved, tensor: Tensor) -> None:
         with private.without_torch_function():
-            own = None if isinstance(saved, tuple) or is_weight(tensor) else ref(saved)
+            own = None if is_weight(tensor) else ref(saved)
             place = (ref(tensor.untyped_storage()), geometry_of(tensor)) if is_dense(tensor) else ()
             self._packs.append(_Pack(_outline(tensor), own, *place or (None, None)))
 

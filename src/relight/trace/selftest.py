@@ -40,7 +40,7 @@ def _recording_and_replay() -> bool:
     tapes: list[Tape] = []
 
     class Noting(Request):
-        def recorded(self, tape: Tape) -> None:
+        def recorded(self, tape: Tape, example: object) -> None:
             tapes.append(tape)
 
     tensor = ones().requires_grad_()

@@ -88,10 +88,19 @@ class Tracker:
         self.geometries: list[Geometry] = []
         self.views: list[Geometry] = []
         self.calls: list[Call] = []
-        self.unexpected: list[int] = []  # the places of the calls that the writer wrote
+        self.written_calls: list[int] = []  # the places of those that no follower took
+        self.has_new_figures = False  # a shape or a constant is not as in the example
+        self.from_below: set[int] = set()  # the places of those that C++ may have made
+        self.breaks: set[int] = set()  # so many calls in, something else needed the tracker
         self.modules: list[str] = []
         self.nested: list[range] = []
         self.saves: list[tuple[int, Tracked]] = []
+        self.followed_saves: list[tuple[int, int]] = []  # with the values as they were then
+        self.adopted: dict[int, Tracked] = {}  # from a follower, by the value that each held then
+        self.saved_views: dict[
+            tuple[int, int], Any
+        ] = {}  # by the call, and the place among its own
+        self.unshared_weights: list[Weight] = []  # that may have no witness yet
         self.saved_inputs: list[tuple[Callable[[], Tensor | None], Saved]] = []
         self.overwritten: set[int] = set()
         self.saved_weights: set[int] = set()  # those that autograd holds an alias of
@@ -102,7 +111,6 @@ class Tracker:
         self.exposed: list[Tensor] = []  # see `expose`
         self.looks_closely = request.looks_closely or request.audits
         self.keeps, self.allowance = request.keeps, request.allowance
-        self._is_usual = self.keeps is not None and not self.looks_closely
 
     def _number(self, nbytes: int, geometry: Geometry) -> int:
         self.sizes.append(nbytes)
@@ -128,7 +136,7 @@ class Tracker:
         self.sizes.append(storage.nbytes())
         self.geometries.append(geometry)
         if self.keeps and value in self.keeps:
-            self._keep(value, tensor)
+            self.keep(value, tensor, self.sizes[value])
         return True
 
     def written(self, tensor: Tensor, tracked: Tracked) -> bool:
@@ -144,12 +152,12 @@ class Tracker:
         tracked.result, tracked.version = ref(tensor), tensor._version
         self.results[id(tensor)] = tracked
         if self.keeps and tracked.value in self.keeps:
-            self._keep(tracked.value, tensor)
+            self.keep(tracked.value, tensor, self.sizes[tracked.value])
         return True
 
-    def _keep(self, value: int, tensor: Tensor) -> None:
-        if self.sizes[value] <= self.allowance:
-            self.allowance -= self.sizes[value]
+    def keep(self, value: int, tensor: Tensor, nbytes: int) -> None:
+        if nbytes <= self.allowance:
+            self.allowance -= nbytes
             self.store.keep(value, tensor)
 
     def keep_nothing(self) -> bool:
@@ -235,6 +243,11 @@ class Tracker:
 
     def look_up(self, tensor: Any) -> tuple[Tracked, Geometry | None]:
         """The value that a call reads, and how it views that. No value unless it is dense."""
+        tracked = self.results.get(id(tensor))
+        # `set_` reaches no mode, but it moves the version.
+        is_as_made = tracked and tracked.result() is tensor and tracked.version == tensor._version
+        if tracked and is_as_made and is_copy_on_write(tensor):
+            return tracked, tracked.geometry
         if type(tensor) is Parameter:
             try:
                 key, geometry = ref(tensor.untyped_storage()), geometry_of(tensor)
@@ -282,17 +295,20 @@ class Tracker:
     def read_weight(
         self, tensor: Tensor, key: StorageRef, geometry: Geometry, parameter: Tensor
     ) -> Tracked:
-        tracked = self.storages[key] = Tracked(WEIGHT, len(self.sizes), geometry)
+        value, request = len(self.sizes), self.request
+        tracked = self.storages[key] = Tracked(WEIGHT, value, geometry)
         self.sizes.append(tensor.nbytes)
         if engines.gathering and engines.gatherer(parameter):
             weight, geometry = Weight(parameter, None, key, None), relative(geometry, parameter)
-        elif self.request.trusts_weights:
-            weight = Weight(parameter, tensor, key, None)
         else:
             span = geometry if tensor is parameter else span_of(tensor, parameter)
-            weight = Weight(parameter, tensor, key, span, sums=self.request.audits)
+            given = None if request.trusts_weights else span
+            weight = Weight(parameter, tensor, key, given, request.audits)
+            if geometry.offset:  # in one flat buffer, like blocks' weights differ in that alone
+                geometry = geometry._replace(offset=0)
         self.geometries.append(geometry)
-        self.store.add_weight(tracked.value, weight)
+        self.store.add_weight(value, weight)
+        self.unshared_weights.append(weight)
         return tracked
 
     def aliased(self, tensor: Tensor) -> None:

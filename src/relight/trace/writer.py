@@ -19,6 +19,7 @@ from relight.ir.op import Kind, Op
 from relight.ir.ops import COLLECTIVE
 from relight.ir.records import RESULT, SAVED, WRITTEN, Call, Geometry, Make, Read
 from relight.replay.executor import Invocation
+from relight.replay.saved import Saved
 from relight.trace.collectives import CollectiveWatch
 from relight.trace.request import Casts, Request
 from relight.trace.saves import Pending, SavingTracker
@@ -57,7 +58,7 @@ class Reading(NamedTuple):
 
     tensors: Sequence[Any]  # by place
     reads: tuple[Read, ...]
-    sources: Sequence[Tracked]
+    sources: Sequence[Any]  # a `Tracked` for each read, or None for a follower's own
     views: Sequence[Geometry]  # those that the reads name
 
 
@@ -68,6 +69,9 @@ class Writer:
         self.settings: Settings = ()
         # While a call runs: what it has saved so far. Its results are not known yet.
         self.pending: Pending | None = None
+        self.handles: list[Saved] = []  # that a line has made for the tensors that it expects
+        self.packed: Any = None  # those tensors
+        self.follower: Any = None  # while one is at work, the tracker lacks what its calls make
 
     def call(self, op: Op, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         """Record a call that may be replayable."""
@@ -148,7 +152,7 @@ class Writer:
         shared = {
             snapshot: reading.tensors[read.place]
             for read, source in (zip(reading.reads, reading.sources, strict=True) if op.raw else ())
-            if source.state == PINNED and source not in targets
+            if source and source.state == PINNED and source not in targets
             if (snapshot := self._sharing(source))
         }
         try:
@@ -179,9 +183,10 @@ class Writer:
     def recover(self, error: BaseException, pending: Pending) -> bool:
         """Tidy up after a call that failed. Whether it lacked memory, and some has been freed."""
         tracker = self.tracker
+        if self.follower:
+            self.follower.hand_over()
         tracker.tape.runs_once = "a call in it failed"
-        for saved, tensor in pending:
-            tracker.save(saved, tensor)
+        tracker.save_all(pending)
         return is_out_of_memory(error) and tracker.request.out_of_memory(
             error, tracker.keep_nothing()
         )
@@ -210,7 +215,7 @@ class Writer:
                 if ref(storage := tensor.untyped_storage()) in tracker.storages:
                     continue
                 if is_plain and self._is_held_cast(storage, reads):
-                    tracker.tape.casts.append(storage)
+                    tracker.tape.casts.append(whole)
                     pending[index] = None, whole
                 elif not is_weight(tensor) and tracker.made(tensor):
                     makes += (Make(SAVED, place, len(tracker.sizes) - 1, tensor.requires_grad),)
@@ -237,22 +242,25 @@ class Writer:
     ) -> Any:
         """Puts a call that has been made on the tape, and gives its result."""
         tracker, (result, draws, pending) = self.tracker, outcome
-        if makes:
-            given = (func.args, func.kwargs) if type(func) is Positional else (template, kwargs)
-            call = Call(op.as_called(*given), reading.reads, makes)
-            # Replay compares them by identity, and further switches do a call no harm.
-            if (present := settings_for(op)) != self.settings[: len(present)]:
-                self.settings = present
-            tracker.unexpected.append(len(tracker.calls))
-            tracker.calls.append(call)
-            tracker.views += reading.views
-            invocation = Invocation(op, func, template, kwargs, self.settings, draws, len(pending))
-            tracker.tape.invocations.append(invocation)
-        for saved, tensor in pending:
-            tracker.save(saved, tensor, result)
-        if makes and tracker.tape.audit:
+        if not makes:
+            if not op.converts:  # a follower lets those pass
+                tracker.breaks.add(len(tracker.calls))
+            tracker.save_all(pending, result)
+            return result
+        given = (func.args, func.kwargs) if type(func) is Positional else (template, kwargs)
+        call = Call(op.as_called(*given), reading.reads, makes)
+        # Replay compares them by identity, and further switches do a call no harm.
+        if (present := settings_for(op)) != self.settings[: len(present)]:
+            self.settings = present
+        tracker.written_calls.append(len(tracker.calls))
+        tracker.calls.append(call)
+        tracker.views += reading.views
+        saves = tracker.save_all(pending, result, reading.tensors)
+        invocation = Invocation(op, func, template, kwargs, self.settings, draws, saves)
+        tracker.tape.invocations.append(invocation)
+        if tracker.tape.audit:
             tracker.tape.audit.note(call, reading.tensors, result)
-        if makes and tracker.request.labels:
+        if tracker.request.labels:
             tracker.modules.append(tracker.request.locate())
         return result
 
@@ -263,6 +271,7 @@ class Writer:
         """Give up on replaying a call that has been made. Gives its result."""
         tracker, tensors = self.tracker, list(tensors_in(args))
         inputs = {tensor.untyped_storage() for tensor in tensors}
+        tracker.breaks.add(len(tracker.calls))
         if op.kind is Kind.COLLECTIVE or why == COLLECTIVE:
             tracker.tape.runs_once = "it runs a collective"
         elif (op.races or op.gpu_reason or op.discrete) and is_on_gpu(tensors):
@@ -273,8 +282,7 @@ class Writer:
         for tensor in tensors_in([outcome.result, [tensor for _, tensor in outcome.pending]]):
             if not (tensor.untyped_storage() in inputs or tracker.knows(tensor)):
                 tracker.lose(tensor, op.name, why)
-        for saved, tensor in outcome.pending:
-            tracker.save(saved, tensor, outcome.result)
+        tracker.save_all(outcome.pending, outcome.result)
         return outcome.result
 
     def _is_small(self, result: Any) -> bool:
@@ -346,14 +354,20 @@ class Writer:
         """The values that a call has written. All that it read were armed when it began."""
         tracker, (args, reads, sources, _), makes = self.tracker, reading, []
         for read, source in zip(reads, sources):  # noqa: B905
-            if source.state == UNKNOWN or is_copy_on_write(tensor := args[read.place]):
+            if is_copy_on_write(tensor := args[read.place]) or (source and source.state == UNKNOWN):
+                continue
+            if source is None:  # of a pure call
+                rearm(tensor)
                 continue
             is_weight = source.state == WEIGHT
             if op.pure and source not in targets:
                 if not is_weight or tracker.store.weights[source.value].watch:
                     takes_pointers.add(op)
                     if is_weight:
-                        tracker.store.weights[source.value].is_read_raw = True
+                        weight = tracker.store.weights[source.value]
+                        weight.twin = None  # the pointer has parted them, if it had one
+                        tracker.tape.read_raw.append(weight)
+                        tracker.unshared_weights.append(weight)
                     snapshot = self._sharing(source)
                     snapshot.retake(tensor) if snapshot else rearm(tensor)
             elif source not in targets and tracker.was_only_read(tensor, source):
@@ -370,6 +384,11 @@ def settings_for(op: Op) -> Settings:
     if op.kind is Kind.PRODUCT:
         return settings.core_settings() + settings.product_switches()
     return settings.all_settings()
+
+
+def count_of_settings(op: Op) -> int:
+    counts = {Kind.POINTWISE: settings.CORE_COUNT, Kind.PRODUCT: settings.PRODUCT_COUNT}
+    return counts.get(op.kind, settings.ALL_COUNT)
 
 
 def is_on_gpu(arguments: Any) -> bool:

@@ -30,18 +30,32 @@ class Watch:
         return not self.ended and is_copy_on_write(tensor)
 
 
-_watches: dict[StorageRef, Watch] = {}
+watches: dict[StorageRef, Watch] = {}
 
 
 def watch(tensor: Tensor, key: StorageRef) -> Watch | None:
     """Arms its storage. None if a write could go unnoticed, as through numpy or shared memory."""
-    found = _watches.get(key)
+    found = watches.get(key)
     if found is not None and is_copy_on_write(tensor):
         return found
     if not can_watch(tensor, storage := tensor.untyped_storage()):
         return None
-    made = _watches[ref(storage, _end_watch)] = Watch()
+    made = watches[ref(storage, _end_watch)] = Watch()
     return made
+
+
+def watch_again(tensor: Tensor, key: StorageRef, old: Watch) -> tuple[Watch | None, Tensor | None]:
+    """For a storage that was written. Also gives a second owner, whose making arms it."""
+    old.ended = True
+    try:
+        twin = lazy_clone(tensor) if key().resizable() else None  # type: ignore[union-attr]
+    except RuntimeError:
+        twin = None
+    if twin is None:
+        del watches[key]
+        return None, None
+    made = watches[key] = Watch()  # under the old key, which ends it with the storage
+    return made, twin
 
 
 def can_watch(tensor: Tensor, storage: UntypedStorage) -> bool:
@@ -50,7 +64,7 @@ def can_watch(tensor: Tensor, storage: UntypedStorage) -> bool:
 
 
 def _end_watch(key: StorageRef) -> None:
-    if (found := _watches.pop(key, None)) is not None:
+    if (found := watches.pop(key, None)) is not None:
         found.ended = True
 
 
@@ -75,7 +89,7 @@ def disarm(storage: UntypedStorage) -> None:
 
 
 def disarm_if_watched(tensor: Tensor) -> None:
-    if ref(storage := tensor.untyped_storage()) in _watches:
+    if ref(storage := tensor.untyped_storage()) in watches:
         disarm(storage)
 
 
@@ -84,9 +98,13 @@ def may_share(tensor: Tensor) -> bool:
 
     The copy that a write then forces lands on the current device, by way of the null stream.
     """
-    if not tensor.is_cuda:
+    return not tensor.is_cuda or may_share_on(tensor.device)
+
+
+def may_share_on(device: torch.device) -> bool:
+    if device.type != "cuda":
         return True
-    is_current = tensor.device.index == torch.cuda.current_device()
+    is_current = device.index in (None, torch.cuda.current_device())
     return is_current and torch.cuda.current_stream() == torch.cuda.default_stream()
 
 

@@ -28,21 +28,19 @@ class Place(Enum):
 class SavedStorage:
     """Where autograd's saved tensors of one storage find it. It dies with the last of them."""
 
-    __slots__ = ("__weakref__", "counter", "geometry", "is_lent", "original", "tensor", "value")
-
-    def __init__(self, tensor: Tensor | None = None, geometry: Geometry | None = None) -> None:
-        self.tensor = tensor
-        self.geometry = geometry
-        self.value = -1
-        self.is_lent = False  # a stretch needs it as it was, whatever another backward does to it
-        self.counter: Tensor | None = None  # of versions, for those that have none of their own
-        self.original: StorageRef | None = None  # forward's own storage, if it outlived the block
+    tensor: Tensor | None = None
+    geometry: Geometry | None = None
+    value = -1
+    is_ready = False  # replay has filled it for this backward, and there is nothing to check
+    is_lent = False  # a stretch needs it as it was, whatever another backward does to it
+    counter: Tensor | None = None  # of versions, for those that have none of their own
+    original: StorageRef | None = None  # forward's own storage, if it outlived the block
 
     def fill(self, tensor: Tensor, geometry: Geometry) -> None:
         self.tensor, self.geometry = tensor, geometry
 
     def empty(self, original: StorageRef | None = None) -> None:
-        self.tensor, self.original = None, original or self.original
+        self.tensor, self.original, self.is_ready = None, original or self.original, False
 
 
 class Store:
@@ -58,6 +56,7 @@ class Store:
         self.snapshots: Mapping[int, Snapshot] = self._snapshots
         self.causes: Mapping[int, Cause] = self._causes  # of the pinned ones
         self.weights: Mapping[int, Weight] = self._weights
+        self.add_weight = self._weights.__setitem__
         self.lock = threading.RLock()  # another device's backward may evict
 
     def place_of(self, value: int) -> Place:
@@ -90,14 +89,15 @@ class Store:
     def unpin(self, value: int) -> None:
         del self._snapshots[value], self._causes[value]
 
-    def add_weight(self, value: int, weight: Weight) -> None:
-        self._weights[value] = weight
-
     def remove_weight(self, value: int) -> None:
         del self._weights[value]
 
     def add_saved(self, value: int, saved: SavedStorage) -> None:
         saved.value, self._saved[value] = value, ref(saved)
+
+    def add_all_saved(self, by_value: Mapping[int, SavedStorage]) -> None:
+        """Each knows its value already."""
+        self._saved.update(zip(by_value, map(ref, by_value.values()), strict=True))
 
     # When memory is short.
 
@@ -162,16 +162,14 @@ class Store:
         self, geometries: Sequence[Geometry], values: Iterable[int] | None = None
     ) -> dict[int, SavedStorage]:
         """What autograd still waits for, of `values` or of all."""
-        found = {}
-        for value in self._saved if values is None else self._saved.keys() & values:
-            saved = self._saved[value]()
-            if saved is None or saved.tensor is not None:
+        found, every = {}, self._saved
+        for value in every if values is None else every.keys() & values:
+            if (saved := every[value]()) is None or saved.tensor is not None:
                 continue
-            if saved.original is not None and (storage := saved.original()) is not None:
-                # Plain autograd would read this storage as it is now, so do the same.
-                saved.fill(view_storage(storage, geometries[value]), geometries[value])
-            else:
+            if saved.original is None or (storage := saved.original()) is None:
                 found[value] = saved
+            else:  # plain autograd would read this storage as it is now, so do the same
+                saved.fill(view_storage(storage, geometries[value]), geometries[value])
         return found
 
     def hand_over(self, still_read: Set[int], still_wanted: Set[int]) -> dict[int, Tensor]:

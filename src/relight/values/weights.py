@@ -67,14 +67,11 @@ def before_resizing(storage: UntypedStorage) -> None:
 
 
 class Weight:
-    __slots__ = (
-        *("checksum", "is_copy", "is_read_raw", "parameter", "sharded", "span", "storage"),
-        *("tensor", "twin", "version", "watch", "__weakref__"),
-    )
-
-    watch: arming.Watch | None
-    checksum: Any
-    twin: Tensor | None
+    tensor: Tensor | None
+    watch: arming.Watch | None = None
+    checksum: Any = None
+    twin: Tensor | None = None
+    is_copy = sharded = False
 
     def __init__(
         self,
@@ -83,26 +80,39 @@ class Weight:
         storage: StorageRef,
         span: Geometry | None,
         sums: bool = True,
+        shares: bool = False,
     ) -> None:
         """`span` covers all that will be read. It is None if an engine answers for the weight.
 
         `tensor` is None if the engine frees it by swapping `.data`: nothing may hold it then.
+        If it `shares`, no kernel will take a pointer to it, and it has its twin from the start.
         """
         self.parameter, self.storage, self.span = parameter, storage, span
-        self.is_copy = self.is_read_raw = False
-        self.watch = self.checksum = self.twin = None
         try:
             self.version: int | None = parameter._version
         except RuntimeError:  # it was made in inference mode
             self.version = None
-        self.sharded = tensor is None
-        alias = self.tensor = None if tensor is None else tensor.detach()
-        if alias is not None and span is not None:
-            watch = self.watch = arming.watch(alias, storage)
-            if watch is not None and watch.checksums:  # good for as long as the watch
-                self.checksum = watch.checksums.get(span)
-            if self.checksum is None and (sums or watch is None or id(parameter) in _disturbed):
-                self._take_checksum()
+        if tensor is None:
+            self.tensor, self.sharded = None, True
+            return
+        alias = self.tensor = tensor.detach()
+        if span is None:
+            return
+        watch = self.watch = arming.watches.get(storage)
+        if watch is not None and is_copy_on_write(alias):
+            if (checksum := watch.checksums.get(span)) is not None:  # it lasts as the watch does
+                self.checksum = checksum
+                return
+        elif shares and watch is not None and id(parameter) not in _disturbed:
+            self.watch, self.twin = arming.watch_again(alias, storage, watch)
+            if self.twin is not None:
+                return
+        else:
+            self.watch = arming.watch(alias, storage)
+        if sums or self.watch is None or id(parameter) in _disturbed:
+            self._take_checksum()
+        elif shares:
+            self.twin = lazy_clone(alias)
 
     def _take_checksum(self) -> None:
         assert self.tensor is not None and self.span is not None
@@ -159,8 +169,9 @@ class Weight:
         """The values that forward read. `owner` names the block, for the error."""
         tensor, watch = self.tensor, self.watch
         assert tensor is not None
-        is_proved = watch and not watch.ended and is_copy_on_write(tensor)
-        if (is_proved and self.version != -1) or self._is_intact():
+        if watch and not watch.ended and self.version != -1 and is_copy_on_write(tensor):
+            return tensor
+        if self._is_intact():
             return tensor
         if (moved := self._at_new_place()) is not None:
             return moved
@@ -195,6 +206,7 @@ class Weight:
         geometry = geometry_of(parameter)
         if geometry == geometry_of(held) and same_bits(held, parameter):
             key = ref(parameter.untyped_storage())
+            self.is_copy, self.checksum, self.twin = False, None, None
             Weight.__init__(self, parameter, parameter, key, geometry)
 
     def _is_intact(self) -> bool:

@@ -41,7 +41,7 @@ class SavedInputs:
     def handle_of_weight(self, tensor: Tensor) -> Saved:
         tracker, saved = self._tracker, Saved()
         weight = tracker.store.weights[tracker.read(tensor).value]
-        saved.tape, saved.storage, saved.counter = tracker.tape, None, None
+        saved.tape = tracker.tape
         saved.detour = partial(_weight_as_read, weight, geometry_of(tensor), tracker.tape.name)
         return saved
 

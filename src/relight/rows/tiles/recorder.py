@@ -19,7 +19,7 @@ from relight.compat import patches, private
 from relight.ir import ops
 from relight.ir.op import Kind, Op
 from relight.ir.rowwise import RULES, Form
-from relight.replay.saved import Saved, SavedWeight, unpack
+from relight.replay.saved import Saved, unpack
 from relight.rows.tiles import stretches
 from relight.rows.tiles.inputs import SavedInputs
 from relight.rows.tiles.lazy import (
@@ -83,6 +83,10 @@ class TilingRecorder(Recorder):
         self._is_busy = False  # with calls that go straight on the tape
         self._packed: list[tuple[Saved, Tensor]] | None = None  # by the stretch that is running
         super().__init__(request, device)
+        self.follower = None  # it asks the tracker about every call that it puts off
+
+    def ends(self) -> None:
+        self.catch_up()
 
     def _start(self) -> None:
         super()._start()
@@ -128,14 +132,13 @@ class TilingRecorder(Recorder):
         args, kwargs = _without_lazy((args, kwargs))
         return super().apply(function, args, kwargs)
 
-    def pack(self, tensor: Tensor) -> Saved | SavedWeight:
+    def pack(self, tensor: Tensor) -> Saved:
         if self._packed is None or self.writer.pending is None:
             return super().pack(tensor)
         if self.writer.tracker.read(tensor).state == WEIGHT:
             self.writer.pending.append((None, tensor))
             return self._inputs.handle_of_weight(tensor)
         saved = super().pack(tensor)
-        assert isinstance(saved, Saved)
         self._packed.append((saved, tensor))
         return saved
 

@@ -1,0 +1,406 @@
+"""Writes the code that follows a trace: one function, a line, for each call.
+
+Between two kernels the interpreter runs on cold caches, and a step of a large model has thousands
+of calls. So a line is straight code with its numbers written in, and calls a helper of the
+`Follower` only for what is rare.
+"""
+
+from collections.abc import Sequence
+from textwrap import indent
+from typing import Any, NamedTuple
+from weakref import ref
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from relight.compat import private, settings
+from relight.ir.layout import Layout
+from relight.ir.op import Kind
+from relight.ir.records import RESULT, Read, SavedAs
+from relight.replay.executor import Invocation
+from relight.replay.saved import Saved
+from relight.trace.request import Casts
+from relight.trace.writer import NO_KEYWORDS, Keywords, Reading, settings_for, takes_pointers
+from relight.values.kinds import Positional
+from relight.values.store import SavedStorage
+from relight.values.weights import Weight
+
+MISS: Any = object()  # from a line that does not match. The call is still to be made.
+NUMBERS = (int, float, complex, tuple, torch.Size, range)  # constants that are captured
+
+_NAMES = {
+    **{
+        x.__name__: x
+        for x in (Parameter, Reading, Saved, SavedStorage, Tensor, Weight, settings_for)
+    },
+    "MISS": MISS,
+    "NO_KEYWORDS": NO_KEYWORDS,
+    "dispatch_modes": private.dispatch_modes,
+    "get_num_threads": torch.get_num_threads,
+    "is_armed": private.is_copy_on_write,
+    "is_grad_enabled": torch.is_grad_enabled,
+    "lazy_clone": private.lazy_clone,
+    "ref": ref,
+    "stream": private.cuda_stream_id,
+    "transforms_active": private.transforms_active,
+}
+
+
+def may_write(kwargs: Keywords | None) -> bool:
+    return kwargs is not None and ("out" in kwargs or bool(kwargs.get("inplace")))
+
+
+class Line(NamedTuple):
+    """What is known before a call, or at the end of a segment."""
+
+    func: Any  # None unless the call comes as it is
+    follow: Any  # takes the follower, the function, its arguments and its keywords
+    op: Any
+    place: int
+    values: int  # how many have been numbered
+    views: int
+    saves: int  # of the segment's own
+
+
+class Segment(NamedTuple):
+    """Calls in a row, between which nothing else needs the tracker."""
+
+    places: range
+    lines: list[Line]
+    saves: list[tuple[int, int]]  # of the values that it makes: the calls so far, and which
+    weights: list[int]  # that the tracker is not told of
+
+
+def write_segment(
+    layout: Layout, invocations: Sequence[Any], places: range, casts: Casts, is_sharded: bool
+) -> Segment:
+    return _SegmentWriter(layout, places, casts, is_sharded).write(invocations)
+
+
+class _SegmentWriter:
+    def __init__(self, layout: Layout, places: range, casts: Casts, is_sharded: bool) -> None:
+        self.layout, self.places, self.casts, self.is_sharded = layout, places, casts, is_sharded
+        self.scope: dict[str, Any] = dict(_NAMES)
+        self.segment = Segment(places, [], [], [])
+        self.own = {make.value for at in places for make in layout.calls[at].makes}
+        self.versioned: set[int] = set()  # of those, the ones that may not be at version 0
+        self.with_cells: set[int] = set()
+        self.values = self.views = 0
+        for call in layout.calls[: places.start]:
+            self.pass_by(call)
+
+    def pass_by(self, call: Any) -> None:
+        self.values = max(self.values, call.makes[-1].value + 1)
+        self.views += sum(each.view is not None and each.twin is None for each in call.reads)
+
+    def name(self, fact: Any) -> str:
+        """The source holds numbers and names of ours, and nothing of the user's."""
+        if fact is None or type(fact) in (bool, int):
+            return repr(fact)
+        self.scope[name := f"k{len(self.scope)}"] = fact
+        return name
+
+    def write(self, invocations: Sequence[Any]) -> Segment:
+        sources, lines, saves = [], self.segment.lines, self.segment.saves
+        for place in self.places:
+            call, invocation = self.layout.calls[place], invocations[place]
+            is_direct = type(invocation.func) is not Positional and not invocation.op.spread
+            func = invocation.func if is_direct else None
+            lines.append(
+                Line(func, None, invocation.op, place, self.values, self.views, len(saves))
+            )
+            body = "\n".join(_LineWriter(self, place, invocation).write())
+            sources.append(f"def line{place}(run, func, args, kwargs):\n{indent(body, '    ')}")
+            self.pass_by(call)
+        lines.append(Line(None, None, None, self.places.stop, self.values, self.views, len(saves)))
+        exec(compile("\n".join(sources), "<relight lines>", "exec"), self.scope)
+        for index, place in enumerate(self.places):
+            lines[index] = lines[index]._replace(follow=self.scope[f"line{place}"])
+            private.hide_from_dynamo(lines[index].follow)
+        self.scope.update({f"before{line.place}": line for line in lines})
+        return self.segment
+
+
+class _LineWriter:
+    def __init__(self, segment: _SegmentWriter, place: int, invocation: Invocation) -> None:
+        self._segment, self._layout, self._name = segment, segment.layout, segment.name
+        self._place, self._call, self._invocation = place, segment.layout.calls[place], invocation
+        op = self._op = invocation.op
+        self._is_flat = type(invocation.func) is not Positional
+        self._dtypes = [self._layout.geometry_of(read).dtype for read in self._call.reads]
+        self._is_floating = all(each.is_floating_point for each in self._dtypes)
+        # Such a call can be thrown away and made again, and its inputs' geometries decide its own.
+        first, *others = self._call.makes
+        self._is_simple = (
+            self._is_flat
+            and op.regular
+            and not (op.draws or op in takes_pointers)
+            and (first.origin, first.place) == (RESULT, 0)
+            and all(make.origin is not RESULT for make in others)
+        )
+        self._numbered = segment.values
+        self._code: list[str] = []
+
+    def write(self) -> list[str]:
+        self._take_flat_arguments() if self._is_flat else self._take_nested_arguments()
+        self._check_settings()
+        self._add("tensors = run.tensors")
+        for read, dtype in zip(self._call.reads, self._dtypes, strict=True):
+            self._check_read(read, dtype)
+        self._make_simple_call() if self._is_simple else self._make_other_call()
+        return self._code
+
+    def _add(self, *code: str) -> None:
+        self._code += code
+
+    def _miss_if(self, *conditions: str) -> None:
+        if conditions:
+            self._add(f"if {' or '.join(conditions)}: return MISS")
+
+    def _unpack(self, count: int, source: str) -> None:
+        self._add(f"try: [{', '.join(f'a{place}' for place in range(count))}] = {source}")
+        self._add("except ValueError: return MISS")
+
+    def _take_flat_arguments(self) -> None:
+        old, places, at = self._invocation, {each.place for each in self._call.reads}, self._place
+        count = len(old.kwargs)
+        self._miss_if(
+            f"func is not {self._name(old.func)}",
+            f"not kwargs or len(kwargs) != {count}" if count else "kwargs",
+        )
+        self._unpack(len(old.args), "args")
+        given = [(f"a{n}", f"old.args[{n}]", x) for n, x in enumerate(old.args) if n not in places]
+        for key, each in old.kwargs.items():
+            name = self._name(key)
+            given.append((f"kwargs.get({name}, MISS)", f"old.kwargs[{name}]", each))
+        self._miss_if(*[self._is_other(new, x) for new, _, x in given if type(x) not in NUMBERS])
+        if numbers := [self._has_changed(*each) for each in given if type(each[2]) in NUMBERS]:
+            self._add(f"old = run.invocations[{at}]")
+            self._miss_if(f"({' or '.join(numbers)}) and not run.takes_numbers({at}, args, kwargs)")
+
+    def _is_other(self, given: str, option: Any) -> str:
+        if type(option) not in (str, bytes, torch.device):
+            return f"{given} is not {self._name(option)}"
+        return f"type(c := {given}) is not {self._name(type(option))} or c != {self._name(option)}"
+
+    def _has_changed(self, given: str, before: str, number: Any) -> str:
+        if type(number) not in (int, float):
+            return f"{given} is not {before}"
+        is_zero = " or not c" * (type(number) is float)  # 0.0 equals -0.0
+        kind = type(number).__name__
+        return (
+            f"(c := {given}) is not {before} and (type(c) is not {kind} or c != {before}{is_zero})"
+        )
+
+    def _take_nested_arguments(self) -> None:
+        self._add("positional, given = run.split(func, args, kwargs)")
+        self._miss_if("positional is None")
+        self._unpack(len(self._call.reads), "given")
+        if self._op.priced_by:
+            priced = f"{self._name(self._op)}.as_called(positional.args, positional.kwargs)"
+            self._miss_if(f"{priced} is not {self._name(self._call.op)}")
+
+    def _check_settings(self) -> None:
+        op, state, layout = self._op, self._invocation.settings, self._layout
+        core = settings.Core(*state[: settings.CORE_COUNT])
+        is_usual = op.kind in (Kind.POINTWISE, Kind.PRODUCT) and core.grad
+        if is_usual := is_usual and self._is_simple and self._is_floating:
+            # With these inputs, the result's dtype tells all that autocast can change.
+            self._miss_if(
+                "not is_grad_enabled() or dispatch_modes() or transforms_active()",
+                f"get_num_threads() != {core.threads}",
+                *["stream() != run.writer.stream"]
+                * (layout.device_type == "cuda" and torch.cuda.is_initialized()),
+                *[
+                    f"{self._name(f)}() != {self._name(x)}"
+                    for f, x in settings.product_checks(state)
+                ],
+            )
+        else:
+            self._miss_if(f"settings_for({self._name(op)}) != {self._name(state)}")
+        constants = [*self._invocation.args, *self._invocation.kwargs.values()]
+        if not is_usual or (op.lags and any(each is True for each in constants)):
+            inputs = "args" if self._is_flat else "given"
+            self._miss_if(f"not run.is_repeatable({self._name(op)}, {inputs}, args, kwargs)")
+        pairs = zip(self._call.reads, self._dtypes, strict=True)
+        trained = [x for r, x in pairs if r.requires_grad and r.value in layout.weights]
+        if op.autocasts and (core.cpu_autocast or core.gpu_autocast) and torch.float32 in trained:
+            # Under its own casts, a block leaves to autocast only the weights that it shares.
+            casts = None if self._segment.casts is Casts.OWN else self._segment.casts
+            self._miss_if(f"run.casts is not {self._name(casts)}")
+
+    def _check_read(self, read: Read, dtype: torch.dtype) -> None:
+        a, value, (*_, view, requires_grad, twin) = f"a{read.place}", read.value, read
+        if twin is not None:
+            self._miss_if(f"{a} is not a{twin}")
+            self._add(*[f"t{read.place} = t{twin}"] * (not self._is_simple))
+            return
+        earlier = [x.place for x in self._call.reads if x.value == value and x.place < read.place]
+        self._miss_if(*[f"{a} is a{place}" for place in earlier])
+        facts = f"{a}, {value}, {view}, {self._name(dtype)}, {requires_grad}"
+        if value in self._segment.own:
+            self._add(*[f"t{read.place} = None"] * (not self._is_simple))
+            # `set_` reaches no mode, but it moves the version.
+            moved = f"{a}._version" + f" != run.versions[{value}]" * (
+                value in self._segment.versioned
+            )
+            is_other = f"tensors[{value}]() is not {a} or {moved} or not is_armed({a})"
+            self._miss_if(f"({is_other}) and " * (view is None) + f"not run.holds({facts})")
+        elif self._is_lone_weight(read):
+            self._take_weight(read, dtype)
+        else:
+            self._miss_if(f"(t{read.place} := run.looks_up({facts}, {self._numbered})) is None")
+        self._numbered = max(self._numbered, value + 1)
+
+    def _is_lone_weight(self, read: Read) -> bool:
+        """Then the tracker need not know it, unless it takes over."""
+        return (
+            self._is_simple
+            and read.view is None
+            and read.value == self._numbered
+            and read.value in self._layout.trace.lone_weights
+            and self._layout.geometry_of(read).dtype.is_floating_point
+            and not self._segment.is_sharded
+        )
+
+    def _take_weight(self, read: Read, dtype: torch.dtype) -> None:
+        a, value = f"a{read.place}", read.value
+        self._miss_if(
+            f"type({a}) is not Parameter", f"{a}.requires_grad is not {read.requires_grad}"
+        )
+        self._add(
+            "try:",
+            f"    key = ref({a}.untyped_storage())",
+            f"    span = {a}.shape, {a}.stride(), {a}.storage_offset(), {a}.dtype",
+            "except RuntimeError: return MISS",
+        )
+        self._miss_if(
+            "key in run.tracked",
+            f"span != run.geometries[{value}] and not run.takes_weight({a}, {value})",
+        )
+        self._add(f"run.weights[{value}] = run.guard({a}, key, span)")
+        self._segment.segment.weights.append(value)
+
+    def _make_other_call(self) -> None:
+        self._segment.versioned.update(make.value for make in self._call.makes)
+        sources = ", ".join(f"t{read.place}" for read in self._call.reads)
+        given, positional = ("args", None) if self._is_flat else ("given", "positional")
+        reading = f"Reading({given}, {self._name(self._call.reads)}, [{sources}], ())"
+        known = self._name(self._invocation)
+        self._add(f"return run.makes_call({known}, {reading}, {positional}, func, args, kwargs)")
+        for how, which in self._invocation.saves:
+            self._note_save(self._saved_value(how, which))
+
+    def _saved_value(self, how: SavedAs, which: int) -> int | None:
+        """None unless the segment has made it."""
+        if how is SavedAs.ARGUMENT:
+            which = next(read.value for read in self._call.reads if read.place == which)
+        elif how is SavedAs.RESULT:
+            which = self._call.makes[0].value
+        return which if how in _OF_VALUES and which in self._segment.own else None
+
+    def _note_save(self, value: int | None) -> None:
+        if value is not None:
+            self._segment.segment.saves.append((self._place + 1, value))
+            self._segment.with_cells.add(value)
+
+    def _make_simple_call(self) -> None:
+        saves, op, made = self._invocation.saves, self._op, self._call.makes[0].value
+        count = len(saves)
+        self._add(*[f"h{n} = Saved()" for n in range(count)], "writer = run.writer")
+        if count:
+            self._add(f"writer.handles = [{', '.join(f'h{n}' for n in reversed(range(count)))}]")
+            self._add("packed = writer.packed = []")
+        arguments = ", ".join(f"a{place}" for place in range(len(self._invocation.args)))
+        self._add(
+            "pending = writer.pending = []",
+            f"try: result = func({arguments}{', **kwargs' * bool(self._invocation.kwargs)})",
+            "except BaseException as error: return run.has_failed(error)",
+            "writer.pending = None",
+        )
+        if count:
+            self._add(f"try: [{', '.join(f's{n}' for n in range(count))}] = packed")
+            self._add("except ValueError: return run.gives_up(args)", "writer.packed = None")
+        # Which kernel runs depends on the shapes, and some take a pointer to what they read.
+        weights = self._layout.weights
+        doubtful = [
+            x for x in self._call.reads if op.kind is not Kind.POINTWISE or x.value in weights
+        ]
+        dtype = self._name(self._layout.geometries[made].dtype)
+        is_new = "run.is_new and " * self._is_floating
+        aliased = ", a0" * bool(op.converts or op.is_view)
+        faults = [
+            f"pending or type(result) is not Tensor or result.dtype is not {dtype}",
+            *[f"not is_armed(a{read.place})" for read in doubtful],
+            f"{is_new}not run.captures(result, {made}{aliased})",
+        ]
+        self._add(f"if {' or '.join(faults)}: return run.gives_up(args)")
+        self._add("try: lazy_clone(result)", "except RuntimeError: return run.gives_up(args)")
+        self._add(f"tensors[{made}] = ref(result)")
+        if op.kind is not Kind.POINTWISE:
+            self._segment.versioned.add(made)
+            self._add(f"run.versions[{made}] = result._version")
+        if made in self._layout.trace.aliased:
+            self._add(f"run.storages[{made}] = ref(result.untyped_storage())")
+        besides = {make.value for make in self._call.makes[1:]}
+        self._segment.versioned |= besides
+        faults = [
+            fault for n, each in enumerate(saves) if (fault := self._check_save(n, *each, besides))
+        ]
+        self._add(*[f"if {' or '.join(faults)}: return run.gives_up(args)"] * bool(faults))
+        for make in self._call.makes:
+            tensor = "result" if make.value == made else f"tensors[{make.value}]()"
+            self._add(f"if {make.value} in run.keeps: run.keep({make.value}, {tensor})")
+        for number, each in enumerate(saves):
+            self._save(number, *each)
+        self._add(f"run.line = before{self._place + 1}", "return result")
+
+    def _check_save(self, number: int, how: SavedAs, which: int, besides: set[int]) -> str:
+        """The condition under which autograd has saved something else."""
+        s = f"s{number}"
+        if how is SavedAs.WEIGHT:
+            return f"{s}._base is not a{which}"
+        if how is SavedAs.HELD:
+            return f"{s} is not a{which}" if which >= 0 else ""
+        if self._saved_value(how, which) is None:
+            return ""
+        if how is not SavedAs.VIEW:
+            return f"{s} is not {'result' if how is SavedAs.RESULT else f'a{which}'}"
+        if which in besides:
+            besides.remove(which)
+            return f"not run.takes({s}, {which})"
+        return f"{s}.untyped_storage() is not run.storages[{which}]()"
+
+    def _save(self, number: int, how: SavedAs, which: int) -> None:
+        h, s, value = f"h{number}", f"s{number}", self._saved_value(how, which)
+        self._add(f"{h}.tape = run.tape")
+        if value is None:
+            self._add(f"{h}.counter = {s}", f"{h}.version = {s}._version")
+            if how is SavedAs.WEIGHT and not self._segment.is_sharded:
+                self._add(f"{h}.parameter = a{which}")
+            elif how is SavedAs.HELD and which < 0:
+                self._add(f"run.held_casts.append({s})")
+            elif how is not SavedAs.HELD or self._segment.is_sharded:
+                self._add(f"run.saves_slowly({h}, {s}, result)")
+            return
+        if value in self._segment.with_cells:
+            self._add(f"{h}.storage = run.cells[{value}]")
+        else:
+            self._add(f"cell = {h}.storage = run.cells[{value}] = SavedStorage()")
+            self._add(f"cell.value = {value}")
+        self._note_save(value)
+        self._add(f"{h}.version = {s}._version")
+        if how is SavedAs.VIEW:
+            key = self._place, number
+            self._add("if run.is_new: " * self._is_floating + f"run.captures_saved({s}, {key})")
+            self._add(f"{h}.geometry = run.saved_views[{key}]")
+            return
+        view = next((x.view for x in self._call.reads if x.place == which), None)
+        self._add(
+            f"{h}.geometry = run." + (f"geometries[{value}]" if view is None else f"views[{view}]")
+        )
+        self._add(*[f"run.saved_inputs.append((ref({s}), {h}))"] * (how is SavedAs.ARGUMENT))
+
+
+_OF_VALUES = SavedAs.ARGUMENT, SavedAs.RESULT, SavedAs.VIEW
