@@ -1,6 +1,5 @@
 import re
 from functools import partial
-from weakref import WeakKeyDictionary
 
 import pytest
 import torch
@@ -26,8 +25,9 @@ from torch.utils.checkpoint import checkpoint
 import relight
 from relight.budget import memory
 from relight.budget.ledger import ledger_of
+from relight.cache import Cache
 from relight.model.forward import manager_of
-from relight.plan import profile
+from relight.plan import pricing
 from relight.sizes import parse_size
 
 
@@ -278,8 +278,8 @@ def test_when_the_floor_does_not_fit_the_error_says_what_would_help(forgiving_le
 
 def test_the_floor_of_a_batch_does_not_depend_on_the_one_before_it(monkeypatch):
     def floor_after(length):
-        for cache in ("_shared", "_profiles"):
-            monkeypatch.setattr(profile, cache, WeakKeyDictionary())
+        for cache in ("_plans", "_pricings"):
+            monkeypatch.setattr(pricing, cache, Cache(10_000))
         sizes = {"vocab_size": 1500, "hidden_size": 128, "intermediate_size": 448, "head_dim": 32}
         model = relight.enable(causal_model(**sizes), "min", chunk_loss=True)
         for each in (length, 192):

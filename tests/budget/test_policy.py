@@ -57,9 +57,25 @@ def test_staging_is_offered_only_where_it_saves_memory():
     assert (whole.dearest, staged.choice, staged.need) == (0.05, True, 60)
 
 
-def test_blocks_run_plainly_in_half_the_budget_only():
-    assert policy.runs_plainly(Memory(10, 100), all_blocks=30, on_top=10)
-    assert not policy.runs_plainly(Memory(11, 100), all_blocks=30, on_top=10)
+def test_plain_blocks_leave_room_for_a_forward_that_nobody_expects():
+    assert policy.most_plain_bytes(least=10, limit=90) == 60
+    assert policy.most_plain_bytes(least=50, limit=90) == 40
+
+
+def test_like_blocks_aim_no_higher_than_the_first_rung_that_they_cannot_all_keep():
+    assert [policy.highest_useful_rung([0, 10, 20, 30], 4, room) for room in (0, 50, 500)] == [
+        0,
+        2,
+        3,
+    ]
+
+
+def test_casts_stay_in_the_room_of_the_gradients_or_in_a_small_share_of_the_budget():
+    assert policy.holds_casts(10, least=20, budget=80, gradient_room=0)
+    assert not policy.holds_casts(11, least=20, budget=80, gradient_room=0)
+    assert not policy.holds_casts(10, least=75, budget=80, gradient_room=0)
+    assert policy.holds_casts(100, least=75, budget=80, gradient_room=200)
+    assert not policy.holds_casts(100, least=0, budget=0, gradient_room=200)
 
 
 def test_chunks_double_until_they_are_small_and_cheaper_than_a_rebuild():

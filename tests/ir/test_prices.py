@@ -22,7 +22,7 @@ class Noting(Request):
 def priced(function, *inputs):
     assert not selftest.failure()
     recorder.record(request := Noting(), torch.device("cpu"), lambda: function(*inputs))
-    return sum(cost.flops for cost in profile_of(request.layout).costs)
+    return sum(forward for forward, _ in profile_of(request.layout).flops)
 
 
 def counted(function, *inputs):

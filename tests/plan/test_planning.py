@@ -9,8 +9,8 @@ import relight
 from relight.budget import offload
 from relight.cache import Cache
 from relight.ir.graph import Graph, Node
-from relight.plan import chain, ladder, profile
-from relight.plan.costs import Cost
+from relight.plan import chain, ladder, pricing
+from relight.plan.costs import Cost, seconds_of
 from relight.plan.cut import cheapest_to_keep
 from relight.plan.profile import Rung
 from relight.plan.transfers import BufferBook, Shipment, choose_shipment
@@ -23,7 +23,7 @@ def random_graph(seed, calls=8):
     nodes = tuple(Node("call", each, (call + 1,), ()) for call, each in enumerate(reads))
     saves = tuple((value, value) for value in draw.sample(range(1, calls + 1), 4))
     sizes = [draw.randint(1, 50) for _ in range(calls + 1)]
-    costs = [Cost(0, 0, draw.randint(1, 50) * 1e-6, 0) for _ in range(calls)]
+    costs = [Cost(draw.randint(1, 50) * 1e-6, 0) for _ in range(calls)]
     return Graph(nodes, saves, (), frozenset()), sizes, costs
 
 
@@ -32,7 +32,7 @@ def test_the_cut_is_as_cheap_as_the_best_of_all_sets(seed):
     (graph, sizes, costs), price = random_graph(seed), 1e-6
 
     def total(kept):
-        replay = ladder.seconds_of(graph.slice(graph.saved, set(kept)), costs)
+        replay = seconds_of(graph.slice(graph.saved, set(kept)), costs)
         return replay + price * sum(sizes[value] for value in kept)
 
     every = (s for n in range(9) for s in itertools.combinations(graph.producer, n))
@@ -70,8 +70,8 @@ def test_a_chain_never_holds_more_than_the_root_of_twice_its_length(blocks):
 
 
 def test_layers_and_lengths_share_ladders(monkeypatch):
-    built, build = [], profile.build_ladder
-    monkeypatch.setattr(profile, "build_ladder", lambda *x: built.append(1) or build(*x))
+    built, build = [], pricing.build_ladder
+    monkeypatch.setattr(pricing, "build_ladder", lambda *x: built.append(1) or build(*x))
     model = relight.enable(stack(lambda h: h.erf().erf(), depth=20), 600_000)
     for rows in range(40, 70):
         loss_of(model, rows).backward()

@@ -71,7 +71,7 @@ class Fixed(Request, Owner):
         self.allowance, self.audits = 2**30, expects is None
 
     def recorded(self, tape, example):
-        self.layout, tape.owner = tape.layout, self
+        self.example, self.layout, tape.owner = example, tape.layout, self
 
     def backward_begins(self, tape):
         return profile_of(tape.layout).stages if self.staged else Stages()
@@ -104,12 +104,13 @@ def test_every_rung_equals_plain_training(program):
     except RuntimeError:
         assume(False)  # it overwrote something that autograd had saved
     torch.testing.assert_close(train(program, first := Fixed()), want, rtol=0, atol=0)
+    first.example.guide.sightings += 1
     for rung in profile_of(first.layout).rungs:
         for staged in (False, True):
-            request = Fixed(rung.keeps, first.layout, staged)
+            request = Fixed(rung.keeps, first.example, staged)
             request.looks_closely = first.looks_closely
             torch.testing.assert_close(train(program, request), want, rtol=0, atol=0)
-            assert request.layout is first.layout  # the script wired it as the writer had
+            assert request.layout is first.layout  # the follower wired it as the writer had
 
 
 class RandomBlock(torch.nn.Module):

@@ -259,7 +259,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_block_that_changes_on_a_step_that_follows_a_script(name):
+def test_a_block_that_changes_on_a_step_that_follows_its_trace(name):
     def make():
         calls = itertools.count()
         return stack(lambda h: CHANGES[name](h, next(calls) // 6 == 2))

@@ -114,7 +114,7 @@ def test_weights_that_first_move_on_a_later_step_are_found_in_their_new_place():
                 old.fill_(torch.nan)
         loss.backward()
 
-    assert_same_as_plain(stack, step, ["min", 220_000])
+    assert_same_as_plain(stack, step, ["min", 130_000])  # no block runs plainly
 
 
 WRITES = {

@@ -210,12 +210,11 @@ def _listen(result: Any, aliases: bool) -> None:
     gauges = [each for each in tuple(_listening) if each._thread == thread]
     if in_backward and not gauges:  # a GPU's runs on a thread of its own
         gauges = list(_listening)
-    is_plain = type(result) is Tensor and result.layout is torch.strided and not result.is_nested
     for gauge in gauges:
         if not in_backward and gauge.is_abandoned():
             gauge.pause()
             continue
-        for tensor in (result,) if is_plain else tensors_in(result):
+        for tensor in tensors_in(result):
             if tensor.device == gauge.device:
                 gauge.note(tensor, not aliases, in_backward and not torch.is_grad_enabled())
     if not gauges:

@@ -4,6 +4,7 @@ A decision that may push out kept values is a list of options, best first. The l
 first for which it can make room at the option's price.
 """
 
+import bisect
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -89,20 +90,19 @@ def looks_at_every_loss(device_type: str, input_bytes: int) -> bool:
     return device_type == "cpu" and input_bytes >= _LEAST_LOOKED_AT
 
 
-def leaves_room_beside(plain_bytes: float, least: float, limit: float) -> bool:
-    """Plain blocks cannot be evicted, so a forward that nobody expects must fit beside them."""
-    return plain_bytes <= _PLAIN_SHARE * limit and plain_bytes + least <= limit
-
-
 def holds_casts(nbytes: int, least: float, budget: float, gradient_room: int) -> bool:
     """Whether autocast's copies of the weights may stay, in a step that needs `least` besides."""
     return budget > 0 and nbytes <= gradient_room + min(_CAST_SHARE * budget, budget - least)
 
 
+def most_plain_bytes(least: float, limit: float) -> float:
+    """Plain blocks cannot be evicted, so a forward that nobody expects must fit beside them."""
+    return min(_PLAIN_SHARE * limit, limit - least)
+
+
 def highest_useful_rung(rung_bytes: Sequence[float], alike: int, room: float) -> int:
     """If `alike` blocks could not all keep it, anything above is kept only to be dropped again."""
-    beyond = (rung for rung, nbytes in enumerate(rung_bytes) if alike * nbytes >= room)
-    return next(beyond, len(rung_bytes) - 1)
+    return min(bisect.bisect_left(rung_bytes, room / max(alike, 1)), len(rung_bytes) - 1)
 
 
 def first_run_need(input_bytes: int) -> int:

@@ -73,6 +73,7 @@ class Step:
         self.budget = self.log.budget = budget
         self.blocks_run = 0
         self.casts: Casts | None = None  # what its blocks wish, once one has run under autocast
+        self.aims: dict[object, int] = {}  # the highest rung that like blocks aim at
         self.audited: Counter[Graph] = Counter()
         self.last_offloaded: ReferenceType[Tape] | None = None
         self.audited_tapes: WeakSet[Tape] = WeakSet()

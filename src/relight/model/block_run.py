@@ -1,6 +1,5 @@
 """One recorded run of a block: the rung that it aims at, and its way onto the ledger."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from weakref import ref
@@ -11,9 +10,10 @@ from relight.budget import offload, policy
 from relight.budget.booking import Booking
 from relight.budget.log import BlockLog
 from relight.budget.step import Step
-from relight.compat import modules
+from relight.compat import modules, private
 from relight.ir.layout import Layout
 from relight.ir.records import OUTSIDE, Cause
+from relight.model import plain
 from relight.model.expectations import Course, Form, Run, Shapes
 from relight.model.history import BlockHistory
 from relight.model.manager import Manager
@@ -23,6 +23,7 @@ from relight.sizes import format_size
 from relight.trace.guide import Example
 from relight.trace.request import Request
 from relight.values import engines
+from relight.values.kinds import tensors_in
 
 _LEAST_PINS = 2**12
 _MOST_EXTRA_AUDITS = 8
@@ -45,6 +46,8 @@ class BlockRun(Request):
         self.priced_for = manager.priced_for
         self.shared_weights = manager.books.inventory.shared_weights
         self.rung: int | None = 0
+        self.arguments: object = ()  # while it runs
+        self.may_end_plainly = False  # the last blocks of its forward
         self._guess: float | None = None  # what was booked, if its shapes were not known
         self.tape: Callable[[], Tape | None] = _no_tape
         device_type = step.ledger.device.type
@@ -100,30 +103,33 @@ class BlockRun(Request):
 
     def _aim(self, profile: Profile, scale: float) -> int:
         """Gives the peak of that rung's forward."""
-        step, ledger, alike, limit = (
-            self.step,
-            self.step.ledger,
-            self._course.alike,
-            self.step.limit,
-        )
+        step, ledger, limit = self.step, self.step.ledger, self.step.limit
         peaks = profile.most_forward_peaks if step.expects_more() else profile.forward_peaks
-        # Offloaded tensors leave the device, and so more than this may be worth keeping.
-        room = math.inf
-        if alike > 1 and not self.offloads:
-            work = min(scale, scale**2) * (profile.backward_peak() - profile.saved_bytes)
-            room = limit - alike * self.input_bytes - work
-        useful = policy.highest_useful_rung(
-            profile.rung_bytes, alike, room / scale if scale else room
-        )
-        within = peaks[: useful + 1]
+        within = peaks[: self._highest_useful_rung(profile, scale) + 1]
         options = policy.rungs_to_aim_at(within, scale, profile.forward_seconds, self.input_bytes)
         rung = ledger.first_that_fits(options, limit).choice
-        self.allowance, self.rung = (
-            int(limit - ledger.used),
-            None if rung == len(peaks) - 1 else rung,
-        )
-        self.keeps = profile.rungs[rung].keeps
+        self.keeps, self.allowance = profile.rungs[rung].keeps, int(limit - ledger.used)
+        self.rung = None if rung == len(peaks) - 1 else rung
         return peaks[rung]
+
+    def _highest_useful_rung(self, profile: Profile, scale: float) -> int:
+        """To keep a value and then evict it costs the host as much as to replay it."""
+        step, alike = self.step, self._course.alike
+        if alike == 1 or self.offloads or not scale:  # offloaded values leave the device
+            return len(profile.rungs) - 1
+        if (
+            known := step.aims.get(key := (profile, scale, alike, self.may_end_plainly))
+        ) is not None:
+            return known
+        work = min(scale, 1) * (profile.backward_peak() - profile.saved_bytes)
+        room = (step.limit - alike * self.input_bytes) / scale - work
+        useful = policy.highest_useful_rung(profile.rung_bytes, alike, room)
+        if self.may_end_plainly and self._course.rest <= 1.01 * alike:
+            count = plain.expected_count(step, self.log.name, profile, scale, self.input_bytes)
+            left = room - count * (profile.plain_bytes - self.input_bytes / scale)
+            beside = policy.highest_useful_rung(profile.rung_bytes, alike - count, left)
+            useful = min(useful, max(beside, profile.rungs_better_than_plain))
+        return step.aims.setdefault(key, useful)
 
     def locate(self) -> str:
         if not self._names and (module := self.module()) is not None:
@@ -148,7 +154,7 @@ class BlockRun(Request):
             history.layout, history.input_bytes = layout, self.input_bytes or 1
             history.log, history.is_tiled = self.log, step.log.is_tiled
             run, form = (
-                Run(example, self._shapes, self.input_bytes, self.is_much(self.log.pinned_bytes)),
+                Run(example, self._shapes, self.input_bytes, self.pins_much()),
                 self._form,
             )
             form = form._replace(is_tiled=True) if history.is_tiled else form
@@ -169,6 +175,16 @@ class BlockRun(Request):
             if not self.trusts_weights:
                 step.audited_tapes.add(tape)
             self._warn_of_pins()
+
+    def pins_much(self) -> bool:
+        """Its arguments would stay for a second run too."""
+        log = self.log
+        if not self.is_much(log.pinned_bytes):
+            return False
+        outside = Counter(nbytes for cause, nbytes in log.pins if cause is OUTSIDE)
+        with private.without_torch_function():
+            given = outside & Counter(each.nbytes for each in tensors_in(self.arguments))
+        return self.is_much(sum(nbytes for _, nbytes in log.pins) - sum(given.elements()))
 
     def is_much(self, pinned_bytes: int) -> bool:
         return pinned_bytes >= max(self.input_bytes, _LEAST_PINS)

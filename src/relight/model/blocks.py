@@ -124,7 +124,8 @@ class BlockVisit(Visit):
         self.course = manager.expectations.course_of(
             self.name, books.logbook.before, books.block_count
         )
-        if last and self.expected and self._may_run_plainly(self.expected):
+        self._may_be_plain = bool(last and self.expected and self._may_run_plainly(self.expected))
+        if self.expected and self._may_be_plain:
             given = self.name, self.expected, self.shapes, nbytes, self.course
             self._offer = plain.offer(step, *given)
         return self._offer and self._offer[0]
@@ -244,13 +245,15 @@ class BlockVisit(Visit):
 
     def run_taped(self) -> Any:
         run = BlockRun(self.manager, self.history, self.module, self.step, self.log, self.course)
-        run.casts = self.casts or Casts.REPLAYED
+        run.casts, run.may_end_plainly = self.casts or Casts.REPLAYED, self._may_be_plain
         run.prepare(self.form, self.shapes, self.expected and self.expected.latest)
         kind = partial(TilingRecorder, self._tiles) if self._tiles else None
         record = partial(recorder.record, run, self._device, self.run, kind)
-        result = last_resort.run_block(
-            run, record, self.module, self.function, self.args, self.kwargs
-        )
+        given = run.arguments = self.args, self.kwargs
+        try:
+            result = last_resort.run_block(run, record, self.module, self.function, *given)
+        finally:
+            run.arguments = ()  # autograd may hold the request as long as the graph
         if self._tiles:
             self._tiles.recorded()
         return result

@@ -33,7 +33,7 @@ def run_block(
     history, log = run.history, run.log
     if not run.may_pin_much or history.failed_trial or not _may_decide(run):
         result = record()
-        history.pins_much = run.is_much(run.log.pinned_bytes)
+        history.pins_much = run.pins_much()
         log.runs_once = history.failed_trial
         return result
     second = SecondRun(module, forward, args, kwargs)

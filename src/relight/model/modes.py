@@ -64,5 +64,5 @@ def choose_mode(known: Situation) -> Decision:
     if known.prospect is None:
         return _TAPED
     held, need, least, memory, cheap = known.prospect
-    fits = policy.leaves_room_beside(held, least, memory.limit) and memory.fits(need - cheap)
+    fits = held <= policy.most_plain_bytes(least, memory.limit) and memory.fits(need - cheap)
     return PLAIN if fits else _TAPED

@@ -12,7 +12,7 @@ from relight.budget.step import Step
 from relight.compat import private
 from relight.model.expectations import Course, Expected, Run, Shapes
 from relight.model.modes import Prospect
-from relight.plan.profile import profile_of
+from relight.plan.profile import Profile, profile_of
 
 
 @dataclass(slots=True)
@@ -52,6 +52,19 @@ def least_need(step: Step, name: str, input_bytes: int, work: float) -> float:
     return inputs * input_bytes + max(work, step.late_bytes(name, input_bytes))
 
 
+def _beside_plain_blocks(step: Step, name: str, input_bytes: int, work: float) -> float:
+    """Another forward at its floor, and this one's inputs."""
+    return least_need(step, name, input_bytes, work) + least_need(step, "", input_bytes, 0)
+
+
+def expected_count(step: Step, name: str, profile: Profile, scale: float, input_bytes: int) -> int:
+    """How many blocks like this one may run plainly at the end of the forward."""
+    work = scale * profile.backward_peak(profile.graph.saved)
+    most = policy.most_plain_bytes(_beside_plain_blocks(step, name, input_bytes, work), step.limit)
+    count = int(most // max(scale * profile.plain_bytes, 1))
+    return 0 if step.later_blocks() else max(0, min(count, step.blocks_to_come()))
+
+
 def offer(
     step: Step, name: str, expected: Expected, shapes: Shapes, input_bytes: int, course: Course
 ) -> tuple[Prospect, PlainRun] | None:
@@ -61,7 +74,7 @@ def offer(
     profile, memory, ledger = profile_of(like.layout), step.memory, step.ledger
     own, to_come = growth * profile.plain_bytes, step.blocks_to_come()
     held = own * ((course.rest or 1 + to_come) + step.later_blocks())
-    if not policy.leaves_room_beside(held, 0, memory.limit):
+    if held > policy.most_plain_bytes(0, memory.limit):
         return None
     if (beside := step.beside_a_backward(input_bytes)) is None:
         return None
@@ -70,7 +83,7 @@ def offer(
     # Gradients come as backward frees the blocks, so either end of the run may be the highest.
     ends = held + step.gradients_after(course.last), own + step.gradients_after(name)
     need = max(ends) + max(late, beside + work - growth * profile.saved_bytes)
-    least = least_need(step, name, input_bytes, work) + least_need(step, "", input_bytes, 0)
+    least = _beside_plain_blocks(step, name, input_bytes, work)
     cheap = 0 if memory.fits(need) else ledger.evictable(profile.plain_price)
     prospect = Prospect(held + ledger.plain_bytes(), need, least, memory, cheap)
     return prospect, PlainRun(step, like, int(own), input_bytes, to_come)

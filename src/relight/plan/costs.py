@@ -35,7 +35,7 @@ class Speeds(NamedTuple):
 
 _CPU = Speeds(half_flops=1e11, single_flops=1e11, bandwidth=2e10, per_call=1e-5, runs_ahead=False)
 _GPU = Speeds(half_flops=4e14, single_flops=5e13, bandwidth=2e12, per_call=4e-6, runs_ahead=True)
-_TAPING, _PLAIN_STEP = 2.5, 4.0  # host time for a call, in that of replaying it
+_TAPING, _PLAIN_STEP = 4.0, 4.5  # host time for a call, in that of replaying it
 _ATTENTION_EFFICIENCY = 0.4  # its share of a matrix product's rate: softmax is not in its FLOPs
 
 

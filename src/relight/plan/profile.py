@@ -120,6 +120,12 @@ class Profile:
         own = self.plain_bytes - self.held_casts - self.bytes_of(self.graph.outputs)
         return min((each.seconds + taping) / max(own - each.nbytes, 1) for each in self.rungs)
 
+    @cached_property
+    def rungs_better_than_plain(self) -> int:
+        """The highest that is not given up for a plain block."""
+        prices = enumerate(each.price for each in self.rungs)
+        return max((rung for rung, price in prices if price > self.plain_price), default=0)
+
     def staging_seconds(self, kept: frozenset[int]) -> float:
         (groups, carried), replay = self.stages, self._pricing.replay
         staged = [replay(carried, kept), *(replay(each, kept | carried) for each in groups)]

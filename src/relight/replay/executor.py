@@ -53,6 +53,7 @@ def run(
     """
     saved: list[Tensor] = []
     made: Any
+    result: Any = None
     calls, gradless, views, in_force = layout.calls, layout.gradless, layout.views, None
     private.push_saved_hooks(saved.append, never_unpacked)
     try:
@@ -73,17 +74,16 @@ def run(
                     _fill_as_in_forward(args, call, values, views)
                 for value in frees:
                     del values[value]
-                if is_gradless and op.ignores_grad and not (draws or audit):
-                    values[stores[0]] = func(*args, **kwargs) if kwargs else func(*args)
-                    continue
-                result = None
                 if stops_early:
                     _call_until_saved(func, args, kwargs, saved, len(saves))
                 elif draws:
                     with generators.rewound(draws):
                         result = func(*args, **kwargs)
                 else:
-                    result = func(*args, **kwargs)
+                    result = func(*args, **kwargs) if kwargs else func(*args)
+                if is_gradless and type(result) is Tensor and op.ignores_grad and not audit:
+                    values[stores[0]], result = result, None
+                    continue
                 for make in call.makes:
                     if (value := make.value) in stores:
                         made = _collect(op.name, make, result, args, saved, len(saves))

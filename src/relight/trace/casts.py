@@ -73,7 +73,7 @@ def settle(wish: Casts) -> Casts:
 
 def _is_cached(tensor: Tensor) -> bool:
     """The test of torch's `cached_cast`."""
-    is_trained = tensor.dtype is torch.float32 and tensor.requires_grad and tensor.is_leaf
+    is_trained = tensor.is_leaf and tensor.requires_grad and tensor.dtype is torch.float32
     return is_trained and tensor._base is None and torch.is_autocast_cache_enabled()
 
 
@@ -81,18 +81,20 @@ def of_activations(args: Arguments, record: Callable[..., Tensor]) -> Arguments 
     """`args` with the casts that autocast would make anew. None if it would make none."""
     changed: list[Any] | None = None
     for place, each in enumerate(args):
-        if type(each) is not Tensor and type(each) is not Parameter:
+        if type(each) is Parameter:
+            if each.requires_grad and torch.is_autocast_cache_enabled():
+                continue
+        elif type(each) is not Tensor:
             continue
         device = "cpu" if each.is_cpu else "cuda" if each.is_cuda else ""
-        if not (device and (dtype := each.dtype) in _CASTABLE):
+        if not device or (wanted := torch.get_autocast_dtype(device)) is each.dtype:
             continue
-        wanted = torch.get_autocast_dtype(device)
-        if dtype is wanted or _is_cached(each) or not torch.is_autocast_enabled(device):
+        if each.dtype not in _CASTABLE or not torch.is_autocast_enabled(device):
             continue
         # An `out_dtype` turns autocast off, and two casts of one tensor have an order.
-        if sum([other is each or type(other) is torch.dtype for other in args]) > 1:
+        if torch.dtype in map(type, args) or list(map(id, args)).count(id(each)) > 1:
             return None
-        if each.ndim > 1 and each.layout is torch.strided:
+        if each.ndim > 1 and each.layout is torch.strided and not _is_cached(each):
             changed = changed or list(args)
             changed[place] = record(Tensor.to, each, wanted)
     return tuple(changed) if changed else None

@@ -209,12 +209,11 @@ class Writer:
             if saved is None or (known and known.result() is whole):
                 place += 1
                 continue
-            is_plain = op.autocasts and type(whole) is Tensor and whole.layout is torch.strided
-            for tensor in (whole,) if is_plain and not whole.is_nested else inner_tensors(whole):
+            for tensor in inner_tensors(whole):
                 place += 1
                 if ref(storage := tensor.untyped_storage()) in tracker.storages:
                     continue
-                if is_plain and self._is_held_cast(storage, reads):
+                if op.autocasts and tensor is whole and self._is_held_cast(storage, reads):
                     tracker.tape.casts.append(whole)
                     pending[index] = None, whole
                 elif not is_weight(tensor) and tracker.made(tensor):

@@ -23,8 +23,19 @@ class Unrepeatable(Exception):
     """A call cannot be replayed, for the reason given."""
 
 
+_dense_keys: dict[int, bool] = {}
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether `tensor` is fully described by its storage, dtype, size, stride and offset."""
+    if type(tensor) is not Tensor:
+        return _is_dense(tensor)
+    if (found := _dense_keys.get(keys := private.dispatch_keys(tensor).raw_repr())) is None:
+        found = _dense_keys[keys] = _is_dense(tensor)
+    return found
+
+
+def _is_dense(tensor: Tensor) -> bool:
     kind = type(tensor)
     if kind is not Tensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return False
@@ -120,7 +131,9 @@ def bytes_of(tensor: Tensor) -> int:
 
 def tensors_in(item: Any) -> Iterator[Tensor]:
     """The dense tensors in nested lists, tuples and dicts, in a fixed order."""
-    if isinstance(item, Tensor):
+    if type(item) is Tensor and is_dense(item):
+        yield item
+    elif isinstance(item, Tensor):
         yield from inner_tensors(item)
     elif isinstance(item, list | tuple | dict):
         for each in item.values() if isinstance(item, dict) else item:
