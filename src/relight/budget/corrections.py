@@ -37,21 +37,30 @@ class Bound(NamedTuple):
     doubt: int = 0  # by how much measuring could change their sum
 
 
-def _span(size: int, near: Sample, far: Sample | None, field: int) -> tuple[float, float]:
-    """The least and the most at `size`, from the sample that is `near` and the next one."""
-    value, ratio = near[field], size / near.size
-    if far is not None and (near.size - size) * (far.size - size) < 0:
-        linear = (size - near.size) / (far.size - near.size)
-        square = (size**2 - near.size**2) / (far.size**2 - near.size**2)
-        one, other = value + linear * (far[field] - value), value + square * (far[field] - value)
-    elif ratio <= 1 or value < 0:
-        one, other = value, value * min(ratio, 1) ** 2
-    else:
-        square = value  # the most of it that may grow so
-        if far is not None and near.size >= _APART * far.size:
-            square = min(value, (value - far[field]) / (1 - (far.size / near.size) ** 2))
-        one, other = value, value + max(square, 0) * (ratio**2 - 1)
-    return (one, other) if one <= other else (other, one)
+def _between(low: Sample, high: Sample, size: int) -> tuple[float, float, float]:
+    """The most unseen, the most rise, and by how much both may be too high."""
+    linear = (size - low.size) / (high.size - low.size)
+    square = (size * size - low.size**2) / (high.size**2 - low.size**2)
+    unseen, rise = high.unseen - low.unseen, high.rise - low.rise
+    return (
+        low.unseen + unseen * (linear if unseen > 0 else square),
+        low.rise + rise * (linear if rise > 0 else square),
+        (linear - square) * (abs(unseen) + abs(rise)),
+    )
+
+
+def _below(least: Sample, size: int) -> tuple[float, float, float]:
+    share, (_, unseen, rise, _) = (size / least.size) ** 2, least
+    return unseen, max(rise, share * rise), (1 - share) * (unseen + abs(rise))
+
+
+def _beyond(before: Sample | None, last: Sample, size: int) -> tuple[float, float, float]:
+    squares = [max(last.unseen, 0.0), max(last.rise, 0.0)]  # the most of each that may grow so
+    if before is not None and last.size >= _APART * before.size:
+        gap, grown = 1 - (before.size / last.size) ** 2, (last[1] - before[1], last[2] - before[2])
+        squares = [min(most, max(more, 0) / gap) for most, more in zip(squares, grown, strict=True)]
+    unseen, rise = (each * ((size / last.size) ** 2 - 1) for each in squares)
+    return last.unseen + unseen, last.rise + rise, unseen + rise
 
 
 def _at_least(sample: Sample, other: Sample) -> Sample:
@@ -73,19 +82,18 @@ class Fit:
         return self._samples[-1].size
 
     def at(self, size: int) -> Bound | None:
-        samples, size = self._samples, max(size, 1)
+        samples, size = self._samples, size or 1
         place = bisect.bisect_left(samples, (size,))
-        if place < len(samples):
-            near, far = samples[place], samples[place - 1] if place else None
-        elif size <= _FURTHEST * samples[-1].size:
-            near, far = samples[-1], samples[-2] if place > 1 else None
+        if place == 0:
+            unseen, rise, doubt = _below(near := samples[0], size)
+        elif place < len(samples):
+            low, high = samples[place - 1], samples[place]
+            unseen, rise, doubt = _between(low, high, size)
+            near = low if size * size < low.size * high.size else high
+        elif size <= _FURTHEST * (near := samples[-1]).size:
+            unseen, rise, doubt = _beyond(samples[-2] if place > 1 else None, near, size)
         else:
             return None
-        least_unseen, unseen = _span(size, near, far, 1)
-        least_rise, rise = _span(size, near, far, 2)
-        doubt = unseen + rise - least_unseen - least_rise
-        if far is not None and far.size < size < near.size and size**2 < far.size * near.size:
-            near = far
         if near.is_first:
             doubt += unseen + rise + _FIRST_DOUBT * size
         elif size <= _NEAR * near.size and near.size <= _NEAR * size:

@@ -82,6 +82,7 @@ class Step:
         self._items = items
         self._turns: dict[tuple[str, str], int] = {}
         self._sizes: dict[str, int] = {}
+        self._late_bytes: dict[object, int] = {}
         self._interval: _Interval | None = None
         self._highest, self._highest_at, self._most_outside = 0, Junction(""), 0
         self._highest_with_gradients = 0
@@ -262,8 +263,12 @@ class Step:
             gauge.before_backward = self._look_at_the_loss
 
     def late_bytes(self, name: str, size: int) -> int:
-        found = self._late(name, size)
-        return max(0, found.rise) if found else 0
+        late = self.books.lessons.late_work
+        key = late and late.sizes.get(name), size
+        if self.gauge.follows or key not in self._late_bytes:
+            found = self._late(name, size)
+            self._late_bytes[key] = max(0, found.rise) if found else 0
+        return self._late_bytes[key]
 
     def _late(self, name: str, size: int) -> Bound | None:
         if (late := self.books.lessons.late_work) is None or not (then := late.sizes.get(name)):

@@ -203,6 +203,9 @@ _row(
     flops=flops.recurrence,
 )
 
+# The cast of an argument that autocast would make within the call that follows.
+AS_AUTOCAST = replace(_rows["to"], converts=False, is_view=None, lags=None)
+
 _CORE_MODULES = ("torch._C", "torch._tensor", "torch.functional", "torch.nn.", "torch._lobpcg")
 _DATA: Any = vars(private.TensorBase).get("data")
 

@@ -126,7 +126,7 @@ class BlockRun(Request):
         useful = policy.highest_useful_rung(profile.rung_bytes, alike, room)
         if self.may_end_plainly and self._course.rest <= 1.01 * alike:
             count = plain.expected_count(step, self.log.name, profile, scale, self.input_bytes)
-            left = room - count * (profile.plain_bytes - self.input_bytes / scale)
+            left = room - count * (profile.made_bytes - self.input_bytes / scale)
             beside = policy.highest_useful_rung(profile.rung_bytes, alike - count, left)
             useful = min(useful, max(beside, profile.rungs_better_than_plain))
         return step.aims.setdefault(key, useful)
@@ -154,7 +154,9 @@ class BlockRun(Request):
             history.layout, history.input_bytes = layout, self.input_bytes or 1
             history.log, history.is_tiled = self.log, step.log.is_tiled
             run, form = (
-                Run(example, self._shapes, self.input_bytes, self.pins_much()),
+                Run(
+                    example, self._shapes, self.input_bytes, self.log.pinned_bytes, self.pins_much()
+                ),
                 self._form,
             )
             form = form._replace(is_tiled=True) if history.is_tiled else form

@@ -13,6 +13,7 @@ from relight.budget.log import StepLog
 from relight.cache import Cache
 from relight.ir.layout import Layout
 from relight.ir.trace import Trace
+from relight.plan.profile import profile_of
 from relight.trace.guide import Example
 from relight.trace.request import Casts
 
@@ -48,11 +49,17 @@ class Run(NamedTuple):
     example: Example
     shapes: Shapes
     input_bytes: int
+    pinned_bytes: int  # besides its input, and what an earlier block pinned too
     pins_much: bool
 
     @property
     def layout(self) -> Layout:
         return self.example.layout
+
+    @property
+    def plain_bytes(self) -> int:
+        """What one more block like it holds with no tape."""
+        return profile_of(self.layout).made_bytes + self.pinned_bytes
 
     def growth(self, shapes: Shapes) -> float:
         """The most that a run on `shapes` can take, in what this one took."""

@@ -61,7 +61,7 @@ def expected_count(step: Step, name: str, profile: Profile, scale: float, input_
     """How many blocks like this one may run plainly at the end of the forward."""
     work = scale * profile.backward_peak(profile.graph.saved)
     most = policy.most_plain_bytes(_beside_plain_blocks(step, name, input_bytes, work), step.limit)
-    count = int(most // max(scale * profile.plain_bytes, 1))
+    count = int(most // max(scale * profile.made_bytes, 1))
     return 0 if step.later_blocks() else max(0, min(count, step.blocks_to_come()))
 
 
@@ -72,7 +72,7 @@ def offer(
     if growth > 1 and (other := expected.largest.growth(shapes)) < growth:
         like, growth = expected.largest, other
     profile, memory, ledger = profile_of(like.layout), step.memory, step.ledger
-    own, to_come = growth * profile.plain_bytes, step.blocks_to_come()
+    own, to_come = growth * like.plain_bytes, step.blocks_to_come()
     held = own * ((course.rest or 1 + to_come) + step.later_blocks())
     if held > policy.most_plain_bytes(0, memory.limit):
         return None
@@ -82,7 +82,7 @@ def offer(
     late = step.late_bytes(name, input_bytes) + step.most_unseen(input_bytes)
     # Gradients come as backward frees the blocks, so either end of the run may be the highest.
     ends = held + step.gradients_after(course.last), own + step.gradients_after(name)
-    need = max(ends) + max(late, beside + work - growth * profile.saved_bytes)
+    need = input_bytes + max(ends) + max(late, beside + work - growth * profile.saved_bytes)
     least = _beside_plain_blocks(step, name, input_bytes, work)
     cheap = 0 if memory.fits(need) else ledger.evictable(profile.plain_price)
     prospect = Prospect(held + ledger.plain_bytes(), need, least, memory, cheap)

@@ -71,6 +71,11 @@ class Profile:
         held = {*(value for _, value in self.graph.saves), *self.graph.outputs}
         return self.bytes_of(held - self.layout.weights) + self.held_casts
 
+    @cached_property
+    def made_bytes(self) -> int:
+        """The same without what it reads from outside, or pins."""
+        return self.bytes_of(self.graph.saved.union(self.graph.outputs)) + self.held_casts
+
     # Arithmetic, which is only for reports.
 
     @cached_property
@@ -117,7 +122,7 @@ class Profile:
         """The seconds that running plainly saves, per byte that it takes beyond the next best."""
         kernels = self._growth * self._pricing.forward.kernels
         taping = self._speeds.taping_seconds(len(self.graph.nodes), kernels)
-        own = self.plain_bytes - self.held_casts - self.bytes_of(self.graph.outputs)
+        own = self.made_bytes - self.held_casts - self.bytes_of(self.graph.outputs)
         return min((each.seconds + taping) / max(own - each.nbytes, 1) for each in self.rungs)
 
     @cached_property

@@ -18,6 +18,8 @@ from torch.nn import Parameter
 
 from relight.compat import private
 from relight.errors import ReplayError
+from relight.ir import ops
+from relight.ir.ops import AS_AUTOCAST
 from relight.replay.executor import never_unpacked
 from relight.replay.saved import unpack
 from relight.trace.request import Casts
@@ -89,14 +91,20 @@ def of_activations(args: Arguments, record: Callable[..., Tensor]) -> Arguments 
         device = "cpu" if each.is_cpu else "cuda" if each.is_cuda else ""
         if not device or (wanted := torch.get_autocast_dtype(device)) is each.dtype:
             continue
-        if each.dtype not in _CASTABLE or not torch.is_autocast_enabled(device):
+        if (
+            each.dtype not in _CASTABLE
+            or wanted not in _CASTABLE[1:]
+            or not torch.is_autocast_enabled(device)
+        ):
             continue
         # An `out_dtype` turns autocast off, and two casts of one tensor have an order.
         if torch.dtype in map(type, args) or list(map(id, args)).count(id(each)) > 1:
             return None
         if each.ndim > 1 and each.layout is torch.strided and not _is_cached(each):
             changed = changed or list(args)
-            changed[place] = record(Tensor.to, each, wanted)
+            changed[place] = record(
+                AS_AUTOCAST, Tensor.bfloat16 if wanted is torch.bfloat16 else Tensor.half, each
+            )
     return tuple(changed) if changed else None
 
 
@@ -119,12 +127,14 @@ def own_places(args: Arguments, shared: Set[int]) -> list[int]:
 def of_weights(
     args: Arguments, places: list[int], record: Callable[..., Tensor]
 ) -> Iterator[Arguments]:
-    """`args` with the weights cast, by way of `record(func, *args)`."""
+    """`args` with the weights cast, by way of `record(op, func, *args)`."""
     _enter()
     changed = list(args)
     for place in places:
         weight = args[place]
-        fresh = record(Tensor.to, weight, torch.get_autocast_dtype(weight.device.type))
+        fresh = record(
+            ops.describe(Tensor.to), Tensor.to, weight, torch.get_autocast_dtype(weight.device.type)
+        )
         cast, version = _context.casts.setdefault(id(weight), (fresh, weight._version))
         if version != weight._version:
             raise ReplayError(

@@ -38,7 +38,7 @@ from relight.values.store import SavedStorage
 from relight.values.views import geometry_of
 from relight.values.weights import Weight
 
-IDLE = Line(None, None, None, -1, 0, 0, 0)
+IDLE = Line(None, None, None, None, -1, 0, 0, 0)
 
 
 class Follower:
@@ -56,8 +56,9 @@ class Follower:
         self.saved_views = tracker.saved_views = dict(example.saved_views)
         self.tracked, self.saved_inputs = tracker.storages, tracker.saved_inputs
         self.casts, self.held_casts = tracker.request.casts, tracker.tape.casts
-        self._trusts_weights = tracker.request.trusts_weights
-        self._may_share = arming.may_share_on(tracker.tape.device)
+        self.trusts_weights = tracker.request.trusts_weights
+        self.shares = arming.may_share_on(tracker.tape.device)
+        self.sums = not self.shares
 
     def begin(self) -> bool:
         """Whether a segment starts at the next call."""
@@ -178,11 +179,6 @@ class Follower:
         if geometry != self.geometries[value]:
             self.geometries[value], self.sizes[value], self.is_new = geometry, weight.nbytes, True
         return True
-
-    def guard(self, weight: Tensor, key: StorageRef, span: Any) -> Weight:
-        if self._trusts_weights:
-            return Weight(weight, weight, key, None)
-        return Weight(weight, weight, key, span, not self._may_share, self._may_share)
 
     # After a simple call, which is made again by the writer if anything is amiss.
 

@@ -16,6 +16,7 @@ from relight.values.kinds import Positional
 
 _LONGEST_SEGMENT = 256  # calls
 _CACHED_CALLS = 6_000
+_SOME_DRAWS: Any = (None,)
 _NO_FUNCTION = Positional(NotImplementedError, (), {})  # a line takes the one that it is given
 _guides: Cache["Guide"] = Cache(_CACHED_CALLS)
 
@@ -119,7 +120,9 @@ def _can_follow(layout: Layout, call: Call, invocation: Invocation) -> bool:
 def _bare(invocation: Invocation) -> Invocation:
     state = invocation.settings[: count_of_settings(invocation.op)]
     func = _NO_FUNCTION if type(invocation.func) is Positional else invocation.func
-    return invocation._replace(func=func, draws=(), settings=state)
+    return invocation._replace(
+        func=func, draws=_SOME_DRAWS if invocation.draws else (), settings=state
+    )
 
 
 def _manner(call: Invocation | None) -> Hashable:
@@ -129,4 +132,4 @@ def _manner(call: Invocation | None) -> Hashable:
     given = [*call.args, *call.kwargs.values()]
     options = [(type(each), None if type(each) in NUMBERS else each) for each in given]
     func = None if call.func is _NO_FUNCTION else call.func
-    return call.op, func, *call.kwargs, *options, call.settings, call.saves
+    return call.op, func, *call.kwargs, *options, call.settings, call.saves, bool(call.draws)

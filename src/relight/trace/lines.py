@@ -17,6 +17,7 @@ from torch.nn import Parameter
 from relight.compat import private, settings
 from relight.ir.layout import Layout
 from relight.ir.op import Kind
+from relight.ir.ops import AS_AUTOCAST
 from relight.ir.records import RESULT, Read, SavedAs
 from relight.replay.executor import Invocation
 from relight.replay.saved import Saved
@@ -38,6 +39,8 @@ _NAMES = {
     "NO_KEYWORDS": NO_KEYWORDS,
     "dispatch_modes": private.dispatch_modes,
     "get_num_threads": torch.get_num_threads,
+    "get_autocast_dtype": torch.get_autocast_dtype,
+    "is_autocast_enabled": torch.is_autocast_enabled,
     "is_armed": private.is_copy_on_write,
     "is_grad_enabled": torch.is_grad_enabled,
     "lazy_clone": private.lazy_clone,
@@ -54,8 +57,9 @@ def may_write(kwargs: Keywords | None) -> bool:
 class Line(NamedTuple):
     """What is known before a call, or at the end of a segment."""
 
-    func: Any  # None unless the call comes as it is
-    follow: Any  # takes the follower, the function, its arguments and its keywords
+    func: Any  # that the block is expected to call, if `first` can take that as it comes
+    first: Any  # takes the follower, the function, its arguments and its keywords
+    follow: Any  # the same for the call as the writer would get it
     op: Any
     place: int
     values: int  # how many have been numbered
@@ -102,24 +106,44 @@ class _SegmentWriter:
         return name
 
     def write(self, invocations: Sequence[Any]) -> Segment:
-        sources, lines, saves = [], self.segment.lines, self.segment.saves
+        sources, lines, saves = list[str](), self.segment.lines, self.segment.saves
         for place in self.places:
             call, invocation = self.layout.calls[place], invocations[place]
+            counts = place, self.values, self.views, len(saves)
             is_direct = type(invocation.func) is not Positional and not invocation.op.spread
             func = invocation.func if is_direct else None
-            lines.append(
-                Line(func, None, invocation.op, place, self.values, self.views, len(saves))
-            )
-            body = "\n".join(_LineWriter(self, place, invocation).write())
-            sources.append(f"def line{place}(run, func, args, kwargs):\n{indent(body, '    ')}")
+            sources.append(_function(f"line{place}", _LineWriter(self, place, invocation).write()))
+            if invocation.op is AS_AUTOCAST and (product := self._product_of(place, invocations)):
+                func, at = product
+                code = _LineWriter(self, place, invocation).write_with_product(at)
+                sources.append(_function(f"first{place}", code))
+            lines.append(Line(func, None, None, invocation.op, *counts))
             self.pass_by(call)
-        lines.append(Line(None, None, None, self.places.stop, self.values, self.views, len(saves)))
+        lines.append(
+            Line(None, None, None, None, self.places.stop, self.values, self.views, len(saves))
+        )
         exec(compile("\n".join(sources), "<relight lines>", "exec"), self.scope)
         for index, place in enumerate(self.places):
-            lines[index] = lines[index]._replace(follow=self.scope[f"line{place}"])
-            private.hide_from_dynamo(lines[index].follow)
+            follow = self.scope[f"line{place}"]
+            first = self.scope.get(f"first{place}", follow)
+            lines[index] = lines[index]._replace(first=first, follow=follow)
+            private.hide_from_dynamo(first, follow)
         self.scope.update({f"before{line.place}": line for line in lines})
         return self.segment
+
+    def _product_of(self, place: int, invocations: Sequence[Any]) -> tuple[Any, int] | None:
+        """The function that reads this cast, and at which place."""
+        value = self.layout.calls[place].makes[0].value
+        for later in range(place + 1, self.places.stop):
+            if invocations[later].op is not AS_AUTOCAST:
+                func, reads = invocations[later].func, self.layout.calls[later].reads
+                places = [read.place for read in reads if read.value == value]
+                return (func, places[0]) if places and type(func) is not Positional else None
+        return None
+
+
+def _function(name: str, body: list[str]) -> str:
+    return f"def {name}(run, func, args, kwargs):\n" + indent("\n".join(body), "    ")
 
 
 class _LineWriter:
@@ -130,17 +154,24 @@ class _LineWriter:
         self._is_flat = type(invocation.func) is not Positional
         self._dtypes = [self._layout.geometry_of(read).dtype for read in self._call.reads]
         self._is_floating = all(each.is_floating_point for each in self._dtypes)
-        # Such a call can be thrown away and made again, and its inputs' geometries decide its own.
+        # Such a call can be thrown away and made again.
         first, *others = self._call.makes
         self._is_simple = (
             self._is_flat
             and op.regular
-            and not (op.draws or op in takes_pointers)
+            and not (self._may_draw() or op in takes_pointers)
             and (first.origin, first.place) == (RESULT, 0)
             and all(make.origin is not RESULT for make in others)
         )
+        # The geometries of its inputs decide those of all that it makes.
+        self._is_foreseen = self._is_floating and op.kind in (Kind.POINTWISE, Kind.PRODUCT)
         self._numbered = segment.values
         self._code: list[str] = []
+
+    def _may_draw(self) -> bool:
+        """A regular call's constants decide that. A tensor with no axes may stand for one."""
+        has_scalars = any(not self._layout.geometry_of(read).size for read in self._call.reads)
+        return self._op.draws and (bool(self._invocation.draws) or has_scalars)
 
     def write(self) -> list[str]:
         self._take_flat_arguments() if self._is_flat else self._take_nested_arguments()
@@ -149,6 +180,26 @@ class _LineWriter:
         for read, dtype in zip(self._call.reads, self._dtypes, strict=True):
             self._check_read(read, dtype)
         self._make_simple_call() if self._is_simple else self._make_other_call()
+        return self._code
+
+    def write_with_product(self, place: int) -> list[str]:
+        """Makes the cast, and goes on to the next line. If that misses, nothing reads the cast."""
+        (read,), made = self._call.reads, self._call.makes[0].value
+        dtype = self._name(self._layout.geometries[made].dtype)
+        self._add(f"try: a0 = args[{place}]", "except IndexError: return MISS")
+        self._add("tensors = run.tensors")
+        self._check_read(read, self._dtypes[0])
+        self._add('device = "cpu" if a0.is_cpu else "cuda"')
+        self._miss_if(
+            f"not is_autocast_enabled(device) or get_autocast_dtype(device) is not {dtype}",
+            "dispatch_modes() or transforms_active()",
+            *["a0.is_leaf"] * (read.requires_grad and read.value not in self._segment.own),
+        )
+        cast = self._name(self._invocation.func)
+        self._add(f"product, given, func, args = func, list(args), {cast}, (a0,)")
+        self._make_simple_call()
+        self._code[-1] = f"given[{place}] = result"
+        self._add("del result", "return run.line.first(run, product, given, kwargs)")
         return self._code
 
     def _add(self, *code: str) -> None:
@@ -175,12 +226,14 @@ class _LineWriter:
             name = self._name(key)
             given.append((f"kwargs.get({name}, MISS)", f"old.kwargs[{name}]", each))
         self._miss_if(*[self._is_other(new, x) for new, _, x in given if type(x) not in NUMBERS])
+        if self._is_simple and self._op.draws:  # it has drawn nothing with these
+            self._miss_if(*[self._is_other(new, x) for new, _, x in given if type(x) in NUMBERS])
         if numbers := [self._has_changed(*each) for each in given if type(each[2]) in NUMBERS]:
             self._add(f"old = run.invocations[{at}]")
             self._miss_if(f"({' or '.join(numbers)}) and not run.takes_numbers({at}, args, kwargs)")
 
     def _is_other(self, given: str, option: Any) -> str:
-        if type(option) not in (str, bytes, torch.device):
+        if type(option) not in (str, bytes, torch.device, int, float):
             return f"{given} is not {self._name(option)}"
         return f"type(c := {given}) is not {self._name(type(option))} or c != {self._name(option)}"
 
@@ -204,8 +257,7 @@ class _LineWriter:
     def _check_settings(self) -> None:
         op, state, layout = self._op, self._invocation.settings, self._layout
         core = settings.Core(*state[: settings.CORE_COUNT])
-        is_usual = op.kind in (Kind.POINTWISE, Kind.PRODUCT) and core.grad
-        if is_usual := is_usual and self._is_simple and self._is_floating:
+        if is_usual := self._is_simple and self._is_foreseen and core.grad:
             # With these inputs, the result's dtype tells all that autocast can change.
             self._miss_if(
                 "not is_grad_enabled() or dispatch_modes() or transforms_active()",
@@ -274,12 +326,12 @@ class _LineWriter:
             f"    key = ref({a}.untyped_storage())",
             f"    span = {a}.shape, {a}.stride(), {a}.storage_offset(), {a}.dtype",
             "except RuntimeError: return MISS",
+            f"if span == run.geometries[{value}]: span = run.geometries[{value}]",
+            f"elif not run.takes_weight({a}, {value}): return MISS",
+            "if run.trusts_weights: span = None",
         )
-        self._miss_if(
-            "key in run.tracked",
-            f"span != run.geometries[{value}] and not run.takes_weight({a}, {value})",
-        )
-        self._add(f"run.weights[{value}] = run.guard({a}, key, span)")
+        self._miss_if("key in run.tracked")
+        self._add(f"run.weights[{value}] = Weight({a}, {a}, key, span, run.sums, run.shares)")
         self._segment.segment.weights.append(value)
 
     def _make_other_call(self) -> None:
@@ -328,7 +380,7 @@ class _LineWriter:
             x for x in self._call.reads if op.kind is not Kind.POINTWISE or x.value in weights
         ]
         dtype = self._name(self._layout.geometries[made].dtype)
-        is_new = "run.is_new and " * self._is_floating
+        is_new = "run.is_new and " * self._is_foreseen
         aliased = ", a0" * bool(op.converts or op.is_view)
         faults = [
             f"pending or type(result) is not Tensor or result.dtype is not {dtype}",
@@ -393,7 +445,7 @@ class _LineWriter:
         self._add(f"{h}.version = {s}._version")
         if how is SavedAs.VIEW:
             key = self._place, number
-            self._add("if run.is_new: " * self._is_floating + f"run.captures_saved({s}, {key})")
+            self._add("if run.is_new: " * self._is_foreseen + f"run.captures_saved({s}, {key})")
             self._add(f"{h}.geometry = run.saved_views[{key}]")
             return
         view = next((x.view for x in self._call.reads if x.place == which), None)

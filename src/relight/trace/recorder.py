@@ -294,8 +294,8 @@ class Recorder(TorchFunctionMode):
             modules[-1] = module
         return result
 
-    def _record(self, func: Any, *args: Any) -> Any:
-        return self.write(ops.describe(func), func, args, NO_KEYWORDS)
+    def _record(self, op: Op, func: Any, *args: Any) -> Any:
+        return self.write(op, func, args, NO_KEYWORDS)
 
     def push_hooks(self) -> None:
         private.push_saved_hooks(self._pack_and_tell if self.request.on_save else self.pack, unpack)

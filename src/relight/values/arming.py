@@ -5,6 +5,8 @@ never moves the data, and the state ends as soon as anybody takes a pointer to w
 an in-place call, `.data`, numpy, Triton or a C extension alike.
 """
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 from weakref import ReferenceType, ref
 
@@ -20,11 +22,8 @@ StorageRef = ReferenceType[UntypedStorage]
 class Watch:
     """One unbroken stretch of time in which a storage is armed, and so holds the same bytes."""
 
-    __slots__ = ("checksums", "ended")
-
-    def __init__(self) -> None:
-        self.ended = False
-        self.checksums: dict[Any, Any] = {}  # of its parts, as far as anybody has needed them
+    ended = False
+    checksums: Mapping[Any, Any] = MappingProxyType({})  # of the parts that anybody has needed
 
     def holds(self, tensor: Tensor) -> bool:
         return not self.ended and is_copy_on_write(tensor)

@@ -116,10 +116,11 @@ class Weight:
 
     def _take_checksum(self) -> None:
         assert self.tensor is not None and self.span is not None
-        known = self.watch.checksums if self.watch else {}
-        if (checksum := known.get(self.span)) is None:
-            checksum = known[self.span] = checksum_of(self.tensor, extent_of(self.span))
-        self.checksum = checksum
+        watch = self.watch or arming.Watch()
+        if self.span not in watch.checksums:
+            found = checksum_of(self.tensor, extent_of(self.span))
+            watch.checksums = {**watch.checksums, self.span: found}
+        self.checksum = watch.checksums[self.span]
 
     def share(self, may_share: bool) -> bool:
         """Once forward is done with it: gives it a witness. Whether that is a twin."""
