@@ -112,3 +112,54 @@ def test_a_step_that_is_over_does_not_follow_the_backward_of_another_model(monke
     monkeypatch.setattr(allocations.observer(), "listener", lambda *seen: observed.append(seen))
     loss.backward()
     assert len(observed) == 0
+
+
+def test_a_followed_step_sums_gradients_in_place_as_plain_training_does():
+    class Looped(nn.Module):
+        def __init__(self, _):
+            super().__init__()
+            self.experts = nn.Parameter(torch.randn(8, 2**12, WIDTH) / 4)
+
+        def forward(self, x):
+            return x + sum((x @ self.experts[n].t()).mean(-1, keepdim=True) for n in range(8))
+
+    model = warmed_up(stack(depth=2, block=Looped))
+    plain = peak(lambda: loss_of(model, 2).backward())
+    relight.enable(model, "min")
+    assert peak(lambda: loss_of(model, 2).backward()) <= 1.05 * plain
+
+
+def test_small_work_beside_a_forward_that_is_held_soon_leaves_the_gauge(monkeypatch):
+    held, observed, x = loss_of(relight.enable(stack(), "min"), ROWS), [], torch.ones(4)
+    listener = allocations.observer().listener
+    monkeypatch.setattr(
+        allocations.observer(), "listener", lambda *seen: (observed.append(1), listener(*seen))
+    )
+    for _ in range(5_000):
+        x + 1
+    assert len(observed) <= 1_100
+    held.backward()
+
+
+def test_the_room_of_the_gradients_is_used_while_they_do_not_exist():
+    model = causal_model(hidden_size=128, intermediate_size=448, head_dim=32, num_hidden_layers=8)
+    gradients, batch = sum(p.nbytes for p in model.parameters()), tokens(1, 96)
+
+    def step(set_to_none):
+        model.zero_grad(set_to_none)
+        model(**batch).loss.backward()
+
+    def extra_compute(set_to_none):
+        for _ in range(4):
+            used = peak(lambda: step(set_to_none)) - gradients * set_to_none
+            model.zero_grad(set_to_none)
+            assert used <= 1.03 * budget
+        facts = relight.report(model).to_dict()
+        assert facts["measured_peak_bytes"] <= 1.03 * budget and not facts["steps_over_budget"]
+        return facts["extra_compute"]
+
+    step(False)
+    relight.enable(model, budget := peak(lambda: step(False)) // 4)
+    accumulating = extra_compute(set_to_none=False)
+    model.zero_grad()
+    assert accumulating > 0.1 and extra_compute(set_to_none=True) < 0.3 * accumulating

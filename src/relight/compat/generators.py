@@ -12,6 +12,8 @@ from relight.compat.settings import LOCK
 
 Draws = tuple[tuple[Generator, bytes], ...]
 
+_CONTAINERS = list, tuple, dict
+
 
 def default_generators() -> Sequence[Generator]:
     if torch.cuda.is_initialized():
@@ -23,23 +25,26 @@ def generators_for(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Generato
     """Those that a call can draw from: its own, the CPU's, and those of the GPUs that it names."""
     found, gpus = [torch.default_generator], set[int | None]()
     for leaf in _leaves([*args, *kwargs.values()]):
-        if isinstance(leaf, Generator):
+        if isinstance(leaf, Tensor):
+            if leaf.is_cuda:
+                gpus.add(leaf.device.index)
+        elif isinstance(leaf, Generator):
             found.append(leaf)
-        elif isinstance(leaf, Tensor) and leaf.is_cuda:
-            gpus.add(leaf.device.index)
     named = kwargs.get("device")
     if named is None and not gpus and torch.cuda.is_initialized():
         named = torch.get_default_device()  # which `set_default_tensor_type` moves too
     if named is not None and torch.device(named).type == "cuda":
         torch.cuda.init()
         gpus.add(torch.device(named).index)
+    if not gpus:
+        return found
     indices = {torch.cuda.current_device() if each is None else each for each in gpus}
     return found + [torch.cuda.default_generators[index] for index in sorted(indices)]
 
 
 def _leaves(items: Sequence[Any]) -> Iterator[Any]:
     for item in items:
-        if isinstance(item, list | tuple | dict):
+        if isinstance(item, _CONTAINERS):
             yield from _leaves(list(item.values()) if isinstance(item, dict) else item)
         else:
             yield item

@@ -65,6 +65,7 @@ backward_keeps_graph: Callable[[], bool] = find("_C._autograd._get_current_graph
 after_backward = find("autograd.Variable._execution_engine.queue_callback")
 
 OPERATOR_TYPES = (find("_ops.OpOverload"), find("_ops.OpOverloadPacket"))
+CastNode = find("_C._functions.ToCopyBackward0")
 TensorBase = find("_C.TensorBase")
 is_wrapper_subclass = find("utils._python_dispatch.is_traceable_wrapper_subclass")
 DispatchMode = find("utils._python_dispatch.TorchDispatchMode")
@@ -201,6 +202,8 @@ def foreign_modes(own: type) -> bool:
     """Whether any mode is active besides `own` and the one that sets the default device."""
     if dispatch_modes():
         return True
+    if _C._len_torch_function_stack() == 1 and isinstance(_C._get_function_stack_at(0), own):
+        return False
     harmless = own, torch.utils._device.DeviceContext
     modes = (_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack()))
     return not all(isinstance(mode, harmless) for mode in modes)

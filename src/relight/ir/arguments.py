@@ -24,7 +24,11 @@ def spread_list(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Spr
 
 @cache
 def _taking_list(func: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *tensors, **kwargs: func(tensors, **kwargs)
+    def call(*tensors: Any, **kwargs: Any) -> Any:
+        return func(tensors, **kwargs)
+
+    vars(call)["unspread"] = func
+    return call
 
 
 def spread_keywords(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Spread:
@@ -42,6 +46,7 @@ def _taking_keywords(func: Callable[..., Any], names: tuple[str, ...]) -> Callab
         first = len(args) - len(names)
         return func(*args[:first], **dict(zip(names, args[first:], strict=True)), **kwargs)
 
+    vars(call)["unspread"] = func
     return call
 
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+
 from relight.ir.graph import Graph
 from relight.ir.op import Tiles
 from relight.ir.records import Call, Geometry, Read
@@ -51,6 +53,17 @@ class Layout:
             if not (op.ignores_grad and op.ignores_grad(list(map(self.geometry_of, reads)))):
                 found[place] = None
         return found
+
+    @cached_property
+    def idle(self) -> set[int]:
+        """The places of the casts to float32 that autocast undoes, as in PEFT's adapters."""
+        calls, shapes = self.calls, self.geometries
+        return {
+            place
+            for place, back in self.trace.round_trips.items()
+            if shapes[calls[place].reads[0].value] == shapes[back]
+            if shapes[calls[place].makes[0].value].dtype is torch.float32
+        }
 
     def geometry_of(self, read: Read) -> Geometry:
         return self.geometries[read.value] if read.view is None else self.views[read.view]

@@ -9,6 +9,7 @@ from relight.cache import Cache
 from relight.ir.arguments import always
 from relight.ir.graph import Graph, Node
 from relight.ir.op import Tiles
+from relight.ir.ops import AS_AUTOCAST
 from relight.ir.records import RESULT, SAVED, Call
 
 _CACHED_CALLS = 15_000
@@ -60,6 +61,29 @@ class Trace:
         """Those that are read just once."""
         reads = Counter(read.value for call in self.wiring.calls for read in call.reads)
         return frozenset(value for value in self.wiring.weights if reads[value] == 1)
+
+    @cached_property
+    def round_trips(self) -> dict[int, int]:
+        """By the place of each conversion whose result only autocast reads, what that makes.
+
+        No kernel may get its input to overwrite, since replay lets the two share their memory.
+        """
+        calls, graph = self.wiring.calls, self.graph
+        readers: dict[int, list[Call]] = {}
+        for call in calls:
+            for read in call.reads:
+                readers.setdefault(read.value, []).append(call)
+        found, taken = {}, graph.saved.union(graph.outputs, self.wiring.weights)
+        for place, (op, reads, makes) in enumerate(calls):
+            if not (op.converts and op.name in ("to", "float") and len(reads) == len(makes) == 1):
+                continue
+            (read,), later = reads, readers.get(makes[0].value, [])
+            is_own = read.value in graph.producer and taken.isdisjoint([read.value, makes[0].value])
+            if is_own and read.view is None and len(later) == 1 and later[0].op is AS_AUTOCAST:
+                found.update(
+                    {place: later[0].makes[0].value} if later[0].reads[0].view is None else {}
+                )
+        return found
 
     @cached_property
     def tiled(self) -> dict[int, Tiles]:

@@ -55,11 +55,16 @@ def run(
     made: Any
     result: Any = None
     calls, gradless, views, in_force = layout.calls, layout.gradless, layout.views, None
+    idle = () if audit or layout.graph.nested else layout.idle
     private.push_saved_hooks(saved.append, never_unpacked)
     try:
         with settings.LOCK, settings.Switcher() as switcher:
             for index, stores, frees, stops_early in program.instructions:
                 op, func, template, kwargs, wanted_settings, draws, saves = invocations[index]
+                if index in idle and len(template) + len(kwargs) <= 2:  # it names no device
+                    source = calls[index].reads[0].value
+                    values[stores[0]] = values.pop(source) if frees else values[source]
+                    continue
                 if wanted_settings is not in_force:
                     switcher.set(in_force := wanted_settings)
                 args, call = template.copy(), calls[index]

@@ -36,7 +36,7 @@ from relight.values.arming import StorageRef
 from relight.values.kinds import Positional, Splitter, Unrepeatable, is_dense
 from relight.values.store import SavedStorage
 from relight.values.views import geometry_of
-from relight.values.weights import Weight
+from relight.values.weights import Weight, is_weight
 
 IDLE = Line(None, None, None, None, -1, 0, 0, 0)
 
@@ -223,7 +223,7 @@ class Follower:
             and tensor.dtype is self.geometries[value].dtype
             and not is_copy_on_write(tensor)
             and ref(tensor.untyped_storage()) not in self.tracked
-            and not isinstance(tensor._base, torch.nn.Parameter)
+            and not is_weight(tensor)
         )
         if not (is_new and self.captures(tensor, value) and arming.arm(tensor)):
             return False
@@ -348,7 +348,11 @@ class Follower:
         if self.line.op is not None and self.missed is None:
             self.missed = self.line.place
         if with_reads and self.writer.follower:
-            self._number_up_to(self._calls[self.line.place].makes[0].value)
+            first = self._calls[self.line.place].makes[0].value
+            # A weight whose cast was to stand in for it is the writer's to number.
+            given = range(len(self.tracker.sizes), first)
+            unread = [x for x in given if x >= self.line.values and x not in self.weights]
+            self._number_up_to(min(unread, default=first))
         self.hand_over()
 
     def hand_over(self, is_last: bool = False) -> None:
@@ -368,7 +372,7 @@ class Follower:
                 tracker.store.add_weight(value, weight)
                 if weight.twin is not None:
                     self.tape.twinned.append(weight)
-                if not is_last:
+                if not (is_last or weight.is_copy):
                     geometry = geometry_of(weight.tensor)  # type: ignore[arg-type]
                     self.tracked.setdefault(weight.storage, Tracked(WEIGHT, value, geometry))
         self._adopt_the_living(line.values, is_last)

@@ -117,14 +117,18 @@ def _save_for_backward(ctx: Any, *tensors: Any) -> None:
     if (hooks := private.top_saved_hooks()) is None or hooks[1] is not unpack:
         return
     ctx._relight_originals = [
-        each if isinstance(each, Parameter) else getattr(each, "__dict__", None) for each in tensors
+        vars(each) if type(each) is Tensor else _original(each) for each in tensors
     ]
+
+
+def _original(tensor: Any) -> Any:
+    return tensor if isinstance(tensor, Parameter) else getattr(tensor, "__dict__", None)
 
 
 def _saved_tensors(ctx: Any) -> tuple[Tensor | None, ...]:
     tensors = list(patches.saved_tensors_of(ctx))
     for place, original in enumerate(vars(ctx).get("_relight_originals", ())[: len(tensors)]):
-        if isinstance(original, Parameter):
+        if isinstance(original, Tensor):
             tensors[place] = original
         elif original and type(tensors[place]) is Tensor:
             vars(tensors[place]).update(original)

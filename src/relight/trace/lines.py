@@ -18,23 +18,23 @@ from relight.compat import private, settings
 from relight.ir.layout import Layout
 from relight.ir.op import Kind
 from relight.ir.ops import AS_AUTOCAST
-from relight.ir.records import RESULT, Read, SavedAs
+from relight.ir.records import RESULT, Read, SavedAs, Saving
 from relight.replay.executor import Invocation
 from relight.replay.saved import Saved
 from relight.trace.request import Casts
 from relight.trace.writer import NO_KEYWORDS, Keywords, Reading, settings_for, takes_pointers
 from relight.values.kinds import Positional
 from relight.values.store import SavedStorage
-from relight.values.weights import Weight
+from relight.values.weights import CastWeight, Weight
 
 MISS: Any = object()  # from a line that does not match. The call is still to be made.
 NUMBERS = (int, float, complex, tuple, torch.Size, range)  # constants that are captured
 
 _NAMES = {
     **{
-        x.__name__: x
-        for x in (Parameter, Reading, Saved, SavedStorage, Tensor, Weight, settings_for)
+        x.__name__: x for x in (Parameter, Reading, Saved, SavedStorage, Tensor, Weight, CastWeight)
     },
+    "Cast": private.CastNode,
     "MISS": MISS,
     "NO_KEYWORDS": NO_KEYWORDS,
     "dispatch_modes": private.dispatch_modes,
@@ -45,6 +45,7 @@ _NAMES = {
     "is_grad_enabled": torch.is_grad_enabled,
     "lazy_clone": private.lazy_clone,
     "ref": ref,
+    "settings_for": settings_for,
     "stream": private.cuda_stream_id,
     "transforms_active": private.transforms_active,
 }
@@ -73,7 +74,6 @@ class Segment(NamedTuple):
     places: range
     lines: list[Line]
     saves: list[tuple[int, int]]  # of the values that it makes: the calls so far, and which
-    weights: list[int]  # that the tracker is not told of
 
 
 def write_segment(
@@ -86,7 +86,7 @@ class _SegmentWriter:
     def __init__(self, layout: Layout, places: range, casts: Casts, is_sharded: bool) -> None:
         self.layout, self.places, self.casts, self.is_sharded = layout, places, casts, is_sharded
         self.scope: dict[str, Any] = dict(_NAMES)
-        self.segment = Segment(places, [], [], [])
+        self.segment = Segment(places, [], [])
         self.own = {make.value for at in places for make in layout.calls[at].makes}
         self.versioned: set[int] = set()  # of those, the ones that may not be at version 0
         self.with_cells: set[int] = set()
@@ -110,8 +110,13 @@ class _SegmentWriter:
         for place in self.places:
             call, invocation = self.layout.calls[place], invocations[place]
             counts = place, self.values, self.views, len(saves)
-            is_direct = type(invocation.func) is not Positional and not invocation.op.spread
-            func = invocation.func if is_direct else None
+            func = None if type(invocation.func) is Positional else invocation.func
+            if func and (spread := invocation.op.spread):
+                func = getattr(func, "unspread", func)
+                arguments = f"{self.name(spread)}(func, args, kwargs or NO_KEYWORDS)"
+                sources.append(
+                    _function(f"first{place}", [f"return line{place}(run, *{arguments})"])
+                )
             sources.append(_function(f"line{place}", _LineWriter(self, place, invocation).write()))
             if invocation.op is AS_AUTOCAST and (product := self._product_of(place, invocations)):
                 func, at = product
@@ -166,6 +171,7 @@ class _LineWriter:
         # The geometries of its inputs decide those of all that it makes.
         self._is_foreseen = self._is_floating and op.kind in (Kind.POINTWISE, Kind.PRODUCT)
         self._numbered = segment.values
+        self._cast: Read | None = None  # of a weight whose cast stands in for it
         self._code: list[str] = []
 
     def _may_draw(self) -> bool:
@@ -299,6 +305,10 @@ class _LineWriter:
             )
             is_other = f"tensors[{value}]() is not {a} or {moved} or not is_armed({a})"
             self._miss_if(f"({is_other}) and " * (view is None) + f"not run.holds({facts})")
+        elif self._is_lone_weight(read) and self._is_cast_and_held(read):
+            self._miss_if(f"type({a}) is not Parameter or not {a}.requires_grad")
+            self._miss_if(f"{a}.dtype is not {self._name(dtype)}")
+            self._cast = read
         elif self._is_lone_weight(read):
             self._take_weight(read, dtype)
         else:
@@ -314,6 +324,25 @@ class _LineWriter:
             and read.value in self._layout.trace.lone_weights
             and self._layout.geometry_of(read).dtype.is_floating_point
             and not self._segment.is_sharded
+        )
+
+    def _is_cast_and_held(self, read: Read) -> bool:
+        """Whether the product saves its other factor and one more tensor: this one's cast."""
+        hows = {self._saved_value(*each) is not None or each for each in self._invocation.saves}
+        is_matrix = len(self._layout.geometry_of(read).size) == 2
+        is_product = self._op.kind is Kind.PRODUCT and len(self._invocation.saves) == 2
+        return is_product and is_matrix and read.requires_grad and hows == {True, _HELD_CAST}
+
+    def _take_cast(self, read: Read) -> None:
+        """Replay reads the cast, so the weight itself needs no guard."""
+        a, s = f"a{read.place}", f"s{self._invocation.saves.index(_HELD_CAST)}"
+        self._add(
+            f"cast = {s} if (cast := {s}._base) is None else cast",
+            "shape = cast.shape, cast.stride()",
+            f"if shape != ({a}.shape, {a}.stride()) or type(cast.grad_fn) is not Cast:",
+            "    return run.gives_up(args)",
+            f"if shape != run.geometries[{read.value}][:2]: run.takes_weight({a}, {read.value})",
+            f"run.weights[{read.value}] = CastWeight({a}, cast)",
         )
 
     def _take_weight(self, read: Read, dtype: torch.dtype) -> None:
@@ -332,7 +361,6 @@ class _LineWriter:
         )
         self._miss_if("key in run.tracked")
         self._add(f"run.weights[{value}] = Weight({a}, {a}, key, span, run.sums, run.shares)")
-        self._segment.segment.weights.append(value)
 
     def _make_other_call(self) -> None:
         self._segment.versioned.update(make.value for make in self._call.makes)
@@ -377,7 +405,9 @@ class _LineWriter:
         # Which kernel runs depends on the shapes, and some take a pointer to what they read.
         weights = self._layout.weights
         doubtful = [
-            x for x in self._call.reads if op.kind is not Kind.POINTWISE or x.value in weights
+            each
+            for each in self._call.reads
+            if each is not self._cast and (op.kind is not Kind.POINTWISE or each.value in weights)
         ]
         dtype = self._name(self._layout.geometries[made].dtype)
         is_new = "run.is_new and " * self._is_foreseen
@@ -401,6 +431,8 @@ class _LineWriter:
             fault for n, each in enumerate(saves) if (fault := self._check_save(n, *each, besides))
         ]
         self._add(*[f"if {' or '.join(faults)}: return run.gives_up(args)"] * bool(faults))
+        if self._cast is not None:
+            self._take_cast(self._cast)
         for make in self._call.makes:
             tensor = "result" if make.value == made else f"tensors[{make.value}]()"
             self._add(f"if {make.value} in run.keeps: run.keep({make.value}, {tensor})")
@@ -455,4 +487,5 @@ class _LineWriter:
         self._add(*[f"run.saved_inputs.append((ref({s}), {h}))"] * (how is SavedAs.ARGUMENT))
 
 
+_HELD_CAST = Saving(SavedAs.HELD)
 _OF_VALUES = SavedAs.ARGUMENT, SavedAs.RESULT, SavedAs.VIEW

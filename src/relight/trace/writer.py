@@ -356,7 +356,8 @@ class Writer:
             if is_copy_on_write(tensor := args[read.place]) or (source and source.state == UNKNOWN):
                 continue
             if source is None:  # of a pure call
-                rearm(tensor)
+                if type(tensor) is Tensor:  # a parameter here was never armed
+                    rearm(tensor)
                 continue
             is_weight = source.state == WEIGHT
             if op.pure and source not in targets:

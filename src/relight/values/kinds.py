@@ -135,7 +135,7 @@ def tensors_in(item: Any) -> Iterator[Tensor]:
         yield item
     elif isinstance(item, Tensor):
         yield from inner_tensors(item)
-    elif isinstance(item, list | tuple | dict):
+    elif isinstance(item, (list, tuple, dict)):
         for each in item.values() if isinstance(item, dict) else item:
             yield from tensors_in(each)
 

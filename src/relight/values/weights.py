@@ -55,6 +55,7 @@ def checksum_of(tensor: Tensor, extent: range) -> Any:
 lasting: WeakSet["Weight"] = WeakSet()
 
 
+_NOWHERE: Any = type(None)  # as a reference to a storage that is gone
 _disturbed: set[int] = set()  # the ids of parameters to which a pointer was taken at a bad time
 
 
@@ -68,6 +69,8 @@ def before_resizing(storage: UntypedStorage) -> None:
 
 class Weight:
     tensor: Tensor | None
+    span: Geometry | None
+    version: int | None
     watch: arming.Watch | None = None
     checksum: Any = None
     twin: Tensor | None = None
@@ -89,7 +92,7 @@ class Weight:
         """
         self.parameter, self.storage, self.span = parameter, storage, span
         try:
-            self.version: int | None = parameter._version
+            self.version = parameter._version
         except RuntimeError:  # it was made in inference mode
             self.version = None
         if tensor is None:
@@ -277,9 +280,30 @@ def parameter_of(tensor: Tensor) -> Tensor | None:
     """The parameter that `tensor` is, or is a view of."""
     if type(tensor) is Tensor:
         base = tensor._base
-        return base if type(base) is not Tensor and isinstance(base, Parameter) else None
+        return (
+            base
+            if base is not None and type(base) is not Tensor and isinstance(base, Parameter)
+            else None
+        )
     return tensor if isinstance(tensor, Parameter) else None
 
 
 def is_weight(tensor: Tensor) -> bool:
     return parameter_of(tensor) is not None
+
+
+class CastWeight(Weight):
+    """autocast's copy of a weight, which autograd holds anyway, and which nobody can write."""
+
+    is_copy = True
+    version = span = None
+
+    def __init__(self, parameter: Tensor, cast: Tensor) -> None:
+        self.parameter, self.tensor, self.storage = parameter, cast, _NOWHERE
+
+    def now(self, owner: str) -> Tensor:
+        assert self.tensor is not None
+        return self.tensor.detach()
+
+    def is_repointed(self) -> bool:
+        return False
