@@ -92,7 +92,8 @@ class Step:
         self._makes_gradients = all(each.grad is None for each in trained if each.is_leaf)
         self.gradient_room = self._room = self._room_of(len(trained))
         # Followed from its start.
-        self._is_whole = lessons.steps_to_follow > 0 or self._expects_doubt()
+        is_room_unknown = self._makes_gradients and ledger.device not in lessons.gradients
+        self._is_whole = lessons.steps_to_follow > 0 or is_room_unknown or self._expects_doubt()
         if self._is_whole:
             self._follow()
 
