@@ -21,6 +21,9 @@ class Warner:
     def __init__(self) -> None:
         self._topics: set[str] = set()
 
+    def has_said(self, topic: str) -> bool:
+        return topic in self._topics
+
     def once(self, topic: str, message: str) -> None:
         if topic not in self._topics:
             self._topics.add(topic)

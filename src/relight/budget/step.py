@@ -407,7 +407,8 @@ class Step:
             excess = (peak - log.untiled_need) / max(books.lessons.input_bytes, 1)
             books.lessons.untiled_excess = max(books.lessons.untiled_excess, excess)
         if log.floor and books.options.budget not in ("min", "auto"):
-            books.warner.once("floor", messages.below_floor(self.budget, log, self._advice()))
+            if not books.warner.has_said("floor"):  # the advice takes a plan of its own
+                books.warner.once("floor", messages.below_floor(self.budget, log, self._advice()))
         elif self.budget and not log.floor:
             books.warner.once("over", messages.went_over(self.budget, peak, self._place()))
 
