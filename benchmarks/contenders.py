@@ -1,6 +1,6 @@
-"""Ways to run one training step. Each takes a model and a batch, and gives the step.
+"""Ways to take a batch forward and backward. Each sets a model up, and gives a function for that.
 
-A step may be given a shorter batch instead, and the length of a prompt that the loss leaves out.
+The function takes the tokens, and the length of a prompt that the loss leaves out.
 """
 
 from functools import partial
@@ -15,35 +15,32 @@ LOSS_CHUNKS = 16
 MLP_TILES = 8
 
 
-def plain(model, ids):
-    def step(ids=ids, prompt=1):
+def plain(model, autocast):
+    def backward(ids, prompt=1):
         labels = ids.clone()
         labels[:, :prompt] = -100
-        model(input_ids=ids, labels=labels).loss.backward()
+        with autocast():
+            loss = model(input_ids=ids, labels=labels).loss
+        loss.backward()
 
-    return step
+    return backward
 
 
-def stock(model, ids):
+def stock(model, autocast):
     _checkpoint(model, 1.0)
-    return plain(model, ids)
+    return plain(model, autocast)
 
 
-def with_relight(model, ids, budget, **options):
-    relight.enable(model, budget, chunk_loss=True, **options)
-    step = plain(model, ids)
-    if budget == "auto":  # it stays at the floor until an optimizer has stepped
-        step()
-        torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.0).step()
-    return step
+def with_relight(model, autocast, budget, **options):
+    return plain(relight.enable(model, budget, chunk_loss=True, **options), autocast)
 
 
-def by_hand(model, ids, share, **options):
+def by_hand(model, autocast, share, **options):
     _checkpoint(model, share, **options)
-    return _with_chunked_loss(model, ids)
+    return _with_chunked_loss(model, autocast)
 
 
-def hand_tiled(model, ids):
+def hand_tiled(model, autocast):
     """Every layer checkpointed, and inside it each MLP again, for a few tokens at a time."""
 
     def in_tiles(mlp, hidden):
@@ -52,10 +49,10 @@ def hand_tiled(model, ids):
 
     for layer in model.get_decoder().layers:
         layer.mlp.forward = partial(in_tiles, layer.mlp.forward)
-    return by_hand(model, ids, 1.0)
+    return by_hand(model, autocast, 1.0)
 
 
-def selective(model, ids, keep):
+def selective(model, autocast, keep):
     """torch's selective checkpointing, keeping the results of the operators named in `keep`."""
     policies = stock_checkpoint.CheckpointPolicy
 
@@ -64,10 +61,10 @@ def selective(model, ids, keep):
         return policies.MUST_SAVE if kept else policies.PREFER_RECOMPUTE
 
     contexts = partial(stock_checkpoint.create_selective_checkpoint_contexts, policy)
-    return by_hand(model, ids, 1.0, context_fn=contexts)
+    return by_hand(model, autocast, 1.0, context_fn=contexts)
 
 
-def compiled(model, ids, share, dynamic=None):
+def compiled(model, autocast, share):
     """Inductor on each block, told to keep `share` of what it would keep by itself."""
 
     def backend(graph, inputs):  # a backend of its own, so that each share is compiled afresh
@@ -76,8 +73,8 @@ def compiled(model, ids, share, dynamic=None):
 
     torch.compiler.config.recompile_limit = 64  # all shares have one code object
     for layer in model.get_decoder().layers:
-        layer.compile(backend=backend, dynamic=dynamic)
-    return _with_chunked_loss(model, ids)
+        layer.compile(backend=backend, dynamic=True)
+    return _with_chunked_loss(model, autocast)
 
 
 def _checkpoint(model, share, **options):
@@ -87,21 +84,25 @@ def _checkpoint(model, share, **options):
         layer.gradient_checkpointing, layer._gradient_checkpointing_func = True, run
 
 
-def _with_chunked_loss(model, ids):
+def _with_chunked_loss(model, autocast):
     """What a careful user writes: each chunk of the head goes backward at once."""
     body, head = model.get_decoder(), model.get_output_embeddings()
-    size = -(-ids.shape[1] // LOSS_CHUNKS)
+    size = 0
 
-    def step(ids=ids, prompt=1):
-        states, targets = body(input_ids=ids).last_hidden_state[0, prompt - 1 : -1], ids[0, prompt:]
-        leaf = states.detach().requires_grad_()
+    def backward(ids, prompt=1):
+        nonlocal size
+        size = size or -(-ids.shape[1] // LOSS_CHUNKS)  # the first batch is the longest
+        with autocast():
+            states = body(input_ids=ids).last_hidden_state[0, prompt - 1 : -1]
+        leaf, targets = states.detach().requires_grad_(), ids[0, prompt:]
         for start in range(0, len(targets), size):
             rows = slice(start, start + size)
-            total = F.cross_entropy(head(leaf[rows]).float(), targets[rows], reduction="sum")
+            with autocast():
+                total = F.cross_entropy(head(leaf[rows]).float(), targets[rows], reduction="sum")
             total.div(len(targets)).backward()
         states.backward(leaf.grad)
 
-    return step
+    return backward
 
 
 PEERS = {

@@ -20,11 +20,11 @@ WAYS = {
 
 
 def peak_at(tokens, hidden, contender):
-    workload = Workload(hidden, tokens, lora_rank=max(2, hidden // 128))
+    workload = Workload(hidden, tokens, lora_rank=max(2, hidden // 128), is_mixed=False)
     model = workload.model()
     ids = workload.batch(model)
-    contenders.plain(model, ids[:, :8])()  # allocates the gradients
-    return measure.peak_bytes(contender(model, ids))
+    contenders.plain(model, workload.autocast)(ids[:, :8])  # allocates the gradients
+    return measure.peak_bytes(partial(contender(model, workload.autocast), ids))
 
 
 def longest(peak, memory):

@@ -1,38 +1,51 @@
-"""What planning and the audit cost, on the workload where kernels hide nothing."""
+"""What warming up, the audit and the caches cost, on the workload where kernels hide nothing."""
 
-import math
+import gc
+import random
 import statistics
+import tracemalloc
+from functools import partial
 
 import contenders
 import measure
+from race import Race
 from workloads import WORKLOADS
 
 from relight.replay import audit
 
-RUN = 1000  # steps
+WARM_UP, STEPS, NEW_LENGTHS = 8, 64, 1500
 
 
-def times(layers, steps):
-    workload = WORKLOADS["host"]._replace(layers=layers)
-    model = workload.model()
-    step = contenders.with_relight(model, workload.batch(model), budget=layers * 40_000)
-    return [measure.seconds(step) for _ in range(steps)]
+def stepper(layers, longest):
+    """In a sixth of the memory of plain training."""
+    workload = WORKLOADS["host"]._replace(layers=layers, tokens=longest)
+    race = Race(workload, [longest])
+    budget = race.start("plain", contenders.plain).peak // 6
+    return partial(race.step, contenders.with_relight(race.owner, workload.autocast, budget))
 
 
-def main():
-    warm = WORKLOADS["host"].model()
-    contenders.plain(warm, WORKLOADS["host"].batch(warm))()
-    seconds = dict(enumerate(times(16, 70), 1))
-    usual = statistics.median(each for step, each in seconds.items() if not audit.is_due(step))
-    audited = statistics.median(seconds[step] for step in (4, 8, 16, 32, 64))
-    audits = math.floor(math.log2(RUN)) + 1
-    print(f"The first step, with all planning, takes {seconds[1] - audited:.2f} s more.")
-    print(f"An audited step takes {audited / usual:.2f} times as long as another.")
-    print(f"Audits cost {audits * (audited / usual - 1) / RUN:.2%} of a run of {RUN} steps.")
-    print(
-        f"With ten times the layers, a step takes {min(times(160, 7)) / usual:.1f} times as long."
-    )
+def print_times():
+    step, lengths = stepper(32, 96), random.Random(0).sample(range(24, 97), STEPS)
+    seconds = {number: measure.seconds(partial(step, n)) for number, n in enumerate(lengths, 1)}
+    later = {number: each for number, each in seconds.items() if number > WARM_UP}
+    usual = statistics.median(later.values())
+    audited = statistics.median(each for number, each in later.items() if audit.is_due(number))
+    extra = sum(seconds.values()) - sum(later.values()) - WARM_UP * usual
+    print(f"A step of 32 layers takes {usual:.2f} s.")
+    print(f"The first {WARM_UP} take {extra:.1f} s more in all.")
+    print(f"A later audited step takes {audited / usual:.2f} times as long as another.")
+
+
+def print_memory():
+    step = stepper(4, NEW_LENGTHS + 8)
+    tracemalloc.start()
+    for length in random.Random(0).sample(range(8, NEW_LENGTHS + 8), NEW_LENGTHS):
+        step(length)
+    gc.collect()
+    held = tracemalloc.get_traced_memory()[0] / measure.MIB
+    print(f"After {NEW_LENGTHS} new lengths, Python holds {held:.1f} MiB more.")
 
 
 if __name__ == "__main__":
-    main()
+    print_times()
+    print_memory()

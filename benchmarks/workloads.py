@@ -17,11 +17,17 @@ class Workload(NamedTuple):
     tokens: int = 512
     layers: int = 32
     lora_rank: int = 0
+    is_mixed: bool = True  # bfloat16 autocast, and float32 for what is trained
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(DEVICE.type, torch.bfloat16, enabled=self.is_mixed)
 
     def model(self) -> torch.nn.Module:
         torch.manual_seed(0)
         auto = transformers.AutoModelForCausalLM
-        dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+        # On a GPU, full tuning is in bfloat16 too, so that AdamW's state fits a small card.
+        is_half = self.is_mixed and (self.lora_rank or DEVICE.type == "cuda")
+        dtype = torch.bfloat16 if is_half else torch.float32
         with DEVICE:
             if isinstance(self.hidden, str):
                 model = auto.from_pretrained(self.hidden, dtype=dtype)
@@ -33,7 +39,7 @@ class Workload(NamedTuple):
             adapter = peft.LoraConfig(
                 r=self.lora_rank, target_modules="all-linear", init_lora_weights=False
             )
-            model = peft.get_peft_model(model, adapter, autocast_adapter_dtype=False)
+            model = peft.get_peft_model(model, adapter)
         return model.train()
 
     def batch(self, model: torch.nn.Module) -> torch.Tensor:
@@ -54,10 +60,10 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "lora": Workload(512, lora_rank=4),
-    "full": Workload(512),
+    "lora": Workload(128, lora_rank=2),
+    "full": Workload(128),
     "long": Workload(256, tokens=4096, layers=8, lora_rank=2),
-    "host": Workload(64, tokens=16, layers=16, lora_rank=2),
+    "host": Workload(16, tokens=96, layers=16, lora_rank=2),
     "smollm2": Workload(SMOLLM2, lora_rank=4),
     # These two fit a 24 GiB card even without checkpointing. The last needs an 80 GiB one.
     "gpu-lora": Workload(2048, tokens=4096, layers=16, lora_rank=16),
