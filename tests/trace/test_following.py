@@ -1,5 +1,6 @@
 """One trace serves every length. What a steady step does is counted, and never timed."""
 
+import contextlib
 import gc
 import itertools
 import random
@@ -22,6 +23,7 @@ from support import (
 from torch import nn
 
 import relight
+from relight.budget import policy
 from relight.compat import allocations
 from relight.model.forward import manager_of
 from relight.plan import pricing
@@ -202,7 +204,40 @@ class Weighted(nn.Module):
         return self.use(self, h, next(self.calls) in (2, 4))
 
 
+def attends_to_nothing_at_first(h, on):
+    query = (h if on else h[:0])[None, None]
+    mixed = F.scaled_dot_product_attention(query, query * 2, query * 3, dropout_p=0.5)
+    return h + mixed.sin().sum(2)[0]
+
+
+def under_a_hook_that_draws(h, on):
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: x + torch.rand_like(x), lambda x: x)
+    with hooks if on else contextlib.nullcontext():
+        return h.cos().exp()
+
+
+def reads_a_negated_view(h, on):
+    pairs = (h.detach().float() * 2).view(torch.complex64)
+    return h * ((pairs.mH if on else pairs.mT).imag + 1).sin().mean()
+
+
+class Doubling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            args = [x.as_subclass(torch.Tensor) * 2 if type(x) is cls else x for x in args]
+            return func(*args, **(kwargs or {}))
+
+
+SCALE = torch.linspace(1, 2, WIDE)
+SCALES = SCALE, SCALE.as_subclass(Doubling)
+
 LATE = {
+    "attention to more than nothing": lambda _, h, on: attends_to_nothing_at_first(h, on),
+    "a hook of the user's": lambda _, h, on: under_a_hook_that_draws(h, on),
+    "a negated view": lambda _, h, on: reads_a_negated_view(h, on),
+    "a subclass": lambda _, h, on: (h.cos() + SCALES[on]).sin(),
+    "one factor twice": lambda m, h, on: h @ ((y := m.one * 1.1) @ (y if on else y.t()) + y.cos()),
     "a write that torch cannot see": lambda _, h, on: writes_unseen(h, on),
     "requires_grad_": lambda _, h, on: switches_gradients(h, on),
     "one weight twice": lambda m, h, on: (h @ m.one).sin() @ (m.one if on else m.other),
@@ -230,6 +265,47 @@ def test_a_block_that_leaves_its_trace_on_a_later_step(name, autocast):
     if name == "a write that torch cannot see" and autocast:
         make = lambda: stack(Weighted(lambda _, h, on: writes_unseen(h.float(), on)), 4)  # noqa: E731
     assert_same_as_plain(make, step, ["min", 150_000], steps=6)
+
+
+class Cast(Weighted):
+    def __init__(self, use):
+        super().__init__(use)
+        self.row, self.wide = (nn.Parameter(torch.randn(*x) / 8) for x in [(1, WIDE), (WIDE, 96)])
+
+
+def written_between_uses(m, h, on):
+    h = F.linear(h, m.one).sin()
+    if on:
+        with torch.no_grad():
+            m.one.mul_(0.5)
+    return F.linear(h, m.one if on else m.other).cos()
+
+
+WITH_HELD_CASTS = {
+    "a bias like the weight": lambda m, h, _: torch.addmm(m.other, h.sin(), m.one).sin() @ m.one,
+    "a bias of one row": lambda m, h, _: torch.addmm(m.row, h.sin(), m.one).sin(),
+    "a wider weight": lambda m, h, on: (
+        h
+        * torch.matmul(h.float().sin().view(2, -1, WIDE).transpose(0, 1), m.wide if on else m.one)
+        .sin()
+        .cos()
+        .mean()
+    ),
+    "a weight that is written": written_between_uses,
+}
+
+
+@pytest.mark.parametrize("name", WITH_HELD_CASTS)
+def test_a_held_cast_stands_in_for_its_own_weight_only(name, monkeypatch):
+    def step(model):
+        model.zero_grad()
+        with torch.autocast("cpu"):
+            loss = loss_of(model)
+        loss.backward()
+
+    monkeypatch.setattr(policy, "holds_casts", lambda *_: True)  # in a model this small
+    make = lambda: stack(Cast(WITH_HELD_CASTS[name]), depth=4)  # noqa: E731
+    assert_same_as_plain(make, step, [50_000, 150_000], steps=6)
 
 
 def test_caches_stay_flat_over_many_lengths():

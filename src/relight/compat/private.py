@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any, TypeVar
 
 import torch
@@ -102,11 +102,10 @@ def storage_identity(owner: Tensor | torch.UntypedStorage) -> int:
 next_node_number: Callable[[], int] = find("_C._autograd._get_sequence_nr")
 
 
-def top_saved_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-    """The pack and unpack hooks in force, if any."""
-    hooks: tuple[Any, Any] | None = _C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks
-
+# The pack and unpack hooks in force, if any.
+top_saved_hooks: Callable[[], tuple[Callable[..., Any], Callable[..., Any]] | None] = partial(
+    find("_C._autograd._top_saved_tensors_default_hooks"), True
+)
 
 _dispatch_key = find("_C._dispatch_key_parse")
 _OLD_VMAP = None if missing else _dispatch_key("VmapMode")

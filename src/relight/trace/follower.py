@@ -118,7 +118,11 @@ class Follower:
         if key is None or type(tensor) is not Tensor or tensor.requires_grad is not requires_grad:
             return False
         try:
-            if tensor.untyped_storage() is not key() or not is_copy_on_write(tensor):
+            if (
+                tensor.untyped_storage() is not key()
+                or not is_copy_on_write(tensor)
+                or tensor.is_neg()
+            ):
                 return False
             found = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
         except RuntimeError:

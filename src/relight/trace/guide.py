@@ -94,7 +94,10 @@ def _has_served(guide: Guide, tracker: Tracker, before: Example) -> bool:
 def _guide_for(tracker: Tracker) -> Guide:
     layout, casts, breaks = tracker.tape.layout, tracker.request.casts, frozenset(tracker.breaks)
     pairs = zip(layout.calls, tracker.tape.invocations, strict=True)
-    calls = [_bare(each) if _can_follow(layout, call, each) else None for call, each in pairs]
+    calls = [
+        _bare(layout, call, each) if _can_follow(layout, call, each) else None
+        for call, each in pairs
+    ]
     calls = [None if at in tracker.from_below else each for at, each in enumerate(calls)]
     dtypes = tuple([each.dtype for each in (*layout.geometries, *layout.views)])
     surroundings = casts, bool(engines.gathering), len(takes_pointers), tracker.tape.device.type
@@ -117,12 +120,13 @@ def _can_follow(layout: Layout, call: Call, invocation: Invocation) -> bool:
     )
 
 
-def _bare(invocation: Invocation) -> Invocation:
+def _bare(layout: Layout, call: Call, invocation: Invocation) -> Invocation:
     state = invocation.settings[: count_of_settings(invocation.op)]
     func = _NO_FUNCTION if type(invocation.func) is Positional else invocation.func
-    return invocation._replace(
-        func=func, draws=_SOME_DRAWS if invocation.draws else (), settings=state
-    )
+    # That a call drew nothing for an empty tensor says nothing of a full one.
+    is_empty = any(0 in layout.geometry_of(read).size for read in call.reads)
+    draws = _SOME_DRAWS if invocation.draws or (call.op.draws and is_empty) else ()
+    return invocation._replace(func=func, draws=draws, settings=state)
 
 
 def _manner(call: Invocation | None) -> Hashable:

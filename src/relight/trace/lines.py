@@ -20,7 +20,7 @@ from relight.ir.op import Kind
 from relight.ir.ops import AS_AUTOCAST
 from relight.ir.records import RESULT, Read, SavedAs, Saving
 from relight.replay.executor import Invocation
-from relight.replay.saved import Saved
+from relight.replay.saved import Saved, unpack
 from relight.trace.request import Casts
 from relight.trace.writer import NO_KEYWORDS, Keywords, Reading, settings_for, takes_pointers
 from relight.values.kinds import Positional
@@ -47,7 +47,9 @@ _NAMES = {
     "ref": ref,
     "settings_for": settings_for,
     "stream": private.cuda_stream_id,
+    "top_saved_hooks": private.top_saved_hooks,
     "transforms_active": private.transforms_active,
+    "unpack": unpack,
 }
 
 
@@ -182,6 +184,8 @@ class _LineWriter:
     def write(self) -> list[str]:
         self._take_flat_arguments() if self._is_flat else self._take_nested_arguments()
         self._check_settings()
+        if self._is_simple and self._invocation.saves:  # another hook must not run twice
+            self._miss_if("(c := top_saved_hooks()) is None or c[1] is not unpack")
         self._add("tensors = run.tensors")
         for read, dtype in zip(self._call.reads, self._dtypes, strict=True):
             self._check_read(read, dtype)
@@ -199,6 +203,7 @@ class _LineWriter:
         self._miss_if(
             f"not is_autocast_enabled(device) or get_autocast_dtype(device) is not {dtype}",
             "dispatch_modes() or transforms_active()",
+            "a0.ndim < 2 or [*map(id, args)].count(id(a0)) > 1",  # as in `casts.of_activations`
             *["a0.is_leaf"] * (read.requires_grad and read.value not in self._segment.own),
         )
         cast = self._name(self._invocation.func)
@@ -308,6 +313,8 @@ class _LineWriter:
         elif self._is_lone_weight(read) and self._is_cast_and_held(read):
             self._miss_if(f"type({a}) is not Parameter or not {a}.requires_grad")
             self._miss_if(f"{a}.dtype is not {self._name(dtype)}")
+            self._add(f"shape = {a}.shape, {a}.stride()")
+            self._add(f"if shape != run.geometries[{value}][:2]: run.takes_weight({a}, {value})")
             self._cast = read
         elif self._is_lone_weight(read):
             self._take_weight(read, dtype)
@@ -329,19 +336,23 @@ class _LineWriter:
     def _is_cast_and_held(self, read: Read) -> bool:
         """Whether the product saves its other factor and one more tensor: this one's cast."""
         hows = {self._saved_value(*each) is not None or each for each in self._invocation.saves}
-        is_matrix = len(self._layout.geometry_of(read).size) == 2
+        matrices = [
+            each
+            for each in self._call.reads
+            if each.value in self._layout.weights and len(self._layout.geometry_of(each).size) == 2
+        ]
         is_product = self._op.kind is Kind.PRODUCT and len(self._invocation.saves) == 2
-        return is_product and is_matrix and read.requires_grad and hows == {True, _HELD_CAST}
+        is_the_one = matrices == [read] and read.requires_grad
+        return is_product and is_the_one and hows == {True, _HELD_CAST}
 
     def _take_cast(self, read: Read) -> None:
         """Replay reads the cast, so the weight itself needs no guard."""
         a, s = f"a{read.place}", f"s{self._invocation.saves.index(_HELD_CAST)}"
         self._add(
             f"cast = {s} if (cast := {s}._base) is None else cast",
-            "shape = cast.shape, cast.stride()",
-            f"if shape != ({a}.shape, {a}.stride()) or type(cast.grad_fn) is not Cast:",
+            "if shape != (cast.shape, cast.stride()) or type(node := cast.grad_fn) is not Cast"
+            f" or getattr(node.next_functions[0][0], 'variable', None) is not {a}:",
             "    return run.gives_up(args)",
-            f"if shape != run.geometries[{read.value}][:2]: run.takes_weight({a}, {read.value})",
             f"run.weights[{read.value}] = CastWeight({a}, cast)",
         )
 

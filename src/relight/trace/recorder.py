@@ -180,8 +180,9 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
+        has_subclass = types and types.count(Tensor) < len(types) and private.subclasses_enabled()
         if (run := self.writer.follower) and func is run.line[0] and not self.listens_below:
-            if (result := run.line[1](run, func, args, kwargs)) is not MISS:
+            if not has_subclass and (result := run.line[1](run, func, args, kwargs)) is not MISS:
                 return result
         elif func in _passing:
             return func(*args, **kwargs) if kwargs else func(*args)
@@ -190,7 +191,7 @@ class Recorder(TorchFunctionMode):
         if kind is _PASS:
             _passing.add(func)
             return func(*args, **kwargs) if kwargs else func(*args)
-        if types and private.subclasses_enabled() and types.count(Tensor) < len(types):
+        if has_subclass:
             return NotImplemented  # the subclass goes first, and the calls it makes come back here
         writer, kwargs = self.writer, kwargs or NO_KEYWORDS
         if writer.pending is not None:

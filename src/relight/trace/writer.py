@@ -296,6 +296,8 @@ class Writer:
         if not torch.is_grad_enabled() and any_autocast() and _depends_on_cast_cache(op, inputs):
             self.tracker.tape.runs_once = f"autocast's cache chooses the kernel of {op.name}"
             raise Unrepeatable("without gradients, autocast's cache chooses its kernel")
+        if op.autocasts and self._has_stale_cast(inputs):
+            raise Unrepeatable("autocast's cache holds a weight as it was before a write")
         if self.stream is not None and not self.on_own_stream():
             raise Unrepeatable("it ran on another stream")
         if op.lags and op.lags(args, kwargs) and is_on_gpu((args, kwargs)):
@@ -305,6 +307,21 @@ class Writer:
                 raise Unrepeatable(op.gpu_reason)
             if op.races and op.races(args, kwargs) and not _is_strictly_deterministic():
                 raise Unrepeatable("its threads may write one place in any order")
+
+    def _has_stale_cast(self, inputs: Sequence[Any]) -> bool:
+        """Whether the block has written a weight that autocast had cast before."""
+        tracker, weights = self.tracker, self.tracker.store.weights
+        if not ((tracker.tape.runs_once or tracker.has_written_weights) and any_autocast()):
+            return False
+        trained = {id(each) for each in inputs if type(each) is Parameter and each.requires_grad}
+        return any(
+            (weight := weights.get(read.value))
+            and weight.is_copy
+            and id(weight.parameter) in trained
+            for call in tracker.calls
+            if call.op.autocasts
+            for read in call.reads
+        )
 
     def _read(
         self, args: Sequence[Any], places: Sequence[int], owners: dict[int, Tensor] | None = None
