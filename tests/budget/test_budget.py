@@ -1,4 +1,5 @@
 import re
+import warnings
 from functools import partial
 
 import pytest
@@ -20,6 +21,7 @@ from support import (
     tokens,
     with_lora,
 )
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import relight
@@ -266,6 +268,31 @@ def test_a_failed_allocation_is_tried_again(call, forgiving_ledger):
     with pytest.warns(relight.RelightWarning, match="allocation failed"):
         assert_same_as_plain(lambda: stack(Scarce.apply), step, budgets=[150_000])
     assert ledger_of(CPU).ceiling < 150_000
+
+
+class Communicating(TwoTensor):
+    """Stands for a DTensor, whose call runs out of memory after its all-gather."""
+
+    calls = 0
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.cos.default:
+            Communicating.calls += 1
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def test_a_call_that_may_have_communicated_is_not_tried_again(forgiving_ledger):
+    sharded, fails = Communicating(torch.ones(2), torch.ones(2)), []
+    model = relight.enable(stack(lambda h: (fails and sharded.cos(), h.sin())[1]), 220_000)
+    one_step(model)
+    one_step(model)
+    loss, _ = loss_of(model), fails.append(True)  # so there are kept values to give up
+    with warnings.catch_warnings(), pytest.raises(torch.OutOfMemoryError):
+        warnings.simplefilter("ignore", relight.RelightWarning)
+        loss + loss_of(model)
+    assert Communicating.calls == 1
 
 
 def test_when_the_floor_does_not_fit_the_error_says_what_would_help(forgiving_ledger):

@@ -236,7 +236,7 @@ LATE = {
     "attention to more than nothing": lambda _, h, on: attends_to_nothing_at_first(h, on),
     "a hook of the user's": lambda _, h, on: under_a_hook_that_draws(h, on),
     "a negated view": lambda _, h, on: reads_a_negated_view(h, on),
-    "a subclass": lambda _, h, on: (h.cos() + SCALES[on]).sin(),
+    "a subclass": lambda _, h, on: torch.add(h.cos(), SCALES[on]).sin(),
     "one factor twice": lambda m, h, on: h @ ((y := m.one * 1.1) @ (y if on else y.t()) + y.cos()),
     "a write that torch cannot see": lambda _, h, on: writes_unseen(h, on),
     "requires_grad_": lambda _, h, on: switches_gradients(h, on),

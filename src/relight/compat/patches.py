@@ -17,9 +17,10 @@ _torch: Any = torch
 _C: Any = torch._C
 
 
-def apply_function(cls: type, *args: Any, **kwargs: Any) -> Any:
+def unpatched_apply(cls: type) -> Callable[..., Any]:
     """`cls.apply`, past `intercept_functions`."""
-    return _C._FunctionBase.__dict__["apply"].__get__(None, cls)(*args, **kwargs)
+    apply: Callable[..., Any] = _C._FunctionBase.__dict__["apply"].__get__(None, cls)
+    return apply
 
 
 def intercept_functions(apply: Callable[..., Any], begins: Callable[[Any], None]) -> None:

@@ -5,7 +5,9 @@ runs again, and whatever a raw kernel touches is pinned. It becomes one opaque, 
 only if a rule says so.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,6 +18,7 @@ from torch.nn import Parameter
 from relight.compat import patches, private
 from relight.errors import warn
 from relight.ir import ops, rules
+from relight.ir.arguments import CONSTANT_TYPES
 from relight.ir.op import Argument
 from relight.replay import audit
 from relight.replay.saved import unpack
@@ -25,8 +28,9 @@ from relight.values.kinds import is_dense
 class Usage:
     """What the audit has learnt about one Function, called in one way."""
 
-    def __init__(self, name: str, rule: rules.Rule) -> None:
+    def __init__(self, name: str, rule: rules.Rule, is_flat: bool) -> None:
         self.calls = 0
+        self.is_flat = is_flat  # its arguments are constants, and tensors with nothing on them
         self.op = ops.of_rule(name, rule, map(Argument, rule.writes))
 
     def audit_is_due(self) -> bool:
@@ -59,7 +63,12 @@ class Facts:
         way = tuple(map(_way, args))
         if None in way:
             return None
-        return self._usages.get(way) or self._usages.setdefault(way, Usage(self.name, rule))
+        if (found := self._usages.get(way)) is None:
+            is_flat = all(
+                not vars(x) if isinstance(x, Tensor) else type(x) in CONSTANT_TYPES for x in args
+            )
+            found = self._usages[way] = Usage(self.name, rule, is_flat)
+        return found
 
     def failed_audit(self) -> None:
         self.rule = None
@@ -79,7 +88,7 @@ def _way(argument: Any) -> Any:
             is_dense(argument) and (type(argument) is Tensor or isinstance(argument, Parameter))
         ):
             return None
-        return argument.dtype, argument.requires_grad, argument.is_contiguous()
+        return argument.dtype, argument.requires_grad, argument.is_contiguous(), not vars(argument)
     return argument if isinstance(argument, bool) else type(argument)
 
 
@@ -96,10 +105,16 @@ def declare(function: type, rule: rules.Rule) -> None:
 
 
 def apply(function: type, rule: rules.Rule | None, *args: Any, **kwargs: Any) -> Any:
-    result = patches.apply_function(function, *args, **kwargs)
+    result = patches.unpatched_apply(function)(*args, **kwargs)
     if rule is not None and rule.tidy and isinstance(result, Tensor) and result.grad_fn:
         rule.tidy(result.grad_fn)
     return result
+
+
+@lru_cache(maxsize=256)  # a line knows its function by identity
+def caller(function: type, rule: rules.Rule) -> Callable[..., Any]:
+    """`function.apply`, as a tape makes it."""
+    return partial(apply, function, rule) if rule.tidy else patches.unpatched_apply(function)
 
 
 def keep_identities(context_class: Any) -> None:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 from weakref import ref
 
@@ -261,7 +261,7 @@ class Recorder(TorchFunctionMode):
                 run.hand_over()
                 return self.write(op, func, args, kwargs, opaque)
             run.miss()
-        if op.raw:
+        if opaque:
             return writer.nested_call(op, func, args, kwargs, opaque)
         return writer.call(op, func, args, kwargs)
 
@@ -279,8 +279,7 @@ class Recorder(TorchFunctionMode):
             return self.writer.pinned_call(op, operator, args, kwargs, op.reason)
         before = len(self.writer.tracker.calls)
         self.writer.tracker.from_below.add(before)
-        make = self.writer.nested_call if op.raw else self.writer.call
-        result = make(op, allocations.below_autograd(operator), args, kwargs)
+        result = self.writer.call(op, allocations.below_autograd(operator), args, kwargs)
         self.request.listens_below |= len(self.writer.tracker.calls) > before
         return result
 
@@ -332,7 +331,11 @@ class Recorder(TorchFunctionMode):
 
     def apply(self, function: type, args: Arguments, kwargs: Keywords) -> Any:
         known = functions.facts_of(function)
-        call = partial(functions.apply, function, known.rule)
+        call = (
+            functions.caller(function, known.rule)
+            if known.rule
+            else patches.unpatched_apply(function)
+        )
         if known.compiled:
             with paused():
                 return self.writer.pinned_call(_COMPILED, call, args, kwargs, _COMPILED.reason)
@@ -394,7 +397,7 @@ class Recorder(TorchFunctionMode):
         trial = self._try(known, usage, call, args) if usage.audit_is_due() else None
         if not known.rule:
             return MISS
-        result = self.write(usage.op, call, args, NO_KEYWORDS, opaque=True)
+        result = self.write(usage.op, call, args, NO_KEYWORDS, opaque=not usage.is_flat)
         if trial and not trial.agrees_with(result):
             known.failed_audit()
             self.take_over()
@@ -450,7 +453,7 @@ def apply(function: type, *args: Any, **kwargs: Any) -> Any:
 def _apply(function: type, args: Arguments, kwargs: Keywords) -> Any:
     recorder = current.recorder
     if recorder is None or not recorder.listening() or is_compiling():
-        return patches.apply_function(function, *args, **kwargs)
+        return patches.unpatched_apply(function)(*args, **kwargs)
     return recorder.apply(function, args, kwargs)
 
 

@@ -29,7 +29,7 @@ def _function_interception() -> bool:
     def block() -> None:
         saved = ones().requires_grad_().exp()
         Probe.apply(saved)
-        patches.apply_function(Probe, saved)  # as an alias would
+        patches.unpatched_apply(Probe)(saved)  # as an alias would
 
     recorder.intercept()
     recorder.record(Request(), torch.device("cpu"), block)

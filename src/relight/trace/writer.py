@@ -93,7 +93,7 @@ class Writer:
             targets = self._prepare_writes(op, args, kwargs)
         except Unrepeatable as why:
             return self.pinned_call(op, func, args, kwargs, str(why))
-        outcome = self.run(op, func, args, kwargs, retry=not targets)
+        outcome = self.run_on(reading, targets, op, func, args, kwargs)
         if op.discrete and self._is_small(outcome.result):
             return self._pin_afterwards(op, _DISCRETE, args, outcome)
         makes = self.new_values(op, reading.reads, outcome) + self.writes(op, reading, targets)
@@ -134,7 +134,7 @@ class Writer:
         if op.kind is Kind.COLLECTIVE:
             for tensor in tensors:
                 before_write(tensor.untyped_storage())
-        retry = op.kind not in (Kind.COLLECTIVE, Kind.BACKWARD) and not targets
+        retry = op.kind.replayable and not targets
         outcome = self.run(op, func, args, kwargs, retry)
         with private.without_transforms():
             return self._pin_afterwards(op, why, tensors, outcome)
@@ -174,7 +174,7 @@ class Writer:
                     before = generators.states_of(generators.generators_for(args, kwargs))
                     return Outcome(func(*args, **kwargs), generators.moved(before), pending)
             except BaseException as error:
-                if not (self.recover(error, pending) and retry):
+                if not (self.recover(error, pending) and retry) or _has_wrapper((args, kwargs)):
                     raise
                 generators.restore(before)
             finally:
@@ -406,6 +406,13 @@ def settings_for(op: Op) -> Settings:
 def count_of_settings(op: Op) -> int:
     counts = {Kind.POINTWISE: settings.CORE_COUNT, Kind.PRODUCT: settings.PRODUCT_COUNT}
     return counts.get(op.kind, settings.ALL_COUNT)
+
+
+def _has_wrapper(item: Any) -> bool:
+    """A DTensor's call may have issued a collective, which the other ranks would not repeat."""
+    if isinstance(item, list | tuple | dict):
+        return any(map(_has_wrapper, item.values() if isinstance(item, dict) else item))
+    return isinstance(item, Tensor) and private.is_wrapper_subclass(item)
 
 
 def is_on_gpu(arguments: Any) -> bool:

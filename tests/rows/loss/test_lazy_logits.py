@@ -174,7 +174,10 @@ def test_a_checkpoint_around_the_whole_model():
 
 def test_a_function_that_escapes_the_patch_is_right_or_raises():
     """As one does on torch 2.14 whose `apply` was bound before `enable`."""
-    escaped = patches.apply_function
+
+    def escaped(function, *args):
+        return patches.unpatched_apply(function)(*args)
+
     assert_use_matches(lambda logits, _: energy(escaped(Double, logits).mul_(3)))
     assert_use_matches(lambda logits, _: energy(escaped(Cube, logits[:, 1:])))
     for use in (written_before_a_function, written_after_a_function, written_by_a_function):

@@ -94,7 +94,7 @@ def lazy_for(value: Result, device: torch.device, on_bypass: Callable[[Tensor], 
     if requires_grad:
         reads = dict.fromkeys(read for call in calls_behind([value.call]) for read in call.reads)
         given = [each for each in reads if isinstance(each, Given) and each.outline.requires_grad]
-        lazy = patches.apply_function(_LazyNode, [lazy], state, given, *[x.tensor for x in given])
+        lazy = patches.unpatched_apply(_LazyNode)([lazy], state, given, *[x.tensor for x in given])
     return lazy
 
 

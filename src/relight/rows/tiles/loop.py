@@ -17,7 +17,7 @@ Gradients = Sequence[Tensor | None]
 
 
 def run_in_tiles(program: TileProgram, *inputs: Tensor) -> Tensor:
-    output: Tensor = patches.apply_function(_Tiled, program, *inputs)
+    output: Tensor = patches.unpatched_apply(_Tiled)(program, *inputs)
     return output
 
 
@@ -133,7 +133,7 @@ def _unread_product(operation: Operation, tensors: list[Tensor], size: torch.Siz
     left, right = (tensors[place] for place in operation.factors)
     bias = [each for place, each in enumerate(tensors) if place not in operation.factors]
     matrix = right.t() if operation.name == "linear" else right
-    product: Tensor = patches.apply_function(_UnreadProduct, size, left, matrix, *bias)
+    product: Tensor = patches.unpatched_apply(_UnreadProduct)(size, left, matrix, *bias)
     return product
 
 

@@ -321,8 +321,7 @@ class TilingRecorder(Recorder):
         packed = self._packed = []
         try:
             call = partial(run_in_tiles, program)
-            write = self.writer.nested_call if program.op.raw else self.writer.call
-            output: Tensor = write(program.op, call, (*inputs,), {})
+            output: Tensor = self.writer.call(program.op, call, (*inputs,), {})
         finally:
             self._packed = None
         for saved, tensor in packed:
