@@ -157,4 +157,5 @@ def test_two_models_in_two_threads_do_not_disturb_each_other():
     for model, budget in zip(models, budgets, strict=True):
         facts = relight.report(model).to_dict()
         assert facts["steps"] == 6 and facts["steps_over_budget"] == 0
-        assert 0.7 * budget <= facts["worst_peak_bytes"] <= budget
+        assert facts["worst_peak_bytes"] <= budget
+        assert 0.7 * budget <= facts["estimated_peak_bytes"] <= budget

@@ -54,7 +54,7 @@ def test_a_recurrent_block_of_thousands_of_calls():
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_the_calls_of_common_blocks_all_follow_a_script(kind, autocast, monkeypatch):
+def test_the_calls_of_common_blocks_all_follow_their_trace(kind, autocast, monkeypatch):
     model, batch = relight.enable(causal_model(kind), "min"), tokens()
     batch["attention_mask"] = (torch.arange(batch["input_ids"].shape[1]) < 9).expand(2, -1)
 
@@ -64,11 +64,12 @@ def test_the_calls_of_common_blocks_all_follow_a_script(kind, autocast, monkeypa
         loss.backward()
 
     step()
+    step()  # both are audited
     written, append = [], Writer.append
 
-    def noting(writer, call, *rest):
-        written.extend([call.op.name] * bool(call.makes))
-        return append(writer, call, *rest)
+    def noting(writer, op, *rest):
+        written.append(op.name)
+        return append(writer, op, *rest)
 
     monkeypatch.setattr(Writer, "append", noting)
     step()

@@ -65,6 +65,7 @@ class StepLog:
     head_bytes: int = 0  # for the most work in one interval outside the blocks
     least_head_bytes: int = 0
     loss_chunks: int = 0
+    had_backward: bool = False
     is_tiled: bool = False  # the batch does not fit without tiles
     untiled_need: int = 0  # the highest estimate by which a stretch was left whole
     batch: tuple[int, ...] = ()

@@ -202,7 +202,8 @@ class Step:
         if (found := self._corrections.look_up(junction, size)) is None:
             self.log.is_careful, lessons.steps_to_follow = True, 2
         is_in_doubt = found is None or policy.is_worth_measuring(found.doubt, self.budget)
-        if is_in_doubt and not gauge.follows and phase is not BACKWARD:
+        # The gauge cannot see what plain blocks free in their backward.
+        if is_in_doubt and not (gauge.follows or phase is BACKWARD or ledger.plain_bytes()):
             self._is_whole = self.blocks_run <= 1 and self._has_counters and phase is FORWARD
             self._follow()
         found = found or Bound()
@@ -348,7 +349,7 @@ class Step:
     # Backward, and the verdict after it.
 
     def backward_begins(self) -> None:
-        self.ledger.backward_seen = True
+        self.ledger.backward_seen = self.log.had_backward = True
         if self.audited_tapes:
             if not all(tape.weights_have_stayed() for tape in self.audited_tapes):
                 self.books.lessons.weights_move = True
@@ -391,6 +392,8 @@ class Step:
             gradients[self.ledger.device] = Gradients(nbytes, weights, list(gauge.gradients))
         if not have_stayed:
             return self._highest
+        if not (self._is_whole or self._has_counters):
+            return max(0, self._highest - self.gradient_room)
         return max(0, self._highest_with_gradients - max(gauge.gradient_bytes, self.gradient_room))
 
     def _judge(self, peak: int) -> None:

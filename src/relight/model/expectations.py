@@ -119,7 +119,7 @@ class Expectations:
                 self._known.put(key, known)
 
     def course_of(self, name: str, before: StepLog, blocks: int) -> Course:
-        if self._courses[0] is not before:
+        if self._courses[0] is not before and before.had_backward:  # or it may have broken off
             self._courses = before, _courses_in(before, blocks)
         return self._courses[1].get(name) or Course()
 
@@ -128,7 +128,8 @@ def _courses_in(log: StepLog, blocks: int) -> dict[str, Course]:
     entries = [each for each in log.entries[:blocks] if each.layout]
     kinds = [(each.kind, each.input_bytes) for each in entries]
     held = [max(each.plain_bytes, 1) for each in entries]
-    rests = list(accumulate(held[::-1]))[::-1]
+    skipped = max(0, blocks - len(log.entries)) * max(held, default=0)  # they may run this time
+    rests = [rest + skipped for rest in accumulate(held[::-1])][::-1]
     alike, seen, courses = Counter(kinds), Counter[Hashable](), dict[str, Course]()
     for entry, kind, own, rest in zip(entries, kinds, held, rests, strict=True):
         courses.setdefault(

@@ -6,7 +6,7 @@ first stage then run twice, so a split is taken only where it lowers the peak fo
 
 from relight.ir.graph import Graph, Stages
 from relight.ir.layout import Layout
-from relight.plan.costs import seconds_of
+from relight.plan.costs import price, seconds_of
 from relight.plan.pricing import Pricing
 
 _MOST_CALLS_SIMULATED = 8000  # in all splits tried
@@ -15,7 +15,8 @@ _LEAST_SAVING = 0.03
 
 
 def split_into_stages(layout: Layout, pricing: Pricing) -> Stages:
-    graph, costs, nothing = layout.graph, pricing.costs, frozenset[int]()
+    graph, nothing = layout.graph, frozenset[int]()
+    costs = [price(layout, call) for call in layout.calls]  # no earlier batch may decide a floor
 
     def peak_with(stages: Stages) -> int:
         return pricing.lifetimes.backward(nothing, stages).peak(layout.sizes)
