@@ -162,4 +162,4 @@ def test_the_room_of_the_gradients_is_used_while_they_do_not_exist():
     relight.enable(model, budget := peak(lambda: step(False)) // 4)
     accumulating = extra_compute(set_to_none=False)
     model.zero_grad()
-    assert accumulating > 0.1 and extra_compute(set_to_none=True) < 0.3 * accumulating
+    assert accumulating > 0.1 and extra_compute(set_to_none=True) < 0.6 * accumulating

@@ -287,7 +287,8 @@ class _LineWriter:
             inputs = "args" if self._is_flat else "given"
             self._miss_if(f"not run.is_repeatable({self._name(op)}, {inputs}, args, kwargs)")
         pairs = zip(self._call.reads, self._dtypes, strict=True)
-        trained = [x for r, x in pairs if r.requires_grad and r.value in layout.weights]
+        matrices = [(r, x) for r, x in pairs if len(layout.geometry_of(r).size) > 1]
+        trained = [x for r, x in matrices if r.requires_grad and r.value in layout.weights]
         if op.autocasts and (core.cpu_autocast or core.gpu_autocast) and torch.float32 in trained:
             # Under its own casts, a block leaves to autocast only the weights that it shares.
             casts = None if self._segment.casts is Casts.OWN else self._segment.casts
