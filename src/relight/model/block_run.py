@@ -104,11 +104,15 @@ class BlockRun(Request):
     def _aim(self, profile: Profile, scale: float) -> int:
         """Gives the peak of that rung's forward."""
         step, ledger, limit = self.step, self.step.ledger, self.step.limit
-        peaks = profile.most_forward_peaks if step.expects_more() else profile.forward_peaks
+        is_other = self.expects is None  # its trace may number the values in another way
+        is_unsure = is_other or step.expects_more()
+        peaks = profile.most_forward_peaks if is_unsure else profile.forward_peaks
         within = peaks[: self._highest_useful_rung(profile, scale) + 1]
         options = policy.rungs_to_aim_at(within, scale, profile.forward_seconds, self.input_bytes)
         rung = ledger.first_that_fits(options, limit).choice
         self.keeps, self.allowance = profile.rungs[rung].keeps, int(limit - ledger.used)
+        if is_other:
+            self.allowance = min(self.allowance, int(scale * profile.rungs[rung].nbytes))
         self.rung = None if rung == len(peaks) - 1 else rung
         return peaks[rung]
 
