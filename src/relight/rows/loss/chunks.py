@@ -11,6 +11,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -198,8 +199,7 @@ class _Chunked(torch.autograd.Function):
             )
         job.head.backward_has_run = True
         if not private.backward_keeps_graph():
-            for product in job.products:
-                private.after_backward(product.let_go)
+            private.after_backward(partial(_let_go, WeakSet(job.products)))
             ctx.job = None  # the loss outlives its backward, and must not hold the hidden states
         is_batched = private.batching_active()  # then no buffer can take a result in place
         if gradients is None or torch.is_grad_enabled():
@@ -207,6 +207,11 @@ class _Chunked(torch.autograd.Function):
             return None, None, *job.run(scale, torch.is_grad_enabled(), is_batched)[1]
         scaled = torch.mul if is_batched else Tensor.mul_
         return None, None, *[None if each is None else scaled(each, scale) for each in gradients]
+
+
+def _let_go(products: WeakSet[Product]) -> None:
+    for product in products:
+        product.let_go()
 
 
 def row_bytes(width: int, dtype: torch.dtype, in_place: bool) -> int:
