@@ -60,8 +60,8 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "lora": Workload(128, lora_rank=2),
-    "full": Workload(128),
+    "lora": Workload(128, tokens=256, lora_rank=2),
+    "full": Workload(128, tokens=256),
     "long": Workload(256, tokens=4096, layers=8, lora_rank=2),
     "host": Workload(16, tokens=96, layers=16, lora_rank=2),
     "smollm2": Workload(SMOLLM2, lora_rank=4),

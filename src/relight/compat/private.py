@@ -36,9 +36,6 @@ data_address: Callable[[Tensor], int] = find("_C._data_address")  # data_ptr() w
 # Autograd makes tensors that read as zeros and have no memory, as for a missing tangent.
 is_zero_tensor: Callable[[Tensor], bool] = find("Tensor._is_zerotensor")
 
-# One read tells a tensor's layout and all its lazy bits.
-dispatch_keys = find("_C._dispatch_keys")
-
 # relight's own reads of a tensor must not reach a mode or a subclass.
 without_torch_function = find("_C.DisableTorchFunction")
 without_subclasses = find("_C.DisableTorchFunctionSubclass")

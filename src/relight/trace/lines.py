@@ -337,13 +337,15 @@ class _LineWriter:
     def _is_cast_and_held(self, read: Read) -> bool:
         """Whether the product saves its other factor and one more tensor: this one's cast."""
         hows = {self._saved_value(*each) is not None or each for each in self._invocation.saves}
-        matrices = [
+        layout, dtype = self._layout, self._layout.geometries[self._call.makes[0].value].dtype
+        cast_matrices = [  # if there were two, the saved one might be the other
             each
             for each in self._call.reads
-            if each.value in self._layout.weights and len(self._layout.geometry_of(each).size) == 2
+            if len((found := layout.geometry_of(each)).size) > 1 and found.dtype is not dtype
         ]
         is_product = self._op.kind is Kind.PRODUCT and len(self._invocation.saves) == 2
-        is_the_one = matrices == [read] and read.requires_grad
+        is_matrix = len(layout.geometry_of(read).size) == 2
+        is_the_one = cast_matrices == [read] and is_matrix and read.requires_grad
         return is_product and is_the_one and hows == {True, _HELD_CAST}
 
     def _take_cast(self, read: Read) -> None:
@@ -351,8 +353,7 @@ class _LineWriter:
         a, s = f"a{read.place}", f"s{self._invocation.saves.index(_HELD_CAST)}"
         self._add(
             f"cast = {s} if (cast := {s}._base) is None else cast",
-            "if shape != (cast.shape, cast.stride()) or type(node := cast.grad_fn) is not Cast"
-            f" or getattr(node.next_functions[0][0], 'variable', None) is not {a}:",
+            "if shape != (cast.shape, cast.stride()) or type(cast.grad_fn) is not Cast:",
             "    return run.gives_up(args)",
             f"run.weights[{read.value}] = CastWeight({a}, cast)",
         )

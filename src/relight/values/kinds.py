@@ -23,19 +23,8 @@ class Unrepeatable(Exception):
     """A call cannot be replayed, for the reason given."""
 
 
-_dense_keys: dict[int, bool] = {}
-
-
 def is_dense(tensor: Tensor) -> bool:
     """Whether `tensor` is fully described by its storage, dtype, size, stride and offset."""
-    if type(tensor) is not Tensor:
-        return _is_dense(tensor)
-    if (found := _dense_keys.get(keys := private.dispatch_keys(tensor).raw_repr())) is None:
-        found = _dense_keys[keys] = _is_dense(tensor)
-    return found
-
-
-def _is_dense(tensor: Tensor) -> bool:
     kind = type(tensor)
     if kind is not Tensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return False
