@@ -1,4 +1,4 @@
-"""What warming up, the audit and the caches cost, on the workload where kernels hide nothing."""
+"""What warming up and the caches cost, on the workload where kernels hide nothing."""
 
 import gc
 import random
@@ -10,8 +10,6 @@ import contenders
 import measure
 from race import Race
 from workloads import WORKLOADS
-
-from relight.replay import audit
 
 WARM_UP, STEPS, NEW_LENGTHS = 8, 64, 1500
 
@@ -26,14 +24,11 @@ def stepper(layers, longest):
 
 def print_times():
     step, lengths = stepper(32, 96), random.Random(0).sample(range(24, 97), STEPS)
-    seconds = {number: measure.seconds(partial(step, n)) for number, n in enumerate(lengths, 1)}
-    later = {number: each for number, each in seconds.items() if number > WARM_UP}
-    usual = statistics.median(later.values())
-    audited = statistics.median(each for number, each in later.items() if audit.is_due(number))
-    extra = sum(seconds.values()) - sum(later.values()) - WARM_UP * usual
+    seconds = [measure.seconds(partial(step, length)) for length in lengths]
+    usual = statistics.median(seconds[WARM_UP:])
+    extra = sum(seconds[:WARM_UP]) - WARM_UP * usual
     print(f"A step of 32 layers takes {usual:.2f} s.")
     print(f"The first {WARM_UP} take {extra:.1f} s more in all.")
-    print(f"A later audited step takes {audited / usual:.2f} times as long as another.")
 
 
 def print_memory():
