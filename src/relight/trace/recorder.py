@@ -435,7 +435,7 @@ def _holds(argument: Any, ids: set[int]) -> bool:
 
 
 # Tensor classes that no Function may be given as they are, and what to call instead, with a way
-# to go on. Filled by loss/.
+# to go on. Filled by rows/loss/.
 stand_ins: dict[type, Callable[[Any, type, Arguments, Keywords], Any]] = {}
 # By the name of a library's Function: what gives it other arguments. Filled by integrations/.
 rewrites: dict[str, Callable[[type, Arguments], Arguments]] = {}
