@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import Phase, assume, given, settings
+from hypothesis import Phase, assume, example, given, settings
 from hypothesis import strategies as st
 from support import peak
 
@@ -96,8 +96,15 @@ def train(program, request):
     return result.detach(), outside.detach(), x.grad, weight.grad, torch.get_rng_state()
 
 
+def facts_of(layout):
+    """A follower finds what the writer does, but for unseen writes to values that nobody holds."""
+    wiring = layout.trace.wiring._replace(unkeepable=None)
+    return wiring, layout.sizes, layout.geometries, layout.views
+
+
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(PROGRAMS)
+@example([(0, 0, 0), (0, 0, 0), (STEPS.index(write_unseen), 0, 0)])
 def test_every_rung_equals_plain_training(program):
     try:
         want = train(program, None)
@@ -110,7 +117,17 @@ def test_every_rung_equals_plain_training(program):
             request = Fixed(rung.keeps, first.example, staged)
             request.looks_closely = first.looks_closely
             torch.testing.assert_close(train(program, request), want, rtol=0, atol=0)
-            assert request.layout is first.layout  # the follower wired it as the writer had
+            assert facts_of(request.layout) == facts_of(first.layout)
+
+
+def test_a_kept_value_that_is_written_unseen_is_not_replayed_from():
+    program = [(0, 0, 0), (0, 0, 0), (0, 0, 0), (STEPS.index(write_unseen), 1, 0)]
+    want = train(program, None)
+    train(program, first := Fixed())
+    first.example.guide.sightings += 1
+    for value in first.layout.graph.producer:
+        request = Fixed(frozenset([value]), first.example)
+        torch.testing.assert_close(train(program, request), want, rtol=0, atol=0)
 
 
 class RandomBlock(torch.nn.Module):

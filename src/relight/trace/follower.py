@@ -395,12 +395,15 @@ class Follower:
                 living[value] = kept[value].untyped_storage()
         for value, storage in living.items():
             is_done = is_last and value in kept and storage_users(storage) == 1
-            if value < count and not (is_done and is_copy_on_write(kept[value])):
+            is_done = is_done and is_copy_on_write(kept[value]) and ref(storage) not in self.tracked
+            if value < count and not is_done:
                 self._adopt(value, storage, tensors[value])
 
     def _adopt(self, value: int, storage: UntypedStorage, result: Callable[[], Any]) -> None:
         tracker, key, tensor = self.tracker, ref(storage), result()
         if key in self.tracked:  # it came where the trace has something from outside
+            tracker.overwritten.add(value)  # or it may have been, and is armed anew
+            tracker.store.drop([value])
             if (cell := self.cells.get(value)) is not None:
                 cell.counter = None if tensor is None else version_counter(tensor)
                 cell.empty(key)
