@@ -121,7 +121,7 @@ def test_every_rung_equals_plain_training(program):
 
 
 def test_a_kept_value_that_is_written_unseen_is_not_replayed_from():
-    program = [(0, 0, 0), (0, 0, 0), (0, 0, 0), (STEPS.index(write_unseen), 1, 0)]
+    program = [*[(0, 0, 0)] * 4, (STEPS.index(write_unseen), 2, 0)]
     want = train(program, None)
     train(program, first := Fixed())
     first.example.guide.sightings += 1
