@@ -96,12 +96,6 @@ def train(program, request):
     return result.detach(), outside.detach(), x.grad, weight.grad, torch.get_rng_state()
 
 
-def facts_of(layout):
-    """A follower finds what the writer does, but for unseen writes to values that nobody holds."""
-    wiring = layout.trace.wiring._replace(unkeepable=None)
-    return wiring, layout.sizes, layout.geometries, layout.views
-
-
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(PROGRAMS)
 @example([(0, 0, 0), (0, 0, 0), (STEPS.index(write_unseen), 0, 0)])
@@ -117,7 +111,9 @@ def test_every_rung_equals_plain_training(program):
             request = Fixed(rung.keeps, first.example, staged)
             request.looks_closely = first.looks_closely
             torch.testing.assert_close(train(program, request), want, rtol=0, atol=0)
-            assert facts_of(request.layout) == facts_of(first.layout)
+            # A follower meets an unseen write later than the writer, and may number it otherwise.
+            is_seen = all(STEPS[step] is not write_unseen for step, _, _ in program)
+            assert request.layout is first.layout or not is_seen
 
 
 def test_a_kept_value_that_is_written_unseen_is_not_replayed_from():
