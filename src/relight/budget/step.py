@@ -201,9 +201,11 @@ class Step:
         )
         if (found := self._corrections.look_up(junction, size)) is None:
             self.log.is_careful, lessons.steps_to_follow = True, 2
-        is_in_doubt = found is None or policy.is_worth_measuring(found.doubt, self.budget)
-        # The gauge cannot see what plain blocks free in their backward.
-        if is_in_doubt and not (gauge.follows or phase is BACKWARD or ledger.plain_bytes()):
+        # The gauge cannot see what plain blocks free in their backward, so a bound stands then.
+        is_in_doubt = found is None or (
+            policy.is_worth_measuring(found.doubt, self.budget) and not ledger.plain_bytes()
+        )
+        if is_in_doubt and not gauge.follows and phase is not BACKWARD:
             self._is_whole = self.blocks_run <= 1 and self._has_counters and phase is FORWARD
             self._follow()
         found = found or Bound()
