@@ -235,7 +235,9 @@ def main(engines):
             allowed = (2e-3 if "16" in cell.extra else 2e-5) * rounds
             assert error <= allowed, (engine, cell, error)
             limit = plain_held * (0.8 if "gradients only" in cell.extra else 0.5)
-            assert held <= (limit if cell.budget == "min" else cell.budget), (engine, cell, held)
+            if cell.budget != "min":
+                limit = cell.budget + want.nbytes  # the room of gradients that do not exist yet
+            assert held <= limit, (engine, cell, held)
         print(f"{engine} passed\n", end="", flush=True)
     if dist.is_initialized():
         dist.destroy_process_group()
