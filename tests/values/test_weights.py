@@ -9,6 +9,7 @@ from support import WIDE, WIDTH, Block, assert_same_as_plain, history, loss_of, 
 from torch import nn
 
 import relight
+from relight.values import engines
 
 BUDGETS = "min", 90_000, 220_000, 2**30
 
@@ -161,7 +162,12 @@ def test_a_pointer_that_changes_nothing_does_no_harm(look):
     assert_same_as_plain(stack, step)
 
 
-def test_weights_in_one_flat_buffer():
+@pytest.mark.parametrize("beside_zero3", [False, True])
+def test_weights_in_one_flat_buffer(beside_zero3, monkeypatch):
+    """As under ZeRO-1 and -2, where ZeRO-3's code is loaded too."""
+    gathering = [each for each in engines.registered if each.marker and beside_zero3]
+    monkeypatch.setattr(engines, "gathering", gathering)
+
     def make():
         model = stack()
         flat = torch.cat([torch.zeros(1), nn.utils.parameters_to_vector(model.parameters())])

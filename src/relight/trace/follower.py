@@ -244,6 +244,11 @@ class Follower:
         self._number_up_to(self._following().values)
         tracker.save(saved, tensor, result)
 
+    def stay_in_step(self) -> None:
+        """Saving a weight numbers it anew if another in its buffer was read since."""
+        if len(self.tracker.sizes) > self.line.values:
+            self.hand_over()
+
     def _following(self) -> Line:
         return self._segment.lines[self.line.place + 1 - self._segment.places.start]
 
@@ -283,6 +288,7 @@ class Follower:
                 self.keep(make.value, self.tensors[make.value]())  # type: ignore[arg-type]
         self._save(pending, saved, result)
         self.line = self._following()
+        self.stay_in_step()
         return result
 
     def _takes_results(self, call: Call, result: Any) -> bool:

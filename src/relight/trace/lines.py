@@ -23,6 +23,7 @@ from relight.replay.executor import Invocation
 from relight.replay.saved import Saved, unpack
 from relight.trace.request import Casts
 from relight.trace.writer import NO_KEYWORDS, Keywords, Reading, settings_for, takes_pointers
+from relight.values import engines
 from relight.values.kinds import Positional
 from relight.values.store import SavedStorage
 from relight.values.weights import CastWeight, Weight
@@ -38,6 +39,7 @@ _NAMES = {
     "MISS": MISS,
     "NO_KEYWORDS": NO_KEYWORDS,
     "dispatch_modes": private.dispatch_modes,
+    "gatherer": engines.gatherer,
     "get_num_threads": torch.get_num_threads,
     "get_autocast_dtype": torch.get_autocast_dtype,
     "is_autocast_enabled": torch.is_autocast_enabled,
@@ -451,7 +453,10 @@ class _LineWriter:
             self._add(f"if {make.value} in run.keeps: run.keep({make.value}, {tensor})")
         for number, each in enumerate(saves):
             self._save(number, *each)
-        self._add(f"run.line = before{self._place + 1}", "return result")
+        self._add(f"run.line = before{self._place + 1}")
+        if any("saves_slowly" in each for each in self._code):
+            self._add("run.stay_in_step()")
+        self._add("return result")
 
     def _check_save(self, number: int, how: SavedAs, which: int, besides: set[int]) -> str:
         """The condition under which autograd has saved something else."""
@@ -474,8 +479,10 @@ class _LineWriter:
         self._add(f"{h}.tape = run.tape")
         if value is None:
             self._add(f"{h}.counter = {s}", f"{h}.version = {s}._version")
-            if how is SavedAs.WEIGHT and not self._segment.is_sharded:
-                self._add(f"{h}.parameter = a{which}")
+            if how is SavedAs.WEIGHT:
+                if self._segment.is_sharded:
+                    self._add(f"if gatherer(a{which}): run.saves_slowly({h}, {s}, result)")
+                self._add("else: " * self._segment.is_sharded + f"{h}.parameter = a{which}")
             elif how is SavedAs.HELD and which < 0:
                 self._add(f"run.held_casts.append({s})")
             elif how is not SavedAs.HELD or self._segment.is_sharded:
