@@ -166,8 +166,6 @@ class Booking(Owner):
         ledger, profile, store = self.ledger, self.profile, tape.store
         kept, sizes = store.optional(), self.layout.sizes
         gathered = sum(sizes[value] for value, weight in store.weights.items() if weight.sharded)
-        if tape.fetched:  # they arrive in one buffer, and are copied out of it
-            step.make_room(gathered + tape.fetched_bytes)
         held = sum(sizes[value] for value in kept) - _bytes_to_rebuild(tape) - gathered
         need = profile.backward_peak(kept) - held
         limit = step.backward_limit

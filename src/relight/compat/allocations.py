@@ -8,7 +8,7 @@ backward inherits, and costs nothing while that is off. A second key shows a ker
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -38,6 +38,7 @@ Interceptor = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # makes the
 class _Listening(threading.local):
     is_listening = False
     interceptor: Interceptor | None = None
+    fill: Callable[[Any], None] | None = None
 
 
 class Observer:
@@ -70,6 +71,8 @@ class Observer:
             _, run, aliases, _ = _facts_of(name)
             with exclude(inners), without_torch_function():
                 self.listener(result := run(*args, **kwargs), aliases)
+                if thread.fill is not None and not aliases:
+                    thread.fill(result)
             return result
 
         private.hide_from_dynamo(kernel, allocate)
@@ -119,6 +122,15 @@ class Observer:
         self._thread.interceptor = interceptor
         self._switch()
 
+    @contextmanager
+    def filled(self, fill: Callable[[Any], None]) -> Iterator[None]:
+        self._thread.fill = fill
+        try:
+            with _C._IncludeDispatchKeyGuard(_C.DispatchKeySet(_C._dispatch_key_parse(_INNER))):
+                yield
+        finally:
+            self._thread.fill = None
+
     def _switch(self) -> None:
         on = self._thread.is_listening or self._thread.interceptor is not None
         _C._dispatch_tls_set_dispatch_key_included(self._key, on)
@@ -131,6 +143,11 @@ def observer() -> Observer | None:
         return Observer()
     except (AttributeError, RuntimeError):
         return None
+
+
+def filled(fill: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """On this thread, `fill` gets each new empty tensor, those that C++ makes too."""
+    return found.filled(fill) if (found := observer()) else nullcontext()
 
 
 @contextmanager

@@ -271,7 +271,8 @@ def _saved_names(node_type: object) -> list[str]:
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
-def custom_operator_kernels() -> list[Any]:
-    """The Python behind each `torch.library.custom_op`. Nothing else leads to it."""
-    definitions = getattr(_torch._library.custom_ops, "OPDEFS", {})
-    return [getattr(each, "_init_fn", None) for each in list(definitions.values())]
+def custom_operator_kernels(name: str = "") -> list[Any]:
+    """The Python behind one `torch.library.custom_op`, or all. Nothing else leads to it."""
+    definitions = dict(getattr(_torch._library.custom_ops, "OPDEFS", {}))
+    chosen = [each for key, each in definitions.items() if name in ("", key)]
+    return [getattr(each, "_init_fn", None) for each in chosen]

@@ -62,7 +62,7 @@ def _role_of_call(node: Node) -> Role:
     if op.kind in (Kind.PINNED, Kind.COLLECTIVE):
         raise Unfit(f"it calls {op.name}: {op.reason}")
     # The recorder has rules for these: it rewinds generators, and pins what may not repeat.
-    has_rule = op.discrete or op.races or op.gpu_reason or op.raw or op.writes
+    has_rule = op.discrete or op.adds or op.names_twice or op.pinned_if or op.raw or op.writes
     draws = torch.Tag.nondeterministic_seeded in target.tags
     return Role.ALONE if op.flops or has_rule or draws else Role.FUSED
 

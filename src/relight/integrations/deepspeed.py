@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from relight.integrations.scalers import SkipWatch
@@ -21,27 +20,37 @@ _MARKER = "ds_id"  # on every module and parameter that ZeRO-3 manages
 
 
 def _gather(fetched: list[Any], read: list[Any]) -> dict[int, Tensor]:
-    """Private, whole weights. DeepSpeed's own fetch would disturb its prefetching.
+    """Has DeepSpeed fetch for each module again, as under stock checkpointing.
 
-    Ranks may read different weights, such as experts. But DeepSpeed fetches the same on all of
-    them, and whatever it fetched outside the tape is back by now, so all gather the same.
+    So it prefetches, and keeps for backward what its limits allow. Ranks may read different
+    weights, such as experts, but it fetches the same on all of them.
     """
-    wanted = {id(each) for each in read}
-    whole = {id(each): _from_start(each.data) for each in read if _is_there(each)}
-    groups: dict[Any, list[Any]] = {}
-    for _, parameter in sorted({each.ds_id: each for each in (*fetched, *read)}.items()):
-        if not _is_there(parameter):
-            groups.setdefault(parameter.ds_process_group, []).append(parameter)
-    for group, parameters in groups.items():
-        shards = [p.ds_tensor.detach().to(p.device).view(torch.uint8) for p in parameters]
-        own, ranks = torch.cat(shards), torch.distributed.get_world_size(group)
-        arrived = own.new_empty(ranks * len(own))
-        torch.distributed.all_gather_into_tensor(arrived, own, group=group)
-        parts = arrived.view(ranks, -1).split([len(each) for each in shards], 1)
-        for parameter, part in zip(parameters, parts, strict=True):
-            if id(parameter) in wanted:
-                whole[id(parameter)] = part.clone(memory_format=torch.contiguous_format)
+    from deepspeed.runtime.zero import parameter_offload
+
+    wanted = {id(each): each for each in read}
+    whole = {key: _from_start(each.data) for key, each in wanted.items() if _is_there(each)}
+    for offload, module in fetched:
+        weights = _weights_of(module)
+        if any(module.ds_id in each.ds_active_sub_modules for each in weights):
+            continue  # its backward has begun, and must keep them
+        offload.pre_sub_module_forward_function(module)
+        parameter_offload.FWD_MODULE_STACK.pop()
+        missing = wanted.keys() - whole.keys()
+        whole |= {id(each): _from_start(each.data) for each in weights if id(each) in missing}
+        offload.post_sub_module_forward_function(module)
+    for key, weight in sorted(wanted.items(), key=lambda pair: pair[1].ds_id):
+        if key not in whole:  # the block's own code had gathered it
+            weight.all_gather()
+            whole[key] = _from_start(weight.data)
+            weight.partition()
     return whole
+
+
+def _weights_of(module: nn.Module) -> list[Any]:
+    from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
+    from deepspeed.utils import z3_leaf_module
+
+    return list(iter_params(module, recurse=z3_leaf_module(module)))
 
 
 def _is_there(parameter: Any) -> bool:
@@ -53,17 +62,10 @@ def _from_start(tensor: Tensor) -> Tensor:
 
 
 def _note_fetch(offload: Any, module: nn.Module) -> None:
-    from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
-    from deepspeed.utils import z3_leaf_module
-
-    if (recording := recorder.current.recorder) is None:
-        return
-    tape = recording.writer.tracker.tape
-    for parameter in iter_params(module, recurse=z3_leaf_module(module)):
-        if id(parameter) not in tape.fetched:
-            _refuse_what_cannot_be_gathered(offload, parameter.ds_tensor)
-            tape.fetched[id(parameter)] = parameter
-            tape.fetched_bytes += parameter.ds_numel * parameter.element_size()
+    if (recording := recorder.current.recorder) is not None and (weights := _weights_of(module)):
+        for weight in weights:
+            _refuse_what_cannot_be_gathered(offload, weight.ds_tensor)
+        recording.writer.tracker.tape.fetched.append((offload, module))
 
 
 def _refuse_what_cannot_be_gathered(offload: Any, shard: Any) -> None:

@@ -55,7 +55,7 @@ def is_constant(item: Any) -> bool:
     return kind in CONSTANT_TYPES or (kind is tuple and all(type(each) is int for each in item))
 
 
-_BASIC_INDICES = {int, slice, type(None), type(...)}
+BASIC_INDICES = {int, slice, type(None), type(...)}
 
 
 def casts_to_own_dtype(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -67,7 +67,7 @@ def casts_to_own_dtype(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def indexes_plainly(args: tuple[Any, ...], _: dict[str, Any]) -> bool:
     index = args[1] if type(args[1]) is tuple else (args[1],)
-    return args[0].layout is torch.strided and _BASIC_INDICES.issuperset(map(type, index))
+    return args[0].layout is torch.strided and BASIC_INDICES.issuperset(map(type, index))
 
 
 def is_contiguous(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -82,17 +82,8 @@ def always(*_: object) -> bool:
     return True
 
 
-def scatters_values(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """One scalar gives the same result in any order."""
-    return isinstance(args[3] if len(args) > 3 else kwargs.get("src"), Tensor)
-
-
-def assigns_by_index(args: tuple[Any, ...], _: dict[str, Any]) -> bool:
-    """Slices and masks name no place twice."""
-    index = args[1] if type(args[1]) is tuple else (args[1],)
-    masks = [each for each in index if isinstance(each, Tensor) and each.dtype is torch.bool]
-    basic = [each for each in index if type(each) in _BASIC_INDICES]
-    return isinstance(args[2], Tensor) and len(masks) + len(basic) < len(index)
+def has_dropout(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(type(each) is float and each > 0 for each in (*args, *kwargs.values()))
 
 
 def moves_to_host_unawaited(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

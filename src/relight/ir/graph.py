@@ -13,6 +13,7 @@ class Node(NamedTuple):
     reads: tuple[int, ...]
     makes: tuple[int, ...]
     early: tuple[int, ...]  # what it makes before its kernel starts, such as autocast's copies
+    communicates: bool = False  # then the last value that it makes stands for that
 
 
 class Instruction(NamedTuple):
@@ -56,6 +57,10 @@ class Graph:
         self.nested = nested
         self.producer = {value: call for call, node in enumerate(nodes) for value in node.makes}
         self.saved = frozenset(value for _, value in saves if value in self.producer)
+        self.collectives = [node for node in nodes if node.communicates]
+        # A collective is replayed under every plan, so what it reads is wanted as well.
+        sent = [v for node in self.collectives if node.makes[-1] in self.saved for v in node.reads]
+        self.worth_keeping = self.saved.union(self.producer.keys() & sent) - unkeepable
         self._programs: Cache[Program] = Cache(96)
 
     def program(self, wanted: frozenset[int], kept: frozenset[int] = frozenset()) -> Program:

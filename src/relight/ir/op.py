@@ -79,7 +79,9 @@ class Op:
     name: str
     kind: Kind = Kind.OTHER
     reason: str = ""  # why its results are pinned
-    gpu_reason: str = ""  # why they are on a GPU only
+    pinned_if: ArgumentTest | None = None  # for that reason, though its kind is replayable
+    on_tape: "Op | None" = None  # of a collective, if every rank can replay it
+    is_foreign: bool = False  # a kernel with no rule, whose every replay is checked
     writes: tuple[Argument, ...] = ()  # that it may write
     writes_if: ArgumentTest = always
     pure: bool = False  # writes nothing but `writes`, even if it takes a mutable pointer
@@ -88,7 +90,11 @@ class Op:
     draws_by_shard: bool = False  # on a wrapper subclass, which may keep a generator of its own
     autocasts: bool = False  # autocast casts all its arguments down
     saves_first: bool = False  # all that it saves is ready before its kernel runs
-    races: ArgumentTest | None = None  # whether a GPU's threads may write one place at once
+    adds: ArgumentTest | None = None  # whether a GPU's threads add up its result in any order
+    wobbles: bool = False  # they do, and it is of floats
+    # Whether it names a place twice, so that any write may win. None if it cannot.
+    names_twice: Callable[[tuple[Any, ...], dict[str, Any]], Tensor | None] | None = None
+    rounds: bool = False  # to whole numbers
     lags: ArgumentTest | None = None  # whether it returns before a GPU has filled its result
     discrete: bool = False  # a rounding difference could flip its result
     regular: bool = False  # pure, works in no place, and its constants decide whether it draws
@@ -119,6 +125,11 @@ class Op:
             for each in item if isinstance(item, list | tuple) else (item,):
                 if isinstance(each, Tensor):
                     yield each
+
+
+@lru_cache(maxsize=1024)
+def wobbling(op: Op) -> Op:
+    return replace(op, wobbles=True)
 
 
 @lru_cache(maxsize=1024)  # traces compare ops by identity

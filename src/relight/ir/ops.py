@@ -11,29 +11,30 @@ from typing import Any
 from torch import Tensor
 
 from relight.compat import private
-from relight.ir import flops, rules
+from relight.ir import flops, indices, rules
 from relight.ir.arguments import (
     always,
-    assigns_by_index,
     casts_to_own_dtype,
     copies_to_host_unawaited,
     drops_nothing,
+    has_dropout,
     indexes_plainly,
     is_contiguous,
     is_float32,
     moves_to_host_unawaited,
     needs_no_folding,
-    scatters_values,
     spread_keywords,
     spread_list,
 )
 from relight.ir.op import Argument, Backward, Kind, Op, RowEffect
 from relight.ir.rules import Rule
 
-COLLECTIVE = "a collective is never replayed"
+COLLECTIVE = "other ranks would not replay this collective"
 
 _FIRST = Argument(0, "input"), Argument(0, "tensor")  # the latter in torch.nn.init
 _STATISTICS = Argument(1, "running_mean"), Argument(2, "running_var")
+_OUTPUTS = tuple(Argument(0, name) for name in ("tensor", "tensor_list", "output_tensor", "output"))
+_ALIKE = "all_reduce", "all_gather", "all_to_all", "reduce_scatter", "broadcast", "shard_dim_all"
 _rows: dict[str, Op] = {}
 
 
@@ -166,14 +167,16 @@ _row(
     leaves_gaps=True,
 )
 
-_row(
-    "index_add index_reduce scatter_add scatter_reduce index_put put bincount histc cumsum "
-    "max_unpool1d max_unpool2d max_unpool3d",
-    races=always,
-)
-_row("index_copy", races=always, backward=Backward.SIMPLE)
-_row("scatter", races=scatters_values)
-_in_place("__setitem__", races=assigns_by_index)
+_row("round floor ceil trunc sign sgn", rounds=True)
+
+_row("index_add index_reduce scatter_add scatter_reduce bincount cumsum", adds=always)
+_row("index_put", adds=indices.accumulates, names_twice=indices.of_index_put)
+_row("put", adds=indices.accumulates, names_twice=indices.of_put)
+_row("scatter", adds=indices.reduces, names_twice=indices.of_scatter)
+_row("index_copy", names_twice=indices.of_index_copy, backward=Backward.SIMPLE)
+for _axes in (1, 2, 3):
+    _row(f"max_unpool{_axes}d", names_twice=partial(indices.of_unpooling, _axes))
+_in_place("__setitem__", names_twice=indices.of_assignment)
 _in_place("__iadd__", backward=Backward.PASSES_ON)
 _in_place(
     "__isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__ __iand__ __ior__ "
@@ -199,7 +202,8 @@ _pinned("record_stream", reason="another stream uses it", writes=_FIRST)
 _pinned("linalg_lstsq", reason="its default driver gives other bits on each run")
 _row(
     "lstm gru rnn_tanh rnn_relu",
-    gpu_reason="cuDNN keeps the state of its dropout to itself",
+    reason="cuDNN keeps the state of its dropout to itself",
+    pinned_if=has_dropout,
     flops=flops.recurrence,
 )
 
@@ -223,7 +227,7 @@ def describe(func: Callable[..., Any]) -> Op:
     elif name in ("backward", "grad") and module in ("torch.autograd", "torch._tensor"):
         op = Op(name, Kind.BACKWARD, "it comes from a backward inside the block")
     elif module.startswith("torch.distributed"):
-        op = Op(name, Kind.COLLECTIVE, COLLECTIVE)
+        op = _of_collective(name, name, _OUTPUTS)
     elif func == _DATA.__set__:
         op = Op("data", Kind.REPOINT, "it was set as a tensor's data")
     elif func == _DATA.__get__:
@@ -250,14 +254,25 @@ def _of_operator(func: Any) -> Op:
     qualified = private.operator_name(func)
     namespace, name = qualified.split("::")
     writes = tuple(Argument(*each) for each in private.written_by_schema(func))
-    if namespace == "c10d":
-        return Op(qualified, Kind.COLLECTIVE, COLLECTIVE)
     if namespace in ("aten", "prims"):
         return _of_name(name, writes)
     if (rule := rules.for_operator(qualified)) is not None:
         return of_rule(qualified, rule, writes)
-    reason = COLLECTIVE if "c10d" in namespace else "a custom operator with no rule"
-    return Op(qualified, Kind.PINNED, reason, writes=writes)
+    if "c10d_functional" in namespace or namespace == "_dtensor":
+        return _of_collective(qualified, name, writes)
+    if "c10d" in namespace or namespace == "symm_mem":
+        return Op(qualified, Kind.COLLECTIVE, COLLECTIVE)
+    return Op(qualified, Kind.PINNED, "an operator with no rule", writes=writes, is_foreign=True)
+
+
+def _of_collective(name: str, stem: str, writes: tuple[Argument, ...]) -> Op:
+    """One in which all ranks do alike can be waited for at once, and so be replayed."""
+    if stem in ("wait_tensor", "_wrap_tensor_autograd"):
+        return Op(name, Kind.ALIAS)
+    on_tape = Op(name, writes=writes, pure=True, raw=True, draws=False)
+    return Op(
+        name, Kind.COLLECTIVE, COLLECTIVE, on_tape=on_tape if stem.startswith(_ALIKE) else None
+    )
 
 
 def _of_name(name: str, writes: tuple[Argument, ...] = ()) -> Op:

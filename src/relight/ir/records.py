@@ -37,9 +37,11 @@ class Origin(Enum):
     RESULT = "the call returned it"
     SAVED = "the call made it for autograd alone"
     WRITTEN = "the call wrote it over an argument"
+    SENT = "it has no bytes, and stands for the call's having talked to other ranks"
 
 
-RESULT, SAVED, WRITTEN = Origin
+RESULT, SAVED, WRITTEN, SENT = Origin
+NO_BYTES = Geometry(torch.Size([0]), (1,), 0, torch.uint8)
 
 
 class Make(NamedTuple):

@@ -1,6 +1,7 @@
 """What a block does, without any shape. Like blocks share one trace, at every length."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from relight.ir.arguments import always
 from relight.ir.graph import Graph, Node
 from relight.ir.op import Tiles
 from relight.ir.ops import AS_AUTOCAST
-from relight.ir.records import RESULT, SAVED, Call
+from relight.ir.records import RESULT, SAVED, SENT, Call
 
 _CACHED_CALLS = 15_000
 _traces: Cache["Trace"] = Cache(_CACHED_CALLS)
@@ -25,6 +26,23 @@ class Wiring(NamedTuple):
     weights: frozenset[int]
     device_type: str  # that it is priced for
     nested: tuple[range, ...] = ()  # the calls of each checkpoint that the block made itself
+
+
+class Unsure:
+    """The values in which replay need not give the same bits, along a tape that grows."""
+
+    def __init__(self) -> None:
+        self.wobbling: set[int] = set()  # they follow a sum whose order is open
+        self.with_gaps: set[int] = set()  # they follow memory that may be uninitialised
+        self._count = 0
+
+    def after(self, calls: Sequence[Call]) -> "Unsure":
+        for op, reads, makes in calls[self._count :]:
+            for values, begins in (self.wobbling, op.wobbles), (self.with_gaps, op.leaves_gaps):
+                if begins or (values and any(read.value in values for read in reads)):
+                    values.update(make.value for make in makes)
+        self._count = len(calls)
+        return self
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +104,11 @@ class Trace:
         return found
 
     @cached_property
+    def wobbling(self) -> set[int]:
+        """The values that replay may round in another way."""
+        return Unsure().after(self.wiring.calls).wobbling
+
+    @cached_property
     def tiled(self) -> dict[int, Tiles]:
         """By the place of each call that runs in tiles."""
         return {at: call.op.tiles for at, call in enumerate(self.wiring.calls) if call.op.tiles}
@@ -124,4 +147,5 @@ def _node(call: Call, weights: frozenset[int]) -> Node:
         tuple(read.value for read in call.reads),
         tuple(make.value for make in call.makes if make.value not in weights),
         early=saved if call.op.saves_first else (),
+        communicates=call.makes[-1].origin is SENT,
     )

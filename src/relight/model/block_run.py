@@ -56,6 +56,8 @@ class BlockRun(Request):
         self.audits = self._audit_is_due() and device_type != "meta"
         self.looks_closely = history.audits.looks_closely
         self.listens_below = history.audits.listens_below
+        # If it has been silent so far, another rank may run it plainly.
+        self.replays_collectives = history.talks or history.layout is None
         self._names: dict[int, str] = {}
         if self.audits:
             history.look_at(module, manager.expectations)
@@ -85,7 +87,7 @@ class BlockRun(Request):
         if expected is not None and self.audits:
             self.like_audits = step.audited[expected.graph]
         self.labels = self.audits and (expected is None or self._modules_of(expected) is None)
-        self.may_pin_much = history.pins_much or like is None or like.pins_much
+        self.like = like
         layout, then = (
             (like.layout, like.input_bytes) if like else (history.layout, history.input_bytes)
         )
@@ -147,7 +149,7 @@ class BlockRun(Request):
             self.log = BlockLog(self.log.name)
             step.log.entries.append(self.log)
         self.tape = history.tape = ref(tape)
-        history.gathers |= bool(tape.inner_units or tape.fetched)
+        history.talks |= tape.talks_to_ranks
         history.audits.looks_closely = self.looks_closely
         history.audits.listens_below = self.listens_below
         if self.labels:
@@ -180,12 +182,13 @@ class BlockRun(Request):
             step.audited[layout.graph] += 1
             if not self.trusts_weights:
                 step.audited_tapes.add(tape)
-            self._warn_of_pins()
+            if not tape.has_new_kernel:
+                self._warn_of_pins()
 
     def pins_much(self) -> bool:
         """Its arguments would stay for a second run too."""
         log = self.log
-        if not self.is_much(log.pinned_bytes):
+        if not self.is_much(log.pinned_bytes) or ((tape := self.tape()) and tape.has_new_kernel):
             return False
         outside = Counter(nbytes for cause, nbytes in log.pins if cause is OUTSIDE)
         with private.without_torch_function():

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from relight.budget import policy
 from relight.budget.log import BlockLog
 from relight.budget.step import Step
-from relight.compat import private
+from relight.compat import groups, private
 from relight.ir.arguments import CONSTANT_TYPES
 from relight.model import fallbacks, last_resort, plain
 from relight.model.block_run import BlockRun
@@ -59,7 +59,10 @@ class BlockWrapper(Wrapper):
         self.history.runs_again()
 
     def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return enter(BlockVisit(self, module, forward, args, kwargs))
+        count = groups.count()
+        result = enter(BlockVisit(self, module, forward, args, kwargs))
+        self.history.talks |= groups.count() != count
+        return result
 
 
 class BlockVisit(Visit):
@@ -90,7 +93,7 @@ class BlockVisit(Visit):
         self._hidden = hidden
         self._compiles = (manager.options.compile or around.is_inductor) and self._may_compile()
         if (booked := manager.plain_run) is not None:
-            if history.layout and booked.covers(history.kind, hidden) and not history.gathers:
+            if history.layout and booked.covers(history.kind, hidden) and not history.talks:
                 return _BOOKED
             booked.end()
             manager.plain_run = None
@@ -184,8 +187,8 @@ class BlockVisit(Visit):
             and not hidden.is_nested
             # Off a tape, those checkpoints would be torch's again.
             and not expected.latest.layout.graph.nested
-            # Ranks must gather in one order, whatever their plans.
-            and not (self.history.gathers or engines.gathers_by_hand(self.module))
+            # Ranks must make their collectives in one order, whatever their plans.
+            and not (self.history.talks or engines.gathers_by_hand(self.module))
             # Plain autograd would read a weight's old place, where replay looks for its values.
             and not self.manager.books.lessons.weights_move
             # An outer checkpoint must find the same tensors saved each time that it runs us.

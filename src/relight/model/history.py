@@ -44,7 +44,7 @@ class BlockHistory(History):
         self.log = BlockLog(name)  # of its last taped run
         self.extra_audits = 0
         self.kind = -1
-        self.gathers = False  # its backward begins with a collective of ours
+        self.talks = False  # to other ranks, so that its backward may begin with collectives
         self.has_backward_hooks = False
         self.pins_much = False
         self.tried: Graph | None = None  # the last one whose second run passed a trial

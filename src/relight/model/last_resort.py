@@ -1,5 +1,6 @@
 """When a block's pins are given up for a second run: only if the budget leaves no other way."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,9 @@ from torch import nn
 
 from relight.budget import policy
 from relight.budget.booking import Booking
+from relight.compat import groups
 from relight.model.block_run import BlockRun
 from relight.plan.profile import profile_of
-from relight.replay.tape import Tape
 from relight.trace.second_run import OTHER_RESULTS, SecondRun
 
 _FAILED_TRIAL = (
@@ -31,7 +32,7 @@ def run_block(
 ) -> Any:
     """`record` makes the first run."""
     history, log = run.history, run.log
-    if not run.may_pin_much or history.failed_trial or not _may_decide(run):
+    if history.failed_trial or not (_may_need_it(run) and _may_decide(run)):
         result = record()
         history.pins_much = run.pins_much()
         log.runs_once = history.failed_trial
@@ -44,8 +45,9 @@ def run_block(
         run.on_save = None
     tape = run.tape()
     freed = second.droppable_bytes(tape) if tape else 0
-    history.pins_much = run.is_much(freed)
-    if tape is None or not history.pins_much or _fits(run, tape, freed):
+    history.pins_much = run.is_much(freed) and not (tape and tape.has_new_kernel)
+    work = profile_of(tape.layout).backward_peak() if tape else 0
+    if tape is None or not history.pins_much or _fits(run, work, freed):
         return result
     if why := second.obstacle(tape, result):
         run.log.runs_once = why
@@ -64,23 +66,35 @@ def run_block(
     return result
 
 
+def _may_need_it(run: BlockRun) -> bool:
+    """Preparing for it takes a walk through all that the block can reach."""
+    if (like := run.like) is None:
+        return True
+    if not (run.history.pins_much or like.pins_much):
+        return False
+    scale = max(1.0, run.input_bytes / max(like.input_bytes, 1)) ** 2
+    pins, work = like.pinned_bytes, profile_of(like.layout).backward_peak()
+    return not _fits(run, int(scale * work), int(scale * pins), makes_room=False)
+
+
 def _may_decide(run: BlockRun) -> bool:
     """Unseen kernels may talk to other ranks, so no rank's own batch must decide how often."""
-    distributed = torch.distributed
-    has_ranks = distributed.is_available() and distributed.is_initialized()
-    is_alone = not has_ranks or distributed.get_world_size() == 1
+    is_alone = not groups.has_ranks() or torch.distributed.get_world_size() == 1
     is_real = run.step.ledger.device.type != "meta"
     return is_real and not run.offloads and (is_alone or run.manager.options.budget == "min")
 
 
-def _fits(run: BlockRun, tape: Tape, pins: int) -> bool:
+def _fits(run: BlockRun, work: int, pins: int, makes_room: bool = True) -> bool:
     """Whether these pins, and as much for each block to come, can stay."""
     step = run.step
-    to_come = step.blocks_to_come() + step.later_blocks()
+    to_come = step.blocks_to_come() + step.later_blocks() + (not makes_room)
     on_top = step.late_bytes(run.log.name, run.input_bytes)
     need = policy.need_with_pins(
         to_come * (pins + run.input_bytes),
-        max(on_top, profile_of(tape.layout).backward_peak() + pins),
+        max(on_top, work + pins),
         is_measured=not step.log.is_careful,
     )
-    return step.ledger.clear_out(need, policy.limit_of(step.budget, step.ledger.ceiling))
+    ledger, limit = step.ledger, policy.limit_of(step.budget, step.ledger.ceiling)
+    if makes_room:
+        return ledger.clear_out(need, limit)
+    return ledger.used - ledger.evictable(math.inf) + need <= limit

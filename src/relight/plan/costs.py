@@ -36,6 +36,7 @@ class Speeds(NamedTuple):
 _CPU = Speeds(half_flops=1e11, single_flops=1e11, bandwidth=2e10, per_call=1e-5, runs_ahead=False)
 _GPU = Speeds(half_flops=4e14, single_flops=5e13, bandwidth=2e12, per_call=4e-6, runs_ahead=True)
 _TAPING, _PLAIN_STEP = 4.0, 4.5  # host time for a call, in that of replaying it
+_FOREIGN_PASSES = 10  # somebody has written a kernel for it, and its check comes on top
 _ATTENTION_EFFICIENCY = 0.4  # its share of a matrix product's rate: softmax is not in its FLOPs
 
 
@@ -99,7 +100,7 @@ def price(layout: Layout, call: Call) -> Cost:
     made = sum(sizes[make.value] for make in call.makes)
     copies = sum(sizes[make.value] for make in call.makes if make.origin is not RESULT)
     # Whatever is neither a product nor known to be simple usually takes a few passes.
-    passes = 3 if op.kind is Kind.OTHER else 1
+    passes = _FOREIGN_PASSES if op.is_foreign else 3 if op.kind is Kind.OTHER else 1
     efficiency = _ATTENTION_EFFICIENCY if op.kind is Kind.ATTENTION else 1
     return Cost(
         speeds.seconds(count / efficiency, passes * (read + made), dtype),

@@ -19,7 +19,7 @@ _LONG_TAPE_RUNGS = 16
 
 
 def build_ladder(graph: Graph, sizes: Sequence[int], costs: Sequence[Cost]) -> Ladder:
-    wanted = graph.saved.difference(graph.unkeepable)
+    wanted = graph.worth_keeping
     short = len(graph.nodes) <= _MOST_CALLS_TO_CUT
     rungs = [frozenset[int]()]
     for step in (_by_cuts if short else _by_worth)(graph, sizes, costs, wanted):

@@ -29,7 +29,7 @@ class Pricing:
     def __init__(self, layout: Layout, saved_bytes: int, plans: _Plans) -> None:
         self.layout, self.saved_bytes = layout, max(saved_bytes, 1)
         self.graph: Graph = layout.graph
-        self.wanted = self.graph.saved - self.graph.unkeepable
+        self.wanted = self.graph.worth_keeping
         self.stages, self._plans = plans.stages, plans
         self._timelines: Cache[Timeline] = Cache(_MOST_TIMELINES)
         self._durations: Cache[Duration] = Cache(_MOST_TIMELINES)

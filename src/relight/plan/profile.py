@@ -141,6 +141,8 @@ class Profile:
     @property
     def stages(self) -> Stages:
         pricing, octave = self._pricing, self._octave
+        if self.graph.collectives:  # each must run just once
+            return Stages()
         if octave not in pricing.stages:
             pricing.stages[octave] = split_into_stages(self.layout, pricing)
         return pricing.stages[octave]

@@ -13,7 +13,7 @@ from torch import Tensor
 from relight.compat import allocations
 from relight.errors import ReplayError
 from relight.ir.graph import Graph
-from relight.ir.records import RESULT, SAVED, WRITTEN, Call
+from relight.ir.records import RESULT, WRITTEN, Call
 from relight.values.kinds import tensors_in
 
 Fingerprint = Tensor | list[float]  # on a CPU as numbers, which take nothing of the budget
@@ -110,7 +110,7 @@ class Fingerprints:
         sources = {RESULT: list(tensors_in(result)), WRITTEN: args}
         for origin, place, value, _ in makes:
             # What a kernel saves or returns for its own backward is left out: it often has padding.
-            if origin is not SAVED and not (op.raw and origin is RESULT and place):
+            if origin in sources and not (op.raw and origin is RESULT and place):
                 tensor = sources[origin][place]
                 if tensor.numel() and (tensor.element_size() > 1 or tensor.dtype is torch.bool):
                     self.forward[value] = _fingerprint(tensor)

@@ -13,7 +13,7 @@ from relight.errors import ReplayError
 from relight.ir.graph import Program
 from relight.ir.layout import Layout
 from relight.ir.op import Op
-from relight.ir.records import RESULT, SAVED, WRITTEN, Call, Geometry, Make, Saving
+from relight.ir.records import NO_BYTES, RESULT, SAVED, WRITTEN, Call, Geometry, Make, Saving
 from relight.replay.audit import Fingerprints
 from relight.values.kinds import Positional, is_dense, tensors_in, writable
 from relight.values.views import copy_of_storage, geometry_of, view
@@ -105,7 +105,7 @@ def run(
 def _fill_as_in_forward(
     args: list[Any], call: Call, values: dict[int, Tensor], views: Sequence[Geometry]
 ) -> None:
-    if call.makes[-1].origin is WRITTEN:
+    if any(make.origin is WRITTEN for make in call.makes):
         values = _with_copies(call, values)
     for place, value, at, requires_grad, twin in call.reads:
         if twin is not None:
@@ -158,8 +158,10 @@ def _collect(
         if len(saved) != saves or place >= len(dense):
             raise _differs(name, f"saved {len(saved)} tensors instead of {saves}")
         tensor = dense[place]
-    else:
+    elif origin is WRITTEN:
         tensor = args[place]
+    else:
+        tensor = torch.empty(0, dtype=NO_BYTES.dtype, device="cpu")
     return tensor
 
 

@@ -16,8 +16,9 @@ from relight.ir.graph import Program, Stages
 from relight.ir.layout import Layout
 from relight.ir.printing import format_tape
 from relight.ir.records import Cause
-from relight.replay import executor
+from relight.replay import checks, executor
 from relight.replay.audit import Fingerprints
+from relight.replay.checks import Doubt
 from relight.replay.executor import Invocation
 from relight.values.arming import StorageRef, disarm, may_share, own_copy
 from relight.values.snapshots import Snapshot
@@ -69,12 +70,15 @@ class Tape:
         self.casts: list[Tensor] = []  # of weights, which autograd holds; until they are booked
         self.twinned: list[Weight] = []
         self.read_raw: list[Weight] = []  # the weights to which its calls take pointers
-        self.fetched: dict[int, Tensor] = {}  # by id, what an engine gathered during the recording
-        self.fetched_bytes = 0
+        self.doubts: list[Doubt] = []  # to be settled in backward
+        self.doubts_if_replayed: dict[int, Doubt] = {}  # by the place of a call
+        self.collectives: list[SavedStorage] = []  # each is filled by replaying one
+        self.fetched: list[Any] = []  # what an engine has gathered for during the recording
         self.inner_units: dict[int, Callable[[], None]] = {}  # each gathers its weights again
         self.depth = 0
         self.opaque_bytes = 0  # that autograd holds, in tensors of kinds that are not known
         self.let_out: set[StorageRef] = set()  # that it made; known if a second run may follow
+        self.has_new_kernel = False  # whose pins later tapes will not have
         self.runs_once = ""  # why the block's Python must not run again
         self.forget_second_run: Callable[[], None] | None = None  # if one stands in for replay
         self.finish: Callable[[], None] | None = None  # set while it is being recorded
@@ -93,6 +97,11 @@ class Tape:
             return "freed" if place is Place.NOWHERE and value not in needed else place.value
 
         return format_tape(self.layout, self.modules, fate)
+
+    @property
+    def talks_to_ranks(self) -> bool:
+        """Whether its backward begins with collectives, which every rank must make."""
+        return bool(self.fetched or self.inner_units or self.collectives)
 
     def inputs(self) -> Iterable[Snapshot]:
         return self.store.snapshots.values()
@@ -139,13 +148,15 @@ class Tape:
             self._stages, self._carried = list(groups), carried - self.store.optional()
             if groups or self._keeps_graph:
                 self.expect_pointers()
-            self.store.gather(list(self.fetched.values()), self.layout.geometries)
+            if self.doubts:
+                checks.settle(self.doubts, self.name)
+            self.store.gather(self.fetched, self.layout.geometries)
             if backward >= 0:
                 private.after_backward(partial(_leave, mine))
             for gather in self.inner_units.values():
                 gather()
-            # All at once, since each unit frees its weights as soon as backward has passed it.
-            if self.inner_units and self.invocations:
+            # All at once: a unit frees its weights when backward has passed it, and ranks wait.
+            if (self.inner_units or self.collectives) and self.invocations:
                 for saved in self.store.unfilled(self.layout.geometries).values():
                     self.supply(saved)
 
@@ -235,7 +246,8 @@ class Tape:
             try:
                 return self._run(wanted)
             except RuntimeError as error:
-                if not (is_out_of_memory(error) and self.owner.out_of_memory(error)):
+                is_relieved = is_out_of_memory(error) and self.owner.out_of_memory(error)
+                if not is_relieved or self.collectives:  # which other ranks would not repeat
                     raise
         return {}
 
@@ -259,6 +271,10 @@ class Tape:
             executor.run(self.layout, self.invocations, program, values, self.audit)
             for weight in proved:
                 weight.rearm()
+            if doubted := self.doubts_if_replayed:
+                self.doubts += [doubted[x.call] for x in program.instructions if x.call in doubted]
+            if self.doubts:
+                checks.settle(self.doubts, self.name)
             if self.audit:
                 self.audit.verify(self.name, self.layout.graph)
         self.owner.replayed(program)
@@ -285,6 +301,7 @@ def live_weights() -> list[Weight]:
 
 def around_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """Fused optimizers write weights without moving their version, and ZeRO writes others."""
+    checks.read()  # an optimizer may step inside backward
     if weights := [*live_weights(), *lasting]:
         groups = optimizer.param_groups
         stepped = {id(p) for group in groups for p in group["params"] if p.grad is not None}

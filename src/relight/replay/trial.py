@@ -1,27 +1,20 @@
-"""The audit of a Function with a rule: a run on copies of its inputs, before the real one."""
+"""One more run of a kernel that is replayed whole, to see whether it repeats the real one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from relight.compat import generators, private
+from relight.compat import allocations, generators, private
+from relight.compat.generators import Draws
 from relight.replay.audit import tolerance_on
 from relight.replay.executor import never_unpacked
 from relight.values.kinds import tensors_in, writable
 from relight.values.views import copy_of, same_bits
 
-
-class _PoisonGaps(TorchFunctionMode):
-    """Fills new empty tensors with NaN, to tell what a kernel left unwritten."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if "empty" in getattr(func, "__name__", "") and isinstance(result, Tensor):
-            result.fill_(torch.nan if result.is_floating_point() else 0)
-        return result
+_WHOLE_NUMBERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
+_WHOLE_POISON = 90
 
 
 class Trial(NamedTuple):
@@ -35,7 +28,10 @@ class Trial(NamedTuple):
 
     def agrees_with(self, result: Any) -> bool:
         real = list(tensors_in(result))
-        return len(real) == len(self.results) and all(map(_close, self.results, real))
+        return len(real) == len(self.results) and all(
+            is_close(trial, each, 0.0 if each.is_cpu else tolerance_on(each.device))
+            for trial, each in zip(self.results, real, strict=True)
+        )
 
 
 def run_trial(
@@ -47,24 +43,45 @@ def run_trial(
             copy = copy_of(tensor)
             copies[id(tensor)] = writable(copy) if tensor.requires_grad else copy
     draws = generators.states_of(generators.generators_for([*tensors, *own], {}))
+    results = rehearse(func, [copies[id(tensor)] for tensor in tensors], draws)
+    writes = [place for place, each in enumerate(tensors) if not same_bits(each, copies[id(each)])]
+    return Trial(frozenset(writes), results)
+
+
+def rehearse(func: Callable[..., Any], tensors: Sequence[Tensor], draws: Draws) -> list[Tensor]:
+    """Its results, with poison where it has left them unwritten."""
     private.push_saved_hooks(lambda _: None, never_unpacked)
     try:
-        with generators.rewound(draws), _PoisonGaps():
-            result = func(*[copies[id(tensor)] for tensor in tensors])
+        with generators.rewound(draws), allocations.filled(_poison):
+            result = func(*tensors)
     finally:
         private.pop_saved_hooks()
-    writes = [place for place, each in enumerate(tensors) if not same_bits(each, copies[id(each)])]
-    return Trial(frozenset(writes), [each.detach() for each in tensors_in(result)])
+    return [each.detach() for each in tensors_in(result)]
 
 
-def _close(trial: Tensor, real: Tensor) -> bool:
+def _poison(empty: Tensor) -> None:
+    if empty.is_floating_point() or empty.dtype in _WHOLE_NUMBERS:
+        empty.fill_(torch.nan if empty.is_floating_point() else _WHOLE_POISON)
+
+
+def _is_poison(tensor: Tensor) -> Tensor:
+    return tensor.isnan() if tensor.is_floating_point() else tensor == _WHOLE_POISON
+
+
+def has_gaps(trial: Tensor, real: Tensor) -> bool:
+    """NaN that the real call has too is an overflow, as under a gradient scaler."""
+    return bool((_is_poison(trial) & ~_is_poison(real)).any())
+
+
+def is_close(trial: Tensor, real: Tensor, tolerance: float) -> bool:
     if (trial.shape, trial.dtype) != (real.shape, real.dtype):
         return False
     if same_bits(trial, real):
         return True
     if not trial.is_floating_point():
-        return torch.equal(trial, real)
+        return bool(((trial == real) | _is_poison(trial)).all())
+    dtype = torch.float64 if trial.dtype is torch.float64 else torch.float32
+    trial, real = trial.to(dtype), real.detach().to(dtype)
     written = trial.isfinite()
-    trial, real = trial.float().where(written, 0), real.detach().float().where(written, 0)
-    tolerance = 0.0 if real.device.type == "cpu" else tolerance_on(real.device)
+    trial, real = trial.where(written, 0), real.where(written, 0)
     return bool((trial - real).norm() <= tolerance * trial.norm())

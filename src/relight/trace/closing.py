@@ -9,6 +9,7 @@ from relight.ir.layout import Layout
 from relight.ir.records import OUTSIDE
 from relight.ir.trace import Wiring, trace_of
 from relight.replay.tape import Outliving, Tape, live_weights
+from relight.trace import collectives
 from relight.trace.saves import SavingTracker
 from relight.trace.tracker import MADE, PINNED, UNKNOWN, WEIGHT, Tracked, Tracker
 from relight.values import arming, engines
@@ -45,13 +46,14 @@ def close(tracker: SavingTracker, returned: list[Tensor]) -> Tape:
     by_storage = {ref(tensor.untyped_storage()): tensor for tensor in returned}
     are_sharded = engines.gathering and any(each.sharded for each in store.weights.values())
     are_away = tape.inner_units or are_sharded
-    chains = request.chains and not are_away
+    chains = request.chains and not (are_away or tracker.sent)
     exports = _settle_storages(tracker, outputs if chains else [], by_storage)
+    saves = tracker.final_saves()
     wiring = Wiring(
         calls=tuple(tracker.calls),
-        saves=tracker.final_saves(),
+        saves=collectives.book(tracker, saves) if tracker.sent else saves,
         outputs=tuple(dict.fromkeys([each.value for each in outputs])),
-        unkeepable=frozenset(tracker.overwritten | stream),
+        unkeepable=frozenset(tracker.overwritten | stream | tracker.sent),
         weights=frozenset(store.weights),
         device_type=request.priced_for or tape.device.type,
         nested=tuple(tracker.nested),
@@ -61,6 +63,8 @@ def close(tracker: SavingTracker, returned: list[Tensor]) -> Tape:
     layout = Layout(trace, tracker.sizes, tracker.geometries, tracker.views)
     tape.layout = expected if expected and expected.is_like(layout) else layout
     tape.modules = tracker.modules
+    if trace.wobbling:
+        tape.runs_once = "it adds in an order that need not repeat"
     _prune(tracker, exports)
     tape.share_weights(tracker.unshared_weights)
     return tape
@@ -160,7 +164,9 @@ def _prune(tracker: Tracker, exports: dict[int, UntypedStorage]) -> None:
         further = graph.program(frozenset(exports)).inputs
         extra = sum(sizes[value] for value in further - needed if value in store.snapshots)
         # Being able to rebuild an output must not pin much of what dropping it would save.
-        if 4 * extra <= sum(sizes[value] for value in exports):
+        is_worth_it = 4 * extra <= sum(sizes[value] for value in exports)
+        # The next block takes its input for exact, and may make discrete choices from it.
+        if is_worth_it and tape.layout.trace.wobbling.isdisjoint(exports):
             needed |= further
             for value, storage in exports.items():
                 export(storage, tape, value)

@@ -1,28 +1,32 @@
 """How each custom `autograd.Function` goes on a tape.
 
 By default the torch calls *inside* its forward are recorded like any others, so its Python never
-runs again, and whatever a raw kernel touches is pinned. It becomes one opaque, replayable call
-only if a rule says so.
+runs again. It becomes one opaque call if a rule says so, or, checked, once it has run raw code.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.nn import Parameter
 
-from relight.compat import patches, private
+from relight.compat import groups, patches, private
 from relight.errors import warn
 from relight.ir import ops, rules
 from relight.ir.arguments import CONSTANT_TYPES
-from relight.ir.op import Argument
+from relight.ir.op import Argument, Kind, Op
 from relight.replay import audit
 from relight.replay.saved import unpack
+from relight.trace.foreign import Kernel
+from relight.trace.tracker import Tracker
 from relight.values.kinds import is_dense
+from relight.values.weights import is_weight
+
+_TRIFLE = 8  # times smaller than its largest argument
 
 
 class Usage:
@@ -50,9 +54,15 @@ class Facts:
 
     def __init__(self, function: Any) -> None:
         self.name = function.__name__
-        # Inductor reuses buffers at will, and a compiled graph may hold collectives.
+        # Nothing inside it can be recorded, since Inductor reuses buffers at will.
         self.compiled = function.__module__.startswith(("torch._functorch", "torch._inductor"))
         self.rule = rules.for_function(function)
+        if self.compiled:
+            self.name = "a compiled region"
+        self.pinned = Op(self.name, Kind.PINNED)
+        package, own = function.__module__.partition(".")[0], ref(function)
+        self.kernel = Kernel(self.name, lambda: [own()], package)
+        self.is_raw = self.compiled  # the calls inside it do not explain its results
         self._usages: dict[tuple[Any, ...], Usage] = {}
 
     def usage(self, args: tuple[Any, ...]) -> Usage | None:
@@ -71,11 +81,44 @@ class Facts:
         return found
 
     def failed_audit(self) -> None:
-        self.rule = None
+        self.rule, self.kernel.failure = None, "it failed the audit"
         warn(
             f"{self.name} has a rule that calls it replayable, but a second run on the same "
             "arguments gave other results. What it makes is pinned from now on."
         )
+
+
+class RawWatch:
+    """Over one call of a Function that is recorded by the calls inside it."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self._before = tracker.unseen_bytes, tracker.unreplayed_collectives, tracker.pins_asked_for
+        self._count = groups.count()
+
+    def has_found_raw_code(self, given: list[Tensor]) -> bool:
+        """Whether it should be replayed whole from now on. A trifle is not worth its Python."""
+        tracker, (nbytes, collectives, pins) = self._tracker, self._before
+        unseen = tracker.unseen_bytes - nbytes
+        if groups.count() != self._count:  # then ranks must agree, whatever their batches
+            is_raw = unseen > 0 or tracker.unreplayed_collectives != collectives
+        else:
+            is_raw = _TRIFLE * unseen > max(
+                [x.nbytes for x in given if not is_weight(x)], default=0
+            )
+        if not is_raw or tracker.pins_asked_for != pins:
+            return False
+        # A Function around this one need not be whole too.
+        tracker.unseen_bytes, tracker.unreplayed_collectives = nbytes, collectives
+        tracker.tape.has_new_kernel = True
+        return True
+
+
+def takes_subclass(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """One with calls of its own, which replay could not give it again."""
+    kinds = {type(each) for each in (*args, *kwargs.values()) if isinstance(each, Tensor)}
+    silent: Any = Parameter.__torch_function__
+    return any(kind is not Tensor and kind.__torch_function__ is not silent for kind in kinds)
 
 
 def _way(argument: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from relight.cache import Cache
 from relight.ir.layout import Layout
-from relight.ir.records import WRITTEN, Call
+from relight.ir.records import SENT, WRITTEN, Call
 from relight.replay.executor import Invocation
 from relight.trace.lines import NUMBERS, Segment, may_write, write_segment
 from relight.trace.request import Casts
@@ -112,8 +112,9 @@ def _can_follow(layout: Layout, call: Call, invocation: Invocation) -> bool:
         op.writes
         or op.discrete
         or op.tiles
+        or op.is_foreign
         or may_write(func.kwargs if type(func) is Positional else invocation.kwargs)
-        or any(make.origin is WRITTEN for make in call.makes)
+        or any(make.origin in (WRITTEN, SENT) for make in call.makes)
         or len(call.reads) > MOST_TWINS
         # Their views carry bits that no geometry has.
         or any(layout.geometries[value].dtype.is_complex for value in values)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from weakref import ref
 
@@ -26,8 +26,9 @@ from relight.ir.op import Kind, Op
 from relight.replay.saved import Saved, unpack
 from relight.replay.tape import Tape, around_optimizer_step
 from relight.replay.trial import Trial, run_trial
-from relight.trace import casts, functions
+from relight.trace import casts, foreign, functions
 from relight.trace.closing import close
+from relight.trace.collectives import finished
 from relight.trace.follower import Follower
 from relight.trace.guide import example_of
 from relight.trace.lines import MISS
@@ -39,9 +40,9 @@ from relight.values.kinds import Positional, Splitter, is_dense, tensors_in
 from relight.values.snapshots import before_write
 from relight.values.weights import before_resizing
 
-_COMPILED = Op("a compiled region", Kind.PINNED, "compiled code is never replayed")
 _PASS = Kind.PASS
 _passing: set[Any] = set()  # the functions of that kind
+_UNDER_A_MODE = "it ran under a torch mode, or on a subclass"
 _NEVER_CAST = ("out", "out_dtype")
 
 
@@ -105,6 +106,7 @@ def pin(tensor: Tensor) -> None:
     if (recorder := current.recorder) is not None:
         recorder.catch_up()
         recorder.writer.tracker.tape.runs_once = "it calls relight.pin"
+        recorder.writer.tracker.pins_asked_for += 1
         with private.without_torch_function():
             for inner in tensors_in(tensor):
                 recorder.writer.tracker.lose(inner, "relight.pin", "the code asked for it")
@@ -165,10 +167,10 @@ class Recorder(TorchFunctionMode):
             missed = follower.missed if follower else None
             self.request.recorded(tape, example_of(tracker, self.request.expects, missed))
             tape.casts.clear()
-            if tape.fetched or tape.inner_units:
-                # Ranks must gather at one point, and where the first unpack comes depends on data.
-                for tensor in tensors_in(result):
-                    if tensor.grad_fn is not None:
+            if tape.talks_to_ranks:
+                # Ranks must meet at one point, and where the first unpack comes depends on data.
+                for tensor in private.tree_leaves(result):
+                    if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
                         tensor.grad_fn.register_prehook(_Entrance(tape))
 
     def cut(self) -> None:
@@ -228,6 +230,10 @@ class Recorder(TorchFunctionMode):
             return None
         if kind is Kind.BACKWARD:
             self.cut()
+        elif op.on_tape:
+            return writer.nested_call(op, partial(finished, func), args, kwargs)
+        elif op.is_foreign:
+            return foreign.call(writer, foreign.of_operator(op.name), op, func, args, kwargs)
         return self.writer.pinned_call(op, func, args, kwargs, op.reason)
 
     def _under_autocast(self, op: Op, func: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -336,11 +342,15 @@ class Recorder(TorchFunctionMode):
             if known.rule
             else patches.unpatched_apply(function)
         )
-        if known.compiled:
-            with paused():
-                return self.writer.pinned_call(_COMPILED, call, args, kwargs, _COMPILED.reason)
         # Replay runs a Function under no mode, so forward must too.
-        if known.rule and not kwargs and not private.foreign_modes(Recorder):
+        may_be_whole = (known.rule or known.is_raw) and not private.foreign_modes(Recorder)
+        if known.compiled or (may_be_whole and not (known.rule or known.kernel.failure)):
+            with paused():
+                if may_be_whole and not functions.takes_subclass(args, kwargs):
+                    return self._apply_checked(known, call, args, kwargs)
+                if known.compiled:
+                    return self.writer.pinned_call(known.pinned, call, args, kwargs, _UNDER_A_MODE)
+        elif may_be_whole and known.rule and not kwargs:
             private.remove_mode(self)
             self.on_stack = False
             try:
@@ -353,10 +363,25 @@ class Recorder(TorchFunctionMode):
         self.take_over()
         return self._apply_through(known, call, args, kwargs)
 
+    def _apply_checked(
+        self, known: functions.Facts, call: Any, args: Arguments, kwargs: Keywords
+    ) -> Any:
+        self.take_over()
+        if listens := self.listens_below:
+            self.listen_below(False)
+        try:
+            return foreign.call(self.writer, known.kernel, known.pinned, call, args, kwargs)
+        finally:
+            if listens:
+                self.listen_below(True)
+
     def _apply_through(
         self, known: functions.Facts, call: Any, args: Arguments, kwargs: Keywords
     ) -> Any:
         tracker = self.writer.tracker
+        with private.without_torch_function():
+            tracker.check_all(given := list(tensors_in(args)))  # so that it is not blamed for those
+        watch = functions.RawWatch(tracker)
         blamed, tracker.blamed = tracker.blamed, known.name
         self.expects_function = True
         try:
@@ -368,7 +393,10 @@ class Recorder(TorchFunctionMode):
                 inputs = {tensor.untyped_storage() for tensor in tensors_in(args)}
                 for tensor in tensors_in(result):
                     if not (tracker.knows(tensor) or tensor.untyped_storage() in inputs):
+                        tracker.unseen_bytes += tensor.nbytes
                         tracker.lose(tensor, known.name, UNSEEN)
+                if tracker is self.writer.tracker and not (known.rule or known.is_raw):
+                    known.is_raw = watch.has_found_raw_code(given)
         finally:
             tracker.blamed, self.expects_function = blamed, False
         return result

@@ -28,6 +28,7 @@ class Request:
     looks_closely = False  # check saved values before they are freed; set once that was needed
     listens_below = False  # record calls from C++ too, as TorchScript's; set once there were any
     trusts_weights = False  # an engine takes the weights away, and brings the same ones back
+    replays_collectives = True  # every rank has this block on a tape
     chains = False  # stay able to rebuild the outputs
     keeps: frozenset[int] | None = frozenset()  # the values to keep; None: whatever is saved
     allowance = 0  # at most this many bytes of them

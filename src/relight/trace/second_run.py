@@ -14,20 +14,21 @@ from weakref import ReferenceType, ref
 import torch
 from torch import Tensor, nn
 
-from relight.compat import private, settings
+from relight.compat import groups, private, settings
 from relight.errors import ReplayError
 from relight.ir.records import Geometry
+from relight.replay.checks import checksum, differ
 from relight.replay.executor import never_unpacked
 from relight.replay.saved import Saved
 from relight.replay.tape import Tape
 from relight.trace.recorder import current
-from relight.trace.tracker import WRITES_OUTSIDE
+from relight.trace.tracker import RUNS_A_COLLECTIVE, WRITES_OUTSIDE
 from relight.values.arming import StorageRef, own_copy
 from relight.values.kinds import is_dense, storages_in, tensors_in
 from relight.values.reachable import StateOfCode
 from relight.values.snapshots import Snapshot, snapshot_of
-from relight.values.views import extent_of, geometry_of, same_bits, view, view_storage
-from relight.values.weights import checksum_of, is_weight
+from relight.values.views import geometry_of, same_bits, view, view_storage
+from relight.values.weights import is_weight
 
 OTHER_RESULTS = "it gave other numbers"
 _MOST_ITEMS = 40_000  # of state, beyond which noting it would cost more than the block
@@ -58,9 +59,10 @@ class SecondRun:
         self._roots = [module, forward, self._args, self._kwargs]
         self._context = copy_context()
         self._roots += [*private.custom_operator_kernels(), *self._context.values()]
+        self._collectives = groups.count()
         self._settings = settings.all_settings()
         with private.without_torch_function():
-            self._before = StateOfCode(self._roots, most_items=_MOST_ITEMS)
+            self._before = StateOfCode(self._roots, most_items=_MOST_ITEMS).with_generators()
             self._tensors = self._before.tensors
             self._versions = self._present_versions()
             self._outside = set(map(ref, storages_in(self._before.tensors)))
@@ -88,6 +90,8 @@ class SecondRun:
             return tape.runs_once
         if tape.fetched or tape.inner_units:
             return "it gathers weights"
+        if groups.count() != self._collectives:
+            return RUNS_A_COLLECTIVE
         with private.without_torch_function():
             if self._versions != self._present_versions():
                 return WRITES_OUTSIDE
@@ -110,7 +114,7 @@ class SecondRun:
                 held = saved.storage.tensor if saved.storage else None
                 if held is not None and pack.geometry is not None and held.numel():
                     whole = view_storage(held.untyped_storage(), pack.geometry)
-                    self._pinned[place] = _checksum(whole)
+                    self._pinned[place] = checksum(whole)
 
     def trial(self) -> str:
         """Runs it now and holds nothing. Gives how it differs from the first run, if it does."""
@@ -118,7 +122,7 @@ class SecondRun:
 
         def look(place: int, tensor: Tensor) -> None:
             if place in self._pinned:
-                found[place] = _checksum(tensor)
+                found[place] = checksum(tensor)
 
         try:
             return self._run(look) or self._compare(found)
@@ -148,7 +152,7 @@ class SecondRun:
 
         why = self._run(hold)
         with private.without_torch_function():
-            why = why or self._compare({p: _checksum(made[p]) for p in self._pinned})
+            why = why or self._compare({p: checksum(made[p]) for p in self._pinned})
         if why:
             raise ReplayError(
                 f"relight: {tape.name} was run a second time to meet the budget, and {why}, so the "
@@ -173,7 +177,7 @@ class SecondRun:
         return [each._version for each in self._tensors if not each.is_inference()]
 
     def _compare(self, found: dict[int, Any]) -> str:
-        differs = any(_differ(first, found[place]) for place, first in self._pinned.items())
+        differs = any(differ(first, found[place]) for place, first in self._pinned.items())
         return "it saved other numbers" if differs else ""
 
     def _run(self, saves: Callable[[int, Tensor], None]) -> str:
@@ -193,7 +197,7 @@ class SecondRun:
                     return "it wrote outside state"
         if outlines != [each.outline for each in self._packs]:
             return "it made other calls"
-        if len(results) != len(self._results) or any(map(_differ, self._results, results)):
+        if len(results) != len(self._results) or any(map(differ, self._results, results)):
             return OTHER_RESULTS
         return ""
 
@@ -261,16 +265,7 @@ def _outline(tensor: Tensor) -> object:
 
 
 def _checksums(result: Any) -> list[Any]:
-    return [_checksum(each) for each in tensors_in(result) if each.numel()]
-
-
-def _checksum(tensor: Tensor) -> Any:
-    """Of every bit: the audit's sample and tolerance would let a slow drift through."""
-    return checksum_of(tensor.detach(), extent_of(geometry_of(tensor)))
-
-
-def _differ(first: Any, second: Any) -> bool:
-    return not torch.equal(first, second) if isinstance(first, Tensor) else first != second
+    return [checksum(each) for each in tensors_in(result) if each.numel()]
 
 
 def _is_same(tensor: Tensor, held: Tensor) -> bool:

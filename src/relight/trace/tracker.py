@@ -10,7 +10,8 @@ from torch.nn import Parameter
 
 from relight.compat.private import is_copy_on_write, lazy_clone, storage_users, version_counter
 from relight.ir.op import Op
-from relight.ir.records import OUTSIDE, Call, Cause, Geometry
+from relight.ir.records import NO_BYTES, OUTSIDE, SENT, Call, Cause, Geometry, Make
+from relight.ir.trace import Unsure
 from relight.replay.audit import Fingerprints
 from relight.replay.saved import Saved
 from relight.replay.tape import Tape, live_weights
@@ -29,6 +30,7 @@ MADE, PINNED, UNKNOWN, WEIGHT = range(4)
 _MOST_EXPOSED = 32
 
 WRITES_OUTSIDE = "it writes outside state"
+RUNS_A_COLLECTIVE = "it runs a collective"
 UNSEEN = "it was written, or its memory was handed out, where torch cannot see"
 
 
@@ -92,6 +94,11 @@ class Tracker:
         self.has_new_figures = False  # a shape or a constant is not as in the example
         self.from_below: set[int] = set()  # the places of those that C++ may have made
         self.breaks: set[int] = set()  # so many calls in, something else needed the tracker
+        self.unsure = Unsure()
+        self.sent: set[int] = set()  # the values that stand for collectives
+        self.last_save = 0  # so many calls in, autograd last saved a tensor past the followers
+        self.unseen_bytes = 0  # that raw code has touched
+        self.unreplayed_collectives = self.pins_asked_for = 0
         self.modules: list[str] = []
         self.nested: list[range] = []
         self.saves: list[tuple[int, Tracked]] = []
@@ -155,6 +162,12 @@ class Tracker:
             self.keep(tracked.value, tensor, self.sizes[tracked.value])
         return True
 
+    def communicated(self) -> Make:
+        """A replayable call has talked to other ranks."""
+        self.sent.add(value := self._number(0, NO_BYTES))
+        self.tape.runs_once = RUNS_A_COLLECTIVE
+        return Make(SENT, 0, value, False)
+
     def keep(self, value: int, tensor: Tensor, nbytes: int) -> None:
         if nbytes <= self.allowance:
             self.allowance -= nbytes
@@ -198,6 +211,7 @@ class Tracker:
         tracked = self.storages.get(ref(tensor.untyped_storage()))
         is_disarmed = tracked and tracked.state <= PINNED and not is_copy_on_write(tensor)
         if tracked and is_disarmed and not self.was_only_read(tensor, tracked):
+            self.unseen_bytes += tensor.nbytes
             self.lose(tensor, call or self.blamed, reason)
         return tracked
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -9,21 +10,22 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
-from relight.compat import generators, private, settings
+from relight.compat import generators, groups, private, settings
 from relight.compat.generators import Draws
 from relight.compat.private import any_autocast, dispatch_modes, is_copy_on_write, transforms_active
 from relight.compat.settings import Settings
 from relight.errors import is_out_of_memory
 from relight.ir.arguments import is_constant
-from relight.ir.op import Kind, Op
+from relight.ir.op import Kind, Op, wobbling
 from relight.ir.ops import COLLECTIVE
 from relight.ir.records import RESULT, SAVED, WRITTEN, Call, Geometry, Make, Read
 from relight.replay.executor import Invocation
 from relight.replay.saved import Saved
-from relight.trace.collectives import CollectiveWatch
+from relight.trace import races
+from relight.trace.collectives import finished, wait_for_all
 from relight.trace.request import Casts, Request
 from relight.trace.saves import Pending, SavingTracker
-from relight.trace.tracker import MADE, PINNED, UNKNOWN, WEIGHT, Tracked
+from relight.trace.tracker import MADE, PINNED, RUNS_A_COLLECTIVE, UNKNOWN, WEIGHT, Tracked
 from relight.values.arming import rearm
 from relight.values.kinds import (
     Positional,
@@ -89,13 +91,13 @@ class Writer:
             return self.nested_call(op, func, args, kwargs)
         try:
             self.check_surroundings(op, args, args, kwargs)
-            reading = self._read(args, places)
+            reading = self.read(args, places)
             targets = self._prepare_writes(op, args, kwargs)
         except Unrepeatable as why:
             return self.pinned_call(op, func, args, kwargs, str(why))
         outcome = self.run_on(reading, targets, op, func, args, kwargs)
-        if op.discrete and self._is_small(outcome.result):
-            return self._pin_afterwards(op, _DISCRETE, args, outcome)
+        if self._must_not_flip(op, reading, outcome):
+            return self.pin_afterwards(op, _DISCRETE, args, outcome)
         makes = self.new_values(op, reading.reads, outcome) + self.writes(op, reading, targets)
         return self.append(op, func, template, kwargs, reading, makes, outcome)
 
@@ -103,27 +105,40 @@ class Writer:
         self, op: Op, func: Any, args: Arguments, kwargs: Keywords, opaque: bool = False
     ) -> Any:
         """The same for tensors in lists, keywords or wrappers, and for a Function with a rule."""
-        splitter = Splitter(any_object=opaque)
+        is_collective, op = op.on_tape is not None, (given := op).on_tape or op
+        splitter = Splitter(any_object=opaque or is_collective)
         tensors = splitter.tensors
         try:
             positional = Positional(func, splitter.split(args), splitter.split(kwargs))
             self.check_surroundings(op, () if opaque else tensors, args, kwargs)
             if splitter.has_wrappers and op.draws_by_shard:
                 raise Unrepeatable("a wrapper subclass may keep a generator of its own")
-            reading = self._read(tensors, range(len(tensors)), splitter.owners)
+            reading = self.read(tensors, range(len(tensors)), splitter.owners)
             targets = self._prepare_writes(op, args, kwargs)
         except Unrepeatable as why:
-            return self.pinned_call(op, func, args, kwargs, str(why))
-        with CollectiveWatch() if splitter.has_wrappers else nullcontext() as watch:
-            outcome = self.run_on(reading, targets, op, func, args, kwargs)
-        if (watch and watch.seen) or (op.discrete and self._is_small(outcome.result)):
-            reason = _DISCRETE if op.discrete else COLLECTIVE
-            return self._pin_afterwards(op, reason, tensors, outcome)
+            return self.pinned_call(given, func, args, kwargs, str(why))
+        # Other ranks would not repeat a collective, and a DTensor's call may hide one.
+        may_talk = is_collective or splitter.has_wrappers
+        before = groups.count() if may_talk else 0
+        outcome = self.run_on(reading, targets, op, func, args, kwargs, retry=not may_talk)
+        talks = is_collective or (may_talk and groups.count() != before)
+        if talks and not is_collective:
+            positional.func = partial(finished, func)
+            wait_for_all(outcome.result)
+        if talks and not self.tracker.request.replays_collectives:
+            return self.pin_afterwards(op, COLLECTIVE, tensors, outcome)
+        is_discrete = self._must_not_flip(op, reading, outcome)
+        if is_discrete and not talks:
+            return self.pin_afterwards(op, _DISCRETE, tensors, outcome)
         if not tensors:
             positional.name_device(outcome.result)
         makes = self.new_values(op, reading.reads, outcome) + self.writes(op, reading, targets)
+        makes += (self.tracker.communicated(),) if talks else ()
         template = [None] * len(tensors)
-        return self.append(op, positional, template, NO_KEYWORDS, reading, makes, outcome)
+        result = self.append(op, positional, template, NO_KEYWORDS, reading, makes, outcome)
+        if is_discrete:
+            self.tracker.distrust_last(op, _DISCRETE)
+        return result
 
     def pinned_call(self, op: Op, func: Any, args: Arguments, kwargs: Keywords, why: str) -> Any:
         """Make a call that is never replayed. What it makes is pinned if anything needs it."""
@@ -134,10 +149,10 @@ class Writer:
         if op.kind is Kind.COLLECTIVE:
             for tensor in tensors:
                 before_write(tensor.untyped_storage())
-        retry = op.kind.replayable and not targets
+        retry = op.kind.replayable and not targets and not _has_wrapper((args, kwargs))
         outcome = self.run(op, func, args, kwargs, retry)
         with private.without_transforms():
-            return self._pin_afterwards(op, why, tensors, outcome)
+            return self.pin_afterwards(op, why, tensors, outcome)
 
     def run_on(
         self,
@@ -147,6 +162,7 @@ class Writer:
         func: Any,
         args: Arguments,
         kwargs: Keywords,
+        retry: bool = True,
     ) -> Outcome:
         """The pointer that a raw kernel takes to a shared input would force a copy of it."""
         shared = {
@@ -158,7 +174,7 @@ class Writer:
         try:
             for snapshot in shared:
                 snapshot.tensor = None
-            return self.run(op, func, args, kwargs, retry=not targets)
+            return self.run(op, func, args, kwargs, retry and not targets)
         finally:
             for snapshot, tensor in shared.items():
                 snapshot.retake(tensor)
@@ -174,7 +190,7 @@ class Writer:
                     before = generators.states_of(generators.generators_for(args, kwargs))
                     return Outcome(func(*args, **kwargs), generators.moved(before), pending)
             except BaseException as error:
-                if not (self.recover(error, pending) and retry) or _has_wrapper((args, kwargs)):
+                if not (self.recover(error, pending) and retry):
                     raise
                 generators.restore(before)
             finally:
@@ -248,6 +264,8 @@ class Writer:
             return result
         given = (func.args, func.kwargs) if type(func) is Positional else (template, kwargs)
         call = Call(op.as_called(*given), reading.reads, makes)
+        if op.adds and races.wobbles(op, given[0], given[1], result):
+            call = call._replace(op=wobbling(call.op))
         # Replay compares them by identity, and further switches do a call no harm.
         if (present := settings_for(op)) != self.settings[: len(present)]:
             self.settings = present
@@ -266,15 +284,16 @@ class Writer:
     def on_own_stream(self) -> bool:
         return self.stream == private.cuda_stream_id()
 
-    def _pin_afterwards(self, op: Op, why: str, args: Any, outcome: Outcome) -> Any:
+    def pin_afterwards(self, op: Op, why: str, args: Any, outcome: Outcome) -> Any:
         """Give up on replaying a call that has been made. Gives its result."""
         tracker, tensors = self.tracker, list(tensors_in(args))
         inputs = {tensor.untyped_storage() for tensor in tensors}
         tracker.breaks.add(len(tracker.calls))
         if op.kind is Kind.COLLECTIVE or why == COLLECTIVE:
-            tracker.tape.runs_once = "it runs a collective"
-        elif (op.races or op.gpu_reason or op.discrete) and is_on_gpu(tensors):
-            tracker.tape.runs_once = f"{op.name} need not repeat on a GPU"
+            tracker.tape.runs_once = RUNS_A_COLLECTIVE
+            tracker.unreplayed_collectives += 1
+        elif op.adds or op.pinned_if:
+            tracker.tape.runs_once = f"{op.name} need not repeat"
         for tensor in tensors:
             tracker.check(tensor, op.name, why)
             tracker.touch(tensor)  # it may have been given an alias
@@ -284,9 +303,12 @@ class Writer:
         tracker.save_all(outcome.pending, outcome.result)
         return outcome.result
 
-    def _is_small(self, result: Any) -> bool:
-        nbytes = sum(tensor.nbytes for tensor in tensors_in(result))
-        return nbytes <= self.tracker.request.discrete_bytes
+    def _must_not_flip(self, op: Op, reading: Reading, outcome: Outcome) -> bool:
+        """To pin a large choice would undo the saving, so that is done only where it may flip."""
+        tracker, result = self.tracker, outcome.result
+        nbytes = sum(tensor.nbytes for tensor in tensors_in(result)) if op.discrete else 0
+        is_small = op.discrete and nbytes <= tracker.request.discrete_bytes
+        return is_small or races.may_flip(tracker, op, reading.reads, result)
 
     def check_surroundings(
         self, op: Op, inputs: Sequence[Any], args: Arguments, kwargs: Keywords
@@ -300,13 +322,13 @@ class Writer:
             raise Unrepeatable("autocast's cache holds a weight as it was before a write")
         if self.stream is not None and not self.on_own_stream():
             raise Unrepeatable("it ran on another stream")
-        if op.lags and op.lags(args, kwargs) and is_on_gpu((args, kwargs)):
+        if op.lags and op.lags(args, kwargs) and any(x.is_cuda for x in tensors_in((args, kwargs))):
             raise Unrepeatable("replay would not wait for its copy to the host")
-        if (op.races or op.gpu_reason) and is_on_gpu((args, kwargs)):
-            if op.gpu_reason:
-                raise Unrepeatable(op.gpu_reason)
-            if op.races and op.races(args, kwargs) and not _is_strictly_deterministic():
-                raise Unrepeatable("its threads may write one place in any order")
+        if op.pinned_if and op.pinned_if(args, kwargs):
+            raise Unrepeatable(op.reason)
+        if op.names_twice:
+            place = self.follower.line.place if self.follower else len(self.tracker.calls)
+            races.check_places(self.tracker, place, op, args, kwargs)
 
     def _has_stale_cast(self, inputs: Sequence[Any]) -> bool:
         """Whether the block has written a weight that autocast had cast before."""
@@ -323,7 +345,7 @@ class Writer:
             for read in call.reads
         )
 
-    def _read(
+    def read(
         self, args: Sequence[Any], places: Sequence[int], owners: dict[int, Tensor] | None = None
     ) -> Reading:
         tracker = self.tracker
@@ -413,15 +435,6 @@ def _has_wrapper(item: Any) -> bool:
     if isinstance(item, list | tuple | dict):
         return any(map(_has_wrapper, item.values() if isinstance(item, dict) else item))
     return isinstance(item, Tensor) and private.is_wrapper_subclass(item)
-
-
-def is_on_gpu(arguments: Any) -> bool:
-    return any(each.is_cuda for each in tensors_in(arguments))
-
-
-def _is_strictly_deterministic() -> bool:
-    warns_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    return torch.are_deterministic_algorithms_enabled() and not warns_only
 
 
 def _depends_on_cast_cache(op: Op, args: Sequence[Any]) -> bool:

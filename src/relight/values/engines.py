@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-# Takes the weights which the engine fetched while a tape was recorded, and those which the tape
-# read. Gives the latter whole, by id. Ranks read different ones, and must gather the same.
+# Takes what the engine noted of its fetches while a tape was recorded, and the weights which the
+# tape read. Gives those whole, by id. Ranks read different ones, and must gather the same.
 Gather = Callable[[list[Any], list[Any]], dict[int, Tensor]]
 
 
@@ -38,6 +38,11 @@ def prepare() -> None:
 
 def gatherer(parameter: Tensor) -> Gather | None:
     return next((each.gather for each in gathering if hasattr(parameter, each.marker)), None)
+
+
+def gather(fetched: list[Any], read: list[Any]) -> dict[int, Tensor]:
+    found = [each.gather(fetched, read) for each in gathering if each.gather]
+    return {key: whole for each in found for key, whole in each.items()}
 
 
 def is_unit(module: nn.Module) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 from torch.nn.parameter import is_lazy
 
-from relight.compat import private
+from relight.compat import groups, private
 from relight.ir.arguments import CONSTANT_TYPES
 
 
@@ -140,6 +140,7 @@ class Splitter:
         self.tensors: list[Tensor] = []
         self.owners: dict[int, Tensor] = {}  # by place, the parameter that a tensor is inside of
         self.generators: list[torch.Generator] = []
+        self.objects: list[Any] = []  # of other kinds, which only `any_object` allows
         self.has_parts = self.has_wrappers = False
         self._any_object = any_object
 
@@ -158,9 +159,13 @@ class Splitter:
         if isinstance(item, torch.Generator):
             self.generators.append(item)
         elif isinstance(item, tuple):  # a named one, such as torch.max gives
-            return tuple(map(self.split, item)) if list(tensors_in(item)) else item
-        elif not (self._any_object or isinstance(item, numbers.Number | enum.Enum | torch.SymInt)):
-            raise Unrepeatable(f"it takes a {kind.__name__}, which may change")
+            if list(tensors_in(item)):
+                return tuple(map(self.split, item))
+            self.objects.append(item)
+        elif not isinstance(item, numbers.Number | enum.Enum | torch.SymInt):
+            if not self._any_object:
+                raise Unrepeatable(f"it takes a {kind.__name__}, which may change")
+            self.objects.append(item)
         return item
 
     def _split_tensor(self, tensor: Any) -> Any:
@@ -169,8 +174,8 @@ class Splitter:
             return _Hole(len(self.tensors) - 1, dict(vars(tensor)) if self._any_object else {})
         if (found := _take_apart(tensor)) is None:
             raise Unrepeatable("it takes a tensor that is not dense")
-        if getattr(tensor, "completed", True) is False:
-            raise Unrepeatable("a collective is still writing its argument")
+        if getattr(tensor, "completed", True) is False:  # the call would wait for it too
+            groups.wait_for(tensor.elem)
         self.has_parts = True
         self.has_wrappers |= private.is_wrapper_subclass(tensor) and not tensor.is_nested
         first, (parts, join) = len(self.tensors), found

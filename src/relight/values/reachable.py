@@ -4,6 +4,7 @@ A deep copy would not do: it doubles the memory, and whoever else holds one of t
 would go on seeing the changed one. So each object is noted, and mended in place if it changed.
 """
 
+import copy
 import math
 import random
 import sys
@@ -11,12 +12,13 @@ import threading
 from argparse import Namespace
 from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import cache, partial
 from operator import is_
 from pathlib import Path
+from pickle import dumps
 from types import (
     BuiltinMethodType,
+    CellType,
     CodeType,
     FunctionType,
     MemberDescriptorType,
@@ -24,14 +26,14 @@ from types import (
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import ProxyType, ReferenceType
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from relight.compat import generators, modules
+from relight.compat import generators, groups, modules
 from relight.ir.arguments import CONSTANT_TYPES
 
 _CONTAINERS = (OrderedDict, dict, list, deque, set, bytearray)
@@ -42,23 +44,50 @@ _ABSENT = object()
 _BYTES_PER_ITEM = 256  # for an array, which is copied
 
 
+class _Place(NamedTuple):
+    """Where some state lives. What `read` gives, `write` takes."""
+
+    read: Callable[[], list[Any]]
+    write: Callable[[list[Any]], object]
+    same: Callable[[Any, Any], bool] = is_
+
+
+def _by_value(read: Callable[[], Any], write: Callable[[Any], object]) -> _Place:
+    return _of_value(read, write)._replace(same=lambda a, b: dumps(a) == dumps(b))
+
+
+def _of_generator(generator: torch.Generator) -> _Place:
+    read = partial(generators.state_of, generator)
+    return _by_value(read, lambda state: generators.restore(((generator, state),)))
+
+
 class State:
-    """All that `roots` reach but the tensors' values, and the generators that everybody shares."""
+    """All that `roots` reach, but the tensors' values."""
 
     def __init__(
-        self, roots: list[Any], left_out: Iterable[Any] = (), most_items: float = math.inf
+        self,
+        roots: list[Any],
+        left_out: Iterable[Any] = (),
+        most_items: float = math.inf,
+        package: str = "",
     ) -> None:
+        """`package` is a library whose objects count as the user's do."""
         self.tensors: list[Tensor] = []
-        self._has_hidden_state = False
-        self._noted: list[tuple[Any, frozenset[str]]] = []
-        self._room = most_items
-        self._repairs: list[Callable[[], object]] = [
-            partial(generators.restore, generators.states_of(generators.default_generators())),
-            partial(random.setstate, random.getstate()),
-        ]
+        self.reaches_ranks = False  # by way of a process group
+        self._has_hidden_state, self._room = False, most_items
+        self._places: list[_Place] = []
+        self._values: list[list[Any]] = []
+        self._own = frozenset([package]) - _FOUNDATIONS
+        self._walk([(root, self._own | _packages_of(type(root))) for root in roots], left_out)
+
+    def with_generators(self, of_torch: bool = True) -> "State":
+        """Adds those that everybody shares."""
+        for generator in generators.default_generators() if of_torch else ():
+            self._add(_of_generator(generator))
+        self._add(_by_value(random.getstate, random.setstate))
         if numpy := sys.modules.get("numpy"):
-            self._repairs.append(partial(numpy.random.set_state, numpy.random.get_state()))
-        self._walk([(root, _packages_of(type(root))) for root in roots], left_out)
+            self._add(_by_value(numpy.random.get_state, numpy.random.set_state))
+        return self
 
     def _walk(self, waiting: list[tuple[Any, frozenset[str]]], left_out: Iterable[Any]) -> None:
         seen = {id(each): each for each in left_out}
@@ -68,9 +97,9 @@ class State:
                 continue
             seen[id(item)] = item
             self._has_hidden_state |= issubclass(type(item), Iterator | threading.local)
+            self.reaches_ranks |= groups.has_other_ranks(item)
             if issubclass(type(item), nn.Module | Tensor):
                 packages |= _packages_of(type(item))
-            self._noted.append((item, packages))
             held = self._note(item, packages)
             self._room -= len(held)
             waiting += [(each, packages) for each in held] if self._room >= 0 else []
@@ -82,27 +111,38 @@ class State:
 
     def again(self) -> "State":
         """The present state of all that `mend` would touch, reachable still or not."""
-        present = type(self)([])
-        present._walk(list(self._noted), ())
+        present = copy.copy(self)
+        present._values = [place.read() for place in self._places]
         return present
+
+    def has_changed(self) -> bool:
+        for (read, _, same), then in zip(self._places, self._values, strict=True):
+            if len(now := read()) != len(then) or not all(map(same, now, then)):
+                return True
+        return False
+
+    def mend(self) -> None:
+        for (read, write, same), then in zip(self._places, self._values, strict=True):
+            if len(now := read()) != len(then) or not all(map(same, now, then)):
+                write(then)
+
+    def _add(self, place: _Place) -> list[Any]:
+        held = place.read()
+        self._places.append(place)
+        self._values.append(held)
+        return list(held)
 
     def _note(self, item: Any, packages: frozenset[str]) -> list[Any]:
         """Gives what `item` holds."""
         held = self._note_contents(item)
         return held + self._note_attributes(item) if _is_entered(item, packages) else held
 
-    def mend(self) -> None:
-        for repair in self._repairs:
-            repair()
-
     def _note_contents(self, item: Any) -> list[Any]:
         numpy: Any = sys.modules.get("numpy")
-        note = self._repairs.append
         for kind in _CONTAINERS:
             if isinstance(item, kind):
-                contents = _contents(kind, item)
-                note(partial(_refill, kind, item, contents))
-                return list(contents)
+                read, write = partial(_contents, kind, item), partial(_refill, kind, item)
+                return self._add(_Place(read, write))
         if isinstance(item, tuple | frozenset):
             return list(item)
         if isinstance(item, MethodType):
@@ -113,17 +153,18 @@ class State:
             if not nn.parameter.is_lazy(item):
                 self.tensors.append(item)
         elif isinstance(item, torch.Generator):
-            note(partial(item.set_state, item.get_state()))
+            self._add(_of_generator(item))
         elif type(item) is random.Random:
-            note(partial(item.setstate, item.getstate()))
+            self._add(_by_value(item.getstate, item.setstate))
         elif numpy and isinstance(item, numpy.random.RandomState):
-            note(partial(item.set_state, item.get_state()))
+            self._add(_by_value(item.get_state, item.set_state))
         elif numpy and isinstance(item, numpy.random.Generator):
-            note(partial(setattr, item.bit_generator, "state", item.bit_generator.state))
+            self._add(_by_value(*_accessors(item.bit_generator, "state")))
         elif numpy and type(item) is numpy.ndarray and item.flags.writeable:
             self._room -= item.nbytes // _BYTES_PER_ITEM
             if self._room >= 0:
-                note(partial(numpy.copyto, item, item.copy()))
+                place = _of_value(item.copy, partial(numpy.copyto, item))
+                self._add(place._replace(same=lambda a, b: a.tobytes() == b.tobytes()))
         return []
 
     def _note_attributes(self, item: Any) -> list[Any]:
@@ -132,18 +173,15 @@ class State:
             buffers = dict(item.named_buffers(recurse=False))
             held += [*item.children(), *item.parameters(recurse=False), *buffers.values()]
             if isinstance(item, torch.jit.ScriptModule):  # its attributes live in C++
-                self._repairs += [partial(setattr, item, *pair) for pair in buffers.items()]
+                for name in buffers:
+                    self._add(_of_value(*_accessors(item, name)))
             if any(map(nn.parameter.is_lazy, (*item.parameters(recurse=False), *buffers.values()))):
                 return held  # its first call changes its class for good
         if isinstance(attributes := getattr(item, "__dict__", None), dict):
-            self._repairs.append(partial(_reset_attributes, attributes, dict(attributes)))
-            held += attributes.values()
+            read = partial(_contents, dict, attributes)
+            held += self._add(_Place(read, partial(_reset_attributes, attributes)))[1::2]
         for slot in _slots_of(type(item)):
-            value = _ABSENT
-            with suppress(AttributeError):
-                value = slot.__get__(item)
-            self._repairs.append(partial(_reset_slot, slot, item, value))
-            held.append(value)
+            held += self._add(_of_slot(slot, item))
         return held
 
 
@@ -157,14 +195,17 @@ class StateOfCode(State):
             self._has_hidden_state = True
             return []
 
+    def _is_own(self, module: object) -> bool:
+        return _is_users(str(module)) or str(module).partition(".")[0] in self._own
+
     def _note_with_code(self, item: Any, packages: frozenset[str]) -> list[Any]:
         if type(item) is ProxyType:
             self._has_hidden_state = True
             return []
         if type(item) is FunctionType:
-            return self._note_function(item) if _is_users(str(item.__module__)) else []
+            return self._note_function(item)
         if isinstance(item, type):
-            return self._note_class(item) if _is_users(str(item.__module__)) else []
+            return self._note_class(item) if self._is_own(item.__module__) else []
         held = super()._note(item, packages)
         if isinstance(item, MethodType | staticmethod | classmethod):
             held.append(item.__func__)
@@ -177,33 +218,58 @@ class StateOfCode(State):
         elif isinstance(item, Tensor):
             held.append(modules.gradient_hooks(item))
             if isinstance(item, nn.Parameter):
-                self._repairs.append(partial(_reset_training, item, item.requires_grad))
+                self._add(_of_value(*_accessors(item, "requires_grad")))
         return held if type(item) in _CONTAINERS else [*held, type(item)]
 
     def _note_function(self, function: FunctionType) -> list[Any]:
+        if not self._is_own(function.__module__):
+            return []
         held = [function.__defaults__, function.__kwdefaults__, vars(function)]
         names = set(_names_in(function.__code__))
         scopes, found = [function.__globals__], [sys.modules.get(name) for name in names]
         seen: set[ModuleType] = set()
         while scopes:
             scope = scopes.pop()
-            used = {name: scope[name] for name in names if name in scope}
-            self._repairs.append(partial(scope.update, used))
-            held += used.values()
+            used = self._add(_of_names(scope, list(names & scope.keys())))
+            held += used
             # A module of the user's is a namespace like any other: `shared.losses`.
-            new = {x for x in (*found, *used.values()) if type(x) is ModuleType} - seen
+            new = {x for x in (*found, *used) if type(x) is ModuleType} - seen
             seen |= new
-            scopes += [vars(each) for each in new if _is_users(each.__name__)]
+            scopes += [vars(each) for each in new if self._is_own(each.__name__)]
         for cell in function.__closure__ or ():
-            with suppress(ValueError):  # its variable has no value yet
-                held.append(cell.cell_contents)
-                self._repairs.append(partial(setattr, cell, "cell_contents", held[-1]))
+            held += self._add(_of_slot(vars(CellType)["cell_contents"], cell))
         return held
 
     def _note_class(self, kind: type) -> list[Any]:
-        before = dict(vars(kind))
-        self._repairs.append(partial(_reset_class, kind, before))
-        return [*before.values(), *kind.__bases__]
+        place = _Place(lambda: _contents(dict, dict(vars(kind))), partial(_reset_class, kind))
+        return [*self._add(place)[1::2], *kind.__bases__]
+
+
+def _accessors(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+def _of_value(read: Callable[[], Any], write: Callable[[Any], object]) -> _Place:
+    return _Place(lambda: [read()], lambda held: write(*held))
+
+
+def _of_slot(slot: Any, item: Any) -> _Place:
+    def read() -> Any:
+        try:
+            return slot.__get__(item)
+        except (AttributeError, ValueError):  # it is empty
+            return _ABSENT
+
+    return _of_value(
+        read, lambda x: slot.__delete__(item) if x is _ABSENT else slot.__set__(item, x)
+    )
+
+
+def _of_names(scope: dict[str, Any], names: list[str]) -> _Place:
+    def write(values: list[Any]) -> None:
+        scope.update(pair for pair in zip(names, values, strict=True) if pair[1] is not _ABSENT)
+
+    return _Place(lambda: [scope.get(name, _ABSENT) for name in names], write)
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -213,12 +279,8 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(each)
 
 
-def _reset_training(tensor: Tensor, trains: bool) -> None:
-    if tensor.requires_grad != trains:
-        tensor.requires_grad = trains
-
-
-def _reset_class(kind: type, before: dict[str, Any]) -> None:
+def _reset_class(kind: type, contents: list[Any]) -> None:
+    before = _as_dict(contents)
     for name in vars(kind).keys() - before.keys():
         delattr(kind, name)
     for name, value in before.items():
@@ -273,19 +335,21 @@ def _contents(kind: Any, container: Any) -> list[Any]:
     return list(kind.__iter__(container))
 
 
+def _as_dict(contents: list[Any]) -> dict[Any, Any]:
+    return dict(zip(contents[::2], contents[1::2], strict=True))
+
+
 def _refill(kind: Any, container: Any, contents: list[Any]) -> None:
-    now = _contents(kind, container)
-    if len(now) == len(contents) and all(map(is_, now, contents)):
-        return
     kind.clear(container)
     if issubclass(kind, dict):
-        for key, value in zip(contents[::2], contents[1::2], strict=True):
+        for key, value in _as_dict(contents).items():
             kind.__setitem__(container, key, value)
     else:
         (kind.update if kind is set else kind.extend)(container, contents)
 
 
-def _reset_attributes(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+def _reset_attributes(attributes: dict[str, Any], contents: list[Any]) -> None:
+    before = _as_dict(contents)
     for name in {**before, **attributes}:
         then, now = before.get(name, _ABSENT), attributes.get(name, _ABSENT)
         if then is now or str(name).startswith("_relight"):
@@ -297,8 +361,3 @@ def _reset_attributes(attributes: dict[str, Any], before: dict[str, Any]) -> Non
             del attributes[name]
         else:
             attributes[name] = then
-
-
-def _reset_slot(slot: MemberDescriptorType, item: Any, value: Any) -> None:
-    with suppress(AttributeError):  # it is still empty
-        slot.__delete__(item) if value is _ABSENT else slot.__set__(item, value)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Mapping, Sequence, Set
 from enum import Enum
+from typing import Any
 from weakref import ReferenceType, ref
 
 from torch import Tensor, UntypedStorage
@@ -131,11 +132,10 @@ class Store:
         self._kept.update({value: each.fetch() for value, each in self._on_host.items()})
         self._on_host.clear()
 
-    def gather(self, fetched: list[Tensor], geometries: Sequence[Geometry]) -> None:
+    def gather(self, fetched: list[Any], geometries: Sequence[Geometry]) -> None:
         read = {value: each.parameter for value, each in self._weights.items() if each.sharded}
-        parameters = [*fetched, *read.values()]
-        if parameters and (gather := engines.gatherer(parameters[0])):
-            whole = gather(fetched, list(read.values()))
+        if fetched or read:
+            whole = engines.gather(fetched, list(read.values()))
             for value, parameter in read.items():
                 self._gathered[value] = view(whole[id(parameter)], geometries[value])
 

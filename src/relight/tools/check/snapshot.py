@@ -34,7 +34,7 @@ def restored(model: nn.Module) -> Iterator[None]:
     """Inside, gradients start from None. Afterwards, nothing shows that a step has run."""
     owners, left_out = _included.get()
     with ExitStack() as undo:
-        state = State([model, *owners], left_out)
+        state = State([model, *owners], left_out).with_generators()
         undo.callback(state.mend)
         _set_gradients_aside(state.tensors, undo)
         _guard_values(state.tensors, undo)

@@ -1,0 +1,70 @@
+"""Noticing that a process has talked to other ranks, whatever code did it.
+
+A backend numbers the collectives that it runs. Only private names lead to those numbers, and to
+the list of all groups.
+"""
+
+import itertools
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_distributed: Any = torch.distributed
+_ever_more = itertools.count()
+_sends = [0]  # and receives, which NCCL does not number
+
+
+def has_ranks() -> bool:
+    return bool(_distributed.is_available() and _distributed.is_initialized())
+
+
+def count() -> int:
+    """A number that moves whenever this process communicates."""
+    if not has_ranks():
+        return 0
+    _count_sends()
+    groups = list(_distributed.distributed_c10d._world.pg_map.items())
+    real = [group for group, (backend, _) in groups if backend != "fake" and group.size() > 1]
+    return _sends[0] + sum(map(_count_in, real))
+
+
+def _count_in(group: Any) -> int:
+    try:
+        backends = map(group._get_backend, group._device_types)
+        return sum([each._get_sequence_number_for_group() for each in backends])
+    except (AttributeError, RuntimeError):  # it numbers nothing, so it may always have communicated
+        return next(_ever_more)
+
+
+@cache
+def _count_sends() -> None:
+    def counting(method: Any) -> Any:
+        @wraps(method)
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            _sends[0] += 1
+            return method(*args, **kwargs)
+
+        return counted
+
+    for name in ("send", "recv", "recv_anysource"):
+        setattr(_distributed.ProcessGroup, name, counting(getattr(_distributed.ProcessGroup, name)))
+
+
+def has_other_ranks(item: Any) -> bool:
+    """Whether it is a group or a mesh of several."""
+    if not _distributed.is_available():
+        return False
+    kinds = _distributed.ProcessGroup, _distributed.DeviceMesh
+    return issubclass(type(item), kinds) and item.size() > 1
+
+
+def is_work(item: Any) -> bool:
+    """Whether it is the handle of a collective that may still be running."""
+    return _distributed.is_available() and issubclass(type(item), _distributed.Work)
+
+
+def wait_for(tensor: Tensor) -> None:
+    """If a functional collective is writing it. On a GPU, only the stream waits."""
+    torch.ops._c10d_functional.wait_tensor(tensor.detach())

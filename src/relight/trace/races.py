@@ -1,0 +1,62 @@
+"""Calls whose threads race on a GPU. A CPU has the same rules, so that its tests count."""
+
+from typing import Any
+
+import torch
+
+from relight.compat import private
+from relight.ir.op import Op
+from relight.ir.records import Read
+from relight.replay import checks
+from relight.replay.checks import Doubt
+from relight.trace.tracker import Tracker
+from relight.values.kinds import Unrepeatable, tensors_in
+
+_TWICE = "it names a place twice, and any of the writes may win"
+_seen_twice: set[str] = set()  # the ops that did so, on a device that is only asked in audits
+
+
+def is_strictly_deterministic() -> bool:
+    warns_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.are_deterministic_algorithms_enabled() and not warns_only
+
+
+def check_places(tracker: Tracker, place: int, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
+    """Before a write by index, which is to be the call at `place`."""
+    assert op.names_twice is not None
+    if is_strictly_deterministic():
+        return
+    try:
+        with private.without_torch_function():
+            twice = op.names_twice(args, kwargs)
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise Unrepeatable("its index is of no known form") from error  # or the call will raise
+    if twice is None or twice.is_meta:
+        return
+    is_free = checks.can_read(twice.device)
+    is_known = not is_free and op.name in _seen_twice
+    if not (is_free or is_known or tracker.request.audits):
+        what = f"replay has repeated {op.name}, but {_TWICE}. Pass its result to relight.pin()."
+        tracker.tape.doubts_if_replayed[place] = Doubt(twice, what)
+    elif is_known or twice:
+        _seen_twice.update(() if is_free else [op.name])
+        tracker.tape.runs_once = f"{op.name} need not repeat"
+        raise Unrepeatable(_TWICE)
+
+
+def wobbles(op: Op, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
+    """Whether this call, which has been made, may round in another way the next time."""
+    assert op.adds is not None
+    is_inexact = any(each.is_floating_point() or each.is_complex() for each in tensors_in(result))
+    return is_inexact and op.adds(args, kwargs) and not is_strictly_deterministic()
+
+
+def may_flip(tracker: Tracker, op: Op, reads: tuple[Read, ...], result: Any) -> bool:
+    """Whether it makes a discrete choice from values that replay may round in another way."""
+    if not (op.discrete or op.rounds):
+        if type(result) is torch.Tensor and result.dtype.is_floating_point:
+            return False
+        if all(each.is_floating_point() or each.is_complex() for each in tensors_in(result)):
+            return False
+    wobbling = tracker.unsure.after(tracker.calls).wobbling
+    return any(read.value in wobbling for read in reads)
