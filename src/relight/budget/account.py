@@ -66,7 +66,7 @@ class Account:
 
     def _budget(self, ledger: Ledger) -> int:
         budget = self.books.options.budget
-        self._auto = self._auto or AutoBudget(self.books.inventory.trained)
+        self._auto = self._auto or AutoBudget(self.books.inventory.trained, self.books.lessons)
         if budget == "auto":
             return self._auto.budget(ledger.device, ledger.used)
         if (share := share_in(budget)) is not None:

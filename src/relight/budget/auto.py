@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from relight.budget import memory, policy
+from relight.budget.lessons import Lessons
+from relight.compat import groups
 
 _ADAM_BYTES_PER_WEIGHT = 8
 
@@ -19,9 +21,9 @@ _all: WeakSet["AutoBudget"] = WeakSet()
 class AutoBudget:
     """One model's claims on memory that it does not hold yet."""
 
-    def __init__(self, trained: Callable[[], list[Tensor]]) -> None:
+    def __init__(self, trained: Callable[[], list[Tensor]], lessons: Lessons) -> None:
         _watch_optimizers()
-        self._trained = trained
+        self._trained, self._lessons = trained, lessons
         self._stepped = False
         self._trust: dict[torch.device, tuple[float, int]] = {}  # with the retries seen so far
         self._first_version: int | None = None
@@ -43,6 +45,9 @@ class AutoBudget:
     def still_to_come(self, device: torch.device) -> int:
         trainable = self.trainable(device)
         gradients = sum(_local_bytes(p) for p in trainable if p.grad is None)
+        seen = self._lessons.gradients.get(device)
+        if seen and not seen.nbytes and seen.weights == len(self.trainable()):
+            gradients //= groups.world_size()  # an engine took them as they came, to shard them
         if self.has_stepped():
             return gradients
         weights = sum(_local_bytes(p) // p.element_size() for p in trainable)

@@ -51,9 +51,11 @@ def usable(device: torch.device) -> int:
     if (found := counters(device)) is None:
         return int(CPU_SHARE * free_on_host())
     free, total = torch.cuda.mem_get_info(device)
-    allowed = torch.cuda.get_per_process_memory_fraction(device) * total
-    ours = min(free + torch.cuda.memory_reserved(device), allowed)
-    return policy.usable_on_gpu(int(ours) - found.allocated, found.holes, leaves_holes())
+    # Not from the total: torch still counts a pool that a sleeping vLLM has unmapped.
+    room = min(free + torch.cuda.memory_reserved(device) - found.allocated, total)
+    if (share := torch.cuda.get_per_process_memory_fraction(device)) < 1:
+        room = min(room, int(share * total) - found.allocated)
+    return policy.usable_on_gpu(room, found.holes, leaves_holes())
 
 
 def free_on_host() -> int:

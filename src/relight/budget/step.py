@@ -52,6 +52,19 @@ class Books:
     warner: Warner
     block_count: int = 0
     steps: dict[torch.device, "Step"] = field(default_factory=dict)  # the present ones
+    devices: dict[str, torch.device] = field(default_factory=dict)  # where each block last ran
+    _counts: Counter[torch.device] = field(default_factory=Counter)
+
+    def runs_on(self, name: str, device: torch.device) -> None:
+        if self.devices.get(name) != device:
+            self.devices[name] = device
+            self._counts = Counter(self.devices.values())
+
+    def blocks_on(self, device: torch.device) -> int:
+        """Under `device_map`, each card has some. One that has not run yet may be anywhere."""
+        if len(self._counts) < 2:
+            return self.block_count
+        return self.block_count - len(self.devices) + self._counts[device]
 
 
 @dataclass(slots=True)
@@ -145,17 +158,22 @@ class Step:
         estimated = self.log.peak + self._room
         return policy.backward_limit(self.memory, estimated, measured and measured + self._room)
 
+    @property
+    def block_count(self) -> int:
+        """On this device."""
+        return self.books.blocks_on(self.ledger.device) or 1
+
     def blocks_to_come(self) -> int:
         """In this forward."""
-        return -self.blocks_run % (self.books.block_count or 1)
+        return -self.blocks_run % self.block_count
 
     def forwards(self) -> int:
         """How many have begun."""
-        return -(-self.blocks_run // (self.books.block_count or 1))
+        return -(-self.blocks_run // self.block_count)
 
     def later_blocks(self) -> int:
         """In the forwards that earlier steps have had after this one."""
-        return max(0, self.books.lessons.most_forwards - self.forwards()) * self.books.block_count
+        return max(0, self.books.lessons.most_forwards - self.forwards()) * self.block_count
 
     def most_unseen(self, size: int) -> int:
         return self._corrections.most_unseen(size)

@@ -126,7 +126,7 @@ class Observer:
     def filled(self, fill: Callable[[Any], None]) -> Iterator[None]:
         self._thread.fill = fill
         try:
-            with _C._IncludeDispatchKeyGuard(_C.DispatchKeySet(_C._dispatch_key_parse(_INNER))):
+            with _C._IncludeDispatchKeyGuard(_C._dispatch_key_parse(_INNER)):
                 yield
         finally:
             self._thread.fill = None

@@ -16,13 +16,17 @@ _ever_more = itertools.count()
 _sends = [0]  # and receives, which NCCL does not number
 
 
-def has_ranks() -> bool:
+def _has_ranks() -> bool:
     return bool(_distributed.is_available() and _distributed.is_initialized())
+
+
+def world_size() -> int:
+    return int(_distributed.get_world_size()) if _has_ranks() else 1
 
 
 def count() -> int:
     """A number that moves whenever this process communicates."""
-    if not has_ranks():
+    if not _has_ranks():
         return 0
     _count_sends()
     groups = list(_distributed.distributed_c10d._world.pg_map.items())

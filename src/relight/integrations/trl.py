@@ -1,12 +1,13 @@
-"""TRL's fused head, which takes its loss in tiles of logits. Checked against TRL 1.20.
+"""TRL's offloading, and its fused head. Checked against TRL 1.20.
 
-A tile has up to 4096 tokens by 32768 words, and so is the floor of many a step. With
-`chunk_loss=True` the budget chooses its width.
+The head takes its loss in tiles of logits. A tile has up to 4096 tokens by 32768 words, and so is
+the floor of many a step. With `chunk_loss=True` the budget chooses its width.
 """
 
 import inspect
 import sys
 import threading
+from dataclasses import replace
 from typing import Any
 from weakref import ReferenceType, ref
 
@@ -14,9 +15,11 @@ import torch
 
 from relight.budget.loss_room import LossRoom
 from relight.budget.step import Step
+from relight.compat import private
 from relight.model.manager import Manager
 from relight.trace import recorder
 
+_OFFLOADING = "trl.models.activation_offloading"
 _NAME = "ChunkedLogProbFunction"
 # Of a tile, in float32, where no Triton kernel works on it in place.
 _USUAL_COPIES, _MOST_COPIES = 8, 11
@@ -33,6 +36,10 @@ _thread = _LastModel()
 def model_runs(manager: Manager) -> None:
     """TRL calls the decoder, and then reads the head's weight without calling the head."""
     _thread.manager = ref(manager)
+    hooks = private.top_saved_hooks()
+    # Its hooks never see what a tape holds, so the tapes must offload by themselves.
+    if hooks and getattr(hooks[0], "__module__", "") == _OFFLOADING and not manager.options.offload:
+        manager.account.configure(replace(manager.options, offload=True))
 
 
 def _waiting_step(device: torch.device) -> Step | None:

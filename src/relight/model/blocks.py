@@ -93,11 +93,13 @@ class BlockVisit(Visit):
         self._hidden = hidden
         self._compiles = (manager.options.compile or around.is_inductor) and self._may_compile()
         if (booked := manager.plain_run) is not None:
-            if history.layout and booked.covers(history.kind, hidden) and not history.talks:
+            is_like = history.layout and booked.covers(self.name, history.kind, hidden)
+            if is_like and not history.talks:
                 return _BOOKED
             booked.end()
             manager.plain_run = None
         device = self._device = device_of(self.module, hidden)
+        manager.books.runs_on(self.name, device)
         self.step = manager.account.step(device, history, 0 if hidden is None else hidden.numel())
         self.step.blocks_run += 1
         self.log = BlockLog(self.name)
@@ -123,10 +125,7 @@ class BlockVisit(Visit):
         self.form = Form(history.kind, form, self.casts, self._compiles, step.log.is_tiled)
         last = history.traces.get(self.form)
         self.expected = manager.expectations.look_up(self.form, last, self.shapes)
-        books = manager.books
-        self.course = manager.expectations.course_of(
-            self.name, books.logbook.before, books.block_count
-        )
+        self.course = manager.expectations.course_of(self.name, manager.books)
         self._may_be_plain = bool(last and self.expected and self._may_run_plainly(self.expected))
         if self.expected and self._may_be_plain:
             given = self.name, self.expected, self.shapes, nbytes, self.course

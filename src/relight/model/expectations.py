@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from relight.budget.log import StepLog
+from relight.budget.log import BlockLog, StepLog
+from relight.budget.step import Books
 from relight.cache import Cache
 from relight.ir.layout import Layout
 from relight.ir.trace import Trace
@@ -118,17 +119,22 @@ class Expectations:
             if self._known.get(key) is not known:
                 self._known.put(key, known)
 
-    def course_of(self, name: str, before: StepLog, blocks: int) -> Course:
+    def course_of(self, name: str, books: Books) -> Course:
+        before = books.logbook.before
         if self._courses[0] is not before and before.had_backward:  # or it may have broken off
-            self._courses = before, _courses_in(before, blocks)
+            courses: dict[str, Course] = {}
+            for device in set(books.devices.values()):
+                own = [each for each in before.entries if books.devices.get(each.name) == device]
+                courses |= _courses_in(own, books.blocks_on(device))
+            self._courses = before, courses
         return self._courses[1].get(name) or Course()
 
 
-def _courses_in(log: StepLog, blocks: int) -> dict[str, Course]:
-    entries = [each for each in log.entries[:blocks] if each.layout]
+def _courses_in(run: list[BlockLog], blocks: int) -> dict[str, Course]:
+    entries = [each for each in run[:blocks] if each.layout]
     kinds = [(each.kind, each.input_bytes) for each in entries]
     held = [max(each.plain_bytes, 1) for each in entries]
-    skipped = max(0, blocks - len(log.entries)) * max(held, default=0)  # they may run this time
+    skipped = max(0, blocks - len(run)) * max(held, default=0)  # they may run this time
     rests = [rest + skipped for rest in accumulate(held[::-1])][::-1]
     alike, seen, courses = Counter(kinds), Counter[Hashable](), dict[str, Course]()
     for entry, kind, own, rest in zip(entries, kinds, held, rests, strict=True):

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 from relight.budget import policy
@@ -79,7 +78,7 @@ def _may_need_it(run: BlockRun) -> bool:
 
 def _may_decide(run: BlockRun) -> bool:
     """Unseen kernels may talk to other ranks, so no rank's own batch must decide how often."""
-    is_alone = not groups.has_ranks() or torch.distributed.get_world_size() == 1
+    is_alone = groups.world_size() == 1
     is_real = run.step.ledger.device.type != "meta"
     return is_real and not run.offloads and (is_alone or run.manager.options.budget == "min")
 

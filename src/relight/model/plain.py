@@ -28,11 +28,12 @@ class PlainRun:
     shape: torch.Size | None = None
     line: ReferenceType[Any] | None = None  # on the ledger
 
-    def covers(self, kind: int, hidden: Tensor | None) -> bool:
+    def covers(self, name: str, kind: int, hidden: Tensor | None) -> bool:
         ledger = self.step.ledger
         return (
             self.blocks_left > 0
             and kind == self.kind
+            and self.step.books.devices.get(name) == ledger.device
             and hidden is not None
             and hidden.shape == self.shape
             and self.step.number == ledger.step
@@ -48,7 +49,7 @@ class PlainRun:
 
 def least_need(step: Step, name: str, input_bytes: int, work: float) -> float:
     """Roughly, the floor of a forward and its backward. `work` is that of one block."""
-    inputs = policy.inputs_at_the_floor(step.books.block_count or 1, drops_inputs=True)
+    inputs = policy.inputs_at_the_floor(step.block_count, drops_inputs=True)
     return inputs * input_bytes + max(work, step.late_bytes(name, input_bytes))
 
 
