@@ -4,6 +4,8 @@ import os
 import pytest
 import torch
 
+from relight.budget import ledger
+
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -26,6 +28,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def seeded():
     gc.collect()  # an earlier test's graphs would still be on the ledger
+    ledger._thread.ledgers.clear()  # and its constants
     torch.manual_seed(0)
 
 

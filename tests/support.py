@@ -98,6 +98,15 @@ def share_held(make, forward=loss_of, steps=3):
     return [held_bytes(lambda: forward(model)) for _ in range(steps)][-1] / plain
 
 
+def pinned_calls(make, steps=3):
+    """Those whose results a steady step pins at the floor."""
+    model = relight.enable(make(), "min")
+    for _ in range(steps):
+        one_step(model)
+    rows = relight.report(model).to_dict()["rows"]
+    return {pin["call"] for row in rows for pin in row["pinned"]} - {"input"}
+
+
 def peak(step):
     return measure.peak_bytes(step, CPU)
 

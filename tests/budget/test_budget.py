@@ -28,6 +28,8 @@ import relight
 from relight.budget import memory
 from relight.budget.ledger import ledger_of
 from relight.cache import Cache
+from relight.compat import groups
+from relight.model import blocks
 from relight.model.forward import manager_of
 from relight.plan import pricing
 from relight.sizes import parse_size
@@ -220,6 +222,42 @@ def test_auto_leaves_room_for_another_model_and_its_optimizer(readings):
     torch.optim.AdamW(first.parameters()).step()
     assert budget_of_next_step(first) == 10_000_000 - 2 * gradient_bytes(second)
     assert budget_of_next_step(second) == 0
+
+
+def test_auto_sets_aside_only_a_ranks_share_of_gradients_that_an_engine_takes(
+    readings, monkeypatch
+):
+    monkeypatch.setattr(groups, "world_size", lambda: 8)
+    model = relight.enable(stack())
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
+    one_step(model)
+    torch.optim.SGD([torch.zeros(1)]).step()  # as ZeRO steps its flat copies
+    assert budget_of_next_step(model) == 10_000_000 - gradient_bytes(model) // 8
+
+
+def test_auto_uses_the_memory_of_a_pool_that_is_asleep(monkeypatch):
+    def usable(pool):
+        """Of 80 bytes, 20 are ours and 60 are free. torch counts the pool besides."""
+        monkeypatch.setattr(memory, "counters", lambda _: memory.Counters(20 + pool, 0, 0, 0))
+        monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 20 + pool)
+        return memory.usable(torch.device("cuda"))
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (60, 80))
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)
+    assert usable(pool=50) == usable(pool=0) > 30
+
+
+def test_each_card_decides_for_its_own_blocks_whether_they_run_plainly(monkeypatch):
+    model, cards = relight.enable(stack(depth=8)), [torch.device("cpu", n) for n in (0, 1)]
+    monkeypatch.setattr(blocks, "device_of", lambda block, _: cards[block in model[4:]])
+    monkeypatch.setattr(memory, "usable", lambda device: 2**30 if device.index != 1 else 150_000)
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(6):
+        one_step(model)
+        optimizer.step()
+    entries = manager_of(model).books.logbook.last.entries
+    assert [bool(each.untaped) for each in entries] == [True] * 4 + [False] * 4
 
 
 def test_host_memory_is_capped_by_the_cgroup_and_split_between_ranks(tmp_path, monkeypatch):

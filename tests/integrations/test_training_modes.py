@@ -22,8 +22,8 @@ def test_the_matrix(engines):
     assert_passes(result, engines.split(), ranks)
 
 
-def test_collectives_inside_a_block_are_never_replayed():
-    assert_passes(python(PROGRAMS / "tensor_parallel.py", processes=2), times=2)
+def test_ranks_with_different_plans_replay_the_same_collectives():
+    assert_passes(python(PROGRAMS / "parallel.py", processes=2), times=2)
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,16 @@
 import logging
 import warnings
 from datetime import timedelta
+from functools import partial
 from unittest import mock
 
 import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from support import loss_of, stack
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import relight
 
@@ -51,7 +54,11 @@ def start(way):
     deepspeed.utils.set_z3_leaf_modules(model, [Experts])
     if way in ("layers", "experts"):
         relight.enable(model, "min", blocks=Layer if way == "layers" else nn.Sequential)
-    zero = dict.fromkeys(["stage3_param_persistence_threshold", "stage3_max_reuse_distance"], 0)
+    return engine_of(model)
+
+
+def engine_of(model, reuse_distance=0):
+    zero = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": reuse_distance}
     zero |= {"stage": 3, "reduce_bucket_size": 20_000, "stage3_prefetch_bucket_size": 0}
     config = {"train_micro_batch_size_per_gpu": 2, "zero_allow_untested_optimizer": True}
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
@@ -60,28 +67,48 @@ def start(way):
 
 
 def train(way):
-    """The trained weights, and the gathers of the last backward."""
+    """The trained weights."""
     engine, rank = start(way), dist.get_rank()
     torch.manual_seed(rank)
     for chosen in ([0, 1], [0, 1], [rank + 1, 0], [2] * rank, [[2, 1], [0]][rank]):
-        loss = engine(torch.randn(6, WIDTH), chosen)
-        gather = dist.all_gather_into_tensor
-        with mock.patch.object(dist, "all_gather_into_tensor", wraps=gather) as counted:
-            engine.backward(loss)
+        engine.backward(engine(torch.randn(6, WIDTH), chosen))
         engine.step()
     weights = [p.ds_tensor for p in engine.module.parameters() if p.requires_grad]
-    return torch.cat(weights), counted.call_count
+    return torch.cat(weights)
+
+
+def bytes_gathered(prepare):
+    """In a steady step, with room to keep one block's weights for its backward."""
+    prepare(model := stack())
+    limit = 3 * sum(each.numel() for each in model[0].parameters()) // 2
+    engine = engine_of(model, limit)
+    gather, sizes = deepspeed.comm.allgather_fn, []
+
+    def counted(whole, *args, **kwargs):
+        sizes.append(whole.nbytes)
+        return gather(whole, *args, **kwargs)
+
+    for _ in range(3):
+        sizes.clear()
+        with mock.patch.object(deepspeed.comm, "allgather_fn", counted):
+            engine.backward(loss_of(engine))
+        engine.step()
+    return sum(sizes)
+
+
+def stock(model):
+    for block in model:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
 
 warnings.simplefilter("ignore")
 logging.disable(logging.WARNING)
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it would be compiled
 dist.init_process_group("gloo", timeout=timedelta(seconds=60))
-want, plain_gathers = train("plain")
+want = train("plain")
 for way in ("layers", "regions", "experts"):
-    got, gathers = train(way)
-    assert torch.equal(got, want), way
-    assert gathers - plain_gathers == LAYERS * (way != "experts"), (way, gathers, plain_gathers)
+    assert torch.equal(train(way), want), way
+assert 0 < bytes_gathered(partial(relight.enable, budget="min")) <= bytes_gathered(stock)
 
 # These options need hardware of their own, so they are set where DeepSpeed keeps them.
 for name, value in (("offload_device", "nvme"), ("zero_quantized_weights", True)):

@@ -12,7 +12,7 @@ from torch import nn
 import relight
 from relight.compat import generators
 from relight.ir import ops
-from relight.trace import writer
+from relight.model.fallbacks import stock_checkpoint
 from relight.values import arming, snapshots
 
 
@@ -65,33 +65,17 @@ def test_arming_does_not_change_which_kernel_is_chosen(monkeypatch):
         assert "CUDA" in str(error) or "NVIDIA driver" in str(error)
 
 
-TWICE = torch.tensor([0, 1, 1])
-
-
-def assigns(h, index):
-    result = h * 2
-    result[index] = h[:3].cos()
-    return result
-
-
-RACES = {
-    "__setitem__": lambda h: assigns(h, TWICE),
-    "scatter": lambda h: h.scatter(0, TWICE[:, None].expand(3, WIDE), h[:3].cos()),
-    "index_copy": lambda h: h.index_copy(0, TWICE, h[:3].cos()),
-    "index_add": lambda h: h.index_add(0, TWICE, h[:3].cos()),
-    "max_unpool1d": lambda h: F.max_unpool1d(h[:, :32], torch.zeros(64, 32, dtype=int), 2),
-    "": lambda h: assigns(h, slice(3)).scatter(0, TWICE[:, None], 1.0),
-}
-
-
-@pytest.mark.parametrize("name", RACES)
-@pytest.mark.filterwarnings("ignore:.*more than twice")
-def test_writes_that_may_race_on_a_gpu_are_pinned(name, monkeypatch):
-    monkeypatch.setattr(writer, "is_on_gpu", lambda tensors: True)
-    assert_same_as_plain(lambda: stack(RACES[name]), budgets=["min"])
-    one_step(model := relight.enable(stack(RACES[name]), "min"))
-    pinned = relight.report(model).to_dict()["rows"][0]["pinned"]
-    assert {item["call"] for item in pinned} - {"input", "zeros"} == {name} - {""}
+def test_the_fallback_shows_torch_the_tensors_that_come_by_keyword(monkeypatch):
+    """It restores the generators of their devices."""
+    seen, infer = [], torch.utils.checkpoint._infer_device_type
+    monkeypatch.setattr(
+        torch.utils.checkpoint,
+        "_infer_device_type",
+        lambda *args: seen.append(infer(*args)) or "cpu",
+    )
+    hidden = torch.ones(2, device="meta", requires_grad=True)
+    stock_checkpoint(lambda hidden: hidden.sin(), (), {"hidden": hidden})
+    assert seen == ["meta"]
 
 
 def test_only_the_generators_in_use_are_read(monkeypatch):

@@ -108,7 +108,7 @@ def pins(make):
 
 @pytest.mark.parametrize("function", [Pure, InPlace, LeavesGaps])
 @pytest.mark.filterwarnings("ignore:.*more than twice")
-def test_a_kernel_is_replayed_once_it_is_declared_and_not_before(function):
+def test_a_declared_kernel_is_replayed_from_its_first_call(function):
     own = type("Own", (function,), {})
 
     def make():
@@ -208,14 +208,13 @@ def test_a_declaration_lets_a_function_with_any_arguments_be_replayed():
     def make():
         return stack(lambda h: Rotate.apply(h + 1, {"by": 2}))
 
-    with pytest.warns(relight.RelightWarning, match="pins"):
-        assert pins(make) == {"Rotate"}
+    assert pins(make) == {"Rotate"}
     relight.replayable(Rotate, writes=[0])
     assert not pins(make) and share_held(make) < 0.15
     assert_same_as_plain(make)
 
 
-def test_a_custom_operator_is_pinned_until_declared():
+def test_a_custom_operator_with_a_side_effect_is_pinned_until_declared():
     calls = []
 
     @torch.library.custom_op("relight_tests::bump", mutates_args=["x"])

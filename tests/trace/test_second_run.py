@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import relight
+from relight.model import last_resort
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(more than twice|below this batch's floor)")
 
@@ -240,6 +241,14 @@ def test_only_as_many_blocks_run_again_as_the_budget_needs():
         rows = relight.report(model).to_dict()["rows"]
         counts.append(sum(len(row["blocks"]) for row in rows if AGAIN in row["notes"]))
     assert counts[0] > counts[1] > counts[2] == 0
+
+
+def test_a_block_whose_pins_fit_is_not_prepared_for_a_second_run(monkeypatch):
+    model = relight.enable(stack(through_numpy), 2**30)
+    one_step(model)
+    monkeypatch.setattr(last_resort, "SecondRun", None)
+    one_step(model)
+    assert AGAIN not in notes(model)
 
 
 def test_a_difference_raises_before_any_gradient(tmp_path):

@@ -54,7 +54,9 @@ class Account:
             ledger.gauge.begin_step(ledger.counted, trained)
         if step is None or step.number != ledger.step:
             logbook, lessons = books.logbook, books.lessons
-            if step is None or step.log is logbook.last:
+            # Under `device_map`, the first card to run turns it for all.
+            is_first = not books.steps or logbook.last.had_backward
+            if step.log is logbook.last if step else is_first:
                 logbook.turn_page()
                 lessons.steps_to_follow -= logbook.steps > 1 and lessons.steps_to_follow > 0
             if lessons.steps_to_follow or logbook.steps % _STEPS_BETWEEN_INVENTORIES == 0:

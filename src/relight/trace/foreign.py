@@ -19,6 +19,7 @@ from relight.ir.op import Op
 from relight.ir.ops import COLLECTIVE
 from relight.replay import audit, checks
 from relight.replay.checks import Digest, Doubt, Flag
+from relight.replay.tape import Tape
 from relight.replay.trial import has_gaps, is_close, rehearse
 from relight.trace.collectives import wait_for_all
 from relight.trace.tracker import MADE, UNKNOWN, WEIGHT, Tracked
@@ -29,6 +30,7 @@ from relight.values.views import copy_of
 from relight.values.weights import is_weight
 
 _MOST_ITEMS, _MOST_TENSORS = 5_000, 32  # of state, beyond which checking would cost too much
+OTHER_RESULTS = "it gave other results in a trial"
 _ADVICE = "Pass its results to relight.pin()."
 _FAILED_TRIAL = (
     "{name} gave other results in a trial, so what it makes is pinned. If it has state that "
@@ -51,12 +53,16 @@ class _Way:
 class Kernel:
     """What is known of one."""
 
-    def __init__(self, name: str, code: Callable[[], list[Any]], package: str) -> None:
-        """`code` gives the Python that it runs."""
-        self.name, self._code, self._package = name, code, package
+    def __init__(self, name: str, code: Callable[[], list[Any]], home: str) -> None:
+        """`code` gives the Python that it runs, which is defined in the module `home`."""
+        self.name, self._code, self._home = name, code, home
         self.failure = ""  # why it is pinned for good
         self._ways: dict[Any, _Way] = {}
         self._state: State | None = None
+
+    def has_run(self, tape: Tape) -> None:
+        if self.failure is OTHER_RESULTS:
+            tape.runs_once = f"{self.name} does not repeat"
 
     def way(self, tensors: Sequence[Tensor], args: Arguments) -> _Way:
         flags = [each for each in args if type(each) is bool]
@@ -69,7 +75,7 @@ class Kernel:
         """All that it can reach now. With no `objects`, the last walk serves while it holds."""
         if not objects and self._state is not None and not self._state.has_changed():
             return self._state
-        state = StateOfCode([*self._code(), *objects], (), _MOST_ITEMS, self._package)
+        state = StateOfCode([*self._code(), *objects], (), _MOST_ITEMS, self._home)
         if not objects:  # it must not keep a model's tensors alive
             self._state = None if state.tensors else state
         return state
@@ -84,8 +90,11 @@ def call(
             raise Unrepeatable(kernel.failure)
         checked = _Call(writer, kernel, op, func, args, kwargs)
     except Unrepeatable as why:
-        return writer.pinned_call(op, func, args, kwargs, str(why))
-    return checked.make()
+        result = writer.pinned_call(op, func, args, kwargs, str(why))
+    else:
+        result = checked.make()
+    kernel.has_run(writer.tracker.tape)
+    return result
 
 
 class _Replay:
@@ -291,7 +300,7 @@ class _Call:
             is_near = all(is_close(one, x, checks.order_of(x.dtype)) for one, x in pairs)
             if not (is_near and len(found) == len(made)):
                 warn(_FAILED_TRIAL.format(name=kernel.name))
-                kernel.failure = "it gave other results in a trial"
+                kernel.failure = OTHER_RESULTS
                 return kernel.failure
         way.gaps.update(at for at, (one, real) in enumerate(pairs) if has_gaps(one, real))
         facts = {"wobbles": way.op.wobbles or not is_exact, "leaves_gaps": bool(way.gaps)}
@@ -329,6 +338,6 @@ _operators: dict[str, Kernel] = {}
 def of_operator(name: str) -> Kernel:
     if name not in _operators:
         code = partial(private.custom_operator_kernels, name)
-        package = next((str(getattr(each, "__module__", "")) for each in code()), "")
-        _operators[name] = Kernel(name, code, package.partition(".")[0])
+        home = next((str(getattr(each, "__module__", "")) for each in code()), "")
+        _operators[name] = Kernel(name, code, home)
     return _operators[name]

@@ -60,8 +60,8 @@ class Facts:
         if self.compiled:
             self.name = "a compiled region"
         self.pinned = Op(self.name, Kind.PINNED)
-        package, own = function.__module__.partition(".")[0], ref(function)
-        self.kernel = Kernel(self.name, lambda: [own()], package)
+        own = ref(function)
+        self.kernel = Kernel(self.name, lambda: [own()], function.__module__)
         self.is_raw = self.compiled  # the calls inside it do not explain its results
         self._usages: dict[tuple[Any, ...], Usage] = {}
 

@@ -381,7 +381,12 @@ class Recorder(TorchFunctionMode):
         tracker = self.writer.tracker
         with private.without_torch_function():
             tracker.check_all(given := list(tensors_in(args)))  # so that it is not blamed for those
+            for weight in args:  # it may give out a part, as DTensor's `to_local` does
+                if isinstance(weight, Parameter) and private.is_wrapper_subclass(weight):
+                    for part in tensors_in(weight):
+                        tracker.read(part, weight)
         watch = functions.RawWatch(tracker)
+        known.kernel.has_run(tracker.tape)
         blamed, tracker.blamed = tracker.blamed, known.name
         self.expects_function = True
         try:

@@ -69,15 +69,16 @@ class State:
         roots: list[Any],
         left_out: Iterable[Any] = (),
         most_items: float = math.inf,
-        package: str = "",
+        home: str = "",
     ) -> None:
-        """`package` is a library whose objects count as the user's do."""
+        """The code of the module `home`, and the objects of its library, count as the user's."""
         self.tensors: list[Tensor] = []
         self.reaches_ranks = False  # by way of a process group
         self._has_hidden_state, self._room = False, most_items
         self._places: list[_Place] = []
         self._values: list[list[Any]] = []
-        self._own = frozenset([package]) - _FOUNDATIONS
+        self._own = frozenset([home.partition(".")[0]]) - _FOUNDATIONS
+        self._home = home if self._own else None
         self._walk([(root, self._own | _packages_of(type(root))) for root in roots], left_out)
 
     def with_generators(self, of_torch: bool = True) -> "State":
@@ -196,7 +197,7 @@ class StateOfCode(State):
             return []
 
     def _is_own(self, module: object) -> bool:
-        return _is_users(str(module)) or str(module).partition(".")[0] in self._own
+        return _is_users(str(module)) or module == self._home
 
     def _note_with_code(self, item: Any, packages: frozenset[str]) -> list[Any]:
         if type(item) is ProxyType:
@@ -205,7 +206,8 @@ class StateOfCode(State):
         if type(item) is FunctionType:
             return self._note_function(item)
         if isinstance(item, type):
-            return self._note_class(item) if self._is_own(item.__module__) else []
+            is_own = _is_users(str(item.__module__)) or _package(item) in self._own
+            return self._note_class(item) if is_own else []
         held = super()._note(item, packages)
         if isinstance(item, MethodType | staticmethod | classmethod):
             held.append(item.__func__)

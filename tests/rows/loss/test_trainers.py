@@ -7,9 +7,10 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from support import causal_model, with_lora
+from support import causal_model, language_step, with_lora
 
 import relight
+from relight.model.forward import manager_of
 
 datasets = pytest.importorskip("datasets")
 trl = pytest.importorskip("trl")
@@ -163,3 +164,14 @@ def test_a_loss_that_cannot_be_chunked_says_so_once_with_its_cost(tmp_path):
     assert used <= 1.01
     assert len(said) == 1
     assert "mean needs the whole logits, which take 2.0 MiB" in said[0]
+
+
+def test_trls_offloading_becomes_relights():
+    model = relight.enable(causal_model(), "min")
+    offloading = trl.models.get_act_offloading_ctx_manager(model, False, False)
+    with (
+        pytest.warns(relight.RelightWarning, match="offload=True does nothing on a CPU"),
+        offloading,
+    ):
+        language_step(model)
+    assert manager_of(model).options.offload

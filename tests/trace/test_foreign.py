@@ -1,0 +1,244 @@
+"""Kernels that have no rule are replayed, and checked on every step."""
+
+import ctypes
+import itertools
+import random
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from support import WIDE, assert_same_as_plain, loss_of, one_step, pinned_calls, share_held, stack
+from torch.autograd import Function
+
+import relight
+from relight.replay import checks
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*more than twice")
+_names = itertools.count()
+
+
+def array(tensor):
+    """Its memory, by a raw pointer."""
+    with torch._C.DisableTorchFunction():
+        memory = (ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr())
+        return np.ctypeslib.as_array(memory).reshape(tensor.shape)
+
+
+def kernel(work):
+    """A Function that saves its input, and fills its result by `work(input, *others)`."""
+
+    class Kernel(Function):
+        @staticmethod
+        def forward(ctx, h, *others):
+            result = torch.empty_like(h)
+            array(result)[...] = work(array(h), *others)
+            ctx.save_for_backward(h)
+            return result
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0].cos(), *[None] * (len(ctx.needs_input_grad) - 1)
+
+    return lambda *args: Kernel.apply(*args)
+
+
+def operator(work):
+    def run(h: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(work(h.numpy())).clone()
+
+    made = torch.library.custom_op(f"relight_tests::k{next(_names)}", run, mutates_args=())
+    made.register_autograd(lambda ctx, gradient: 2 * gradient)
+    return lambda h: made(h)
+
+
+def doubles_in_place(h):
+    h *= 2
+    return h
+
+
+def with_a_table():
+    table = torch.randn(WIDE)
+    return kernel(lambda h: h * array(table))
+
+
+PURE = {
+    "a Function": lambda: kernel(np.sin),
+    "an operator": lambda: operator(np.sin),
+    "one that overwrites its input": lambda: kernel(doubles_in_place),
+    "one that reads a table": with_a_table,
+    "one that draws": lambda: kernel(
+        lambda h: h * array(noise := torch.rand(h.shape)) + len(noise)
+    ),
+    "a compiled region": lambda: torch.compile(lambda h: h.sin() * h, backend="aot_eager"),
+}
+
+
+@pytest.fixture(params=["CPU", "GPU"])
+def either_device(request, monkeypatch):
+    """A GPU's answers are not read at once, and its results are compared within rounding."""
+    if request.param == "GPU":
+        monkeypatch.setattr(checks, "can_read", lambda device: False)
+
+
+@pytest.mark.parametrize("name", PURE)
+def test_it_is_replayed(name, either_device):
+    def make():
+        return stack(PURE[name]())
+
+    assert_same_as_plain(make, budgets=["min", 220_000])
+    assert not pinned_calls(make) and share_held(make) < 0.15
+
+
+def counts():
+    state = SimpleNamespace(calls=0)
+
+    def work(h):
+        state.calls += 1
+        return np.sin(h)
+
+    return kernel(work), lambda: state.calls
+
+
+def counts_now_and_then():
+    state = SimpleNamespace(calls=0)
+
+    def work(h):
+        if h[0, 0] > 0.8:
+            state.calls += 1
+        return np.sin(h)
+
+    return kernel(work), lambda: state.calls
+
+
+def counts_in_an_argument():
+    state = SimpleNamespace(calls=0)
+    run = kernel(lambda h, given: setattr(given, "calls", given.calls + 1) or h * given.calls)
+    return lambda h: run(h, state), lambda: state.calls
+
+
+def averages():
+    mean = torch.zeros(WIDE)
+    return kernel(lambda h: h - array(mean).__iadd__(h.mean(0))), mean.sum
+
+
+def iterates():
+    count = itertools.count()
+    return operator(lambda h: h * next(count)), lambda: next(count)
+
+
+def draws_from_python():
+    random.seed(0)
+    return kernel(lambda h: h * random.random()), random.random
+
+
+@pytest.mark.parametrize(
+    "make",
+    [counts, counts_now_and_then, counts_in_an_argument, averages, iterates, draws_from_python],
+)
+def test_its_state_moves_as_in_plain_training(make, either_device):
+    def build():
+        middle, look = make()
+        vars(model := stack(middle))["look"] = look
+        return model
+
+    def step(model):
+        return one_step(model), torch.as_tensor(model.look())
+
+    assert_same_as_plain(build, step, ["min"], steps=6)
+
+
+def test_replay_finds_the_state_and_the_tables_that_forward_found():
+    options, table = {"scale": 1.0}, torch.ones(WIDE)
+    run = kernel(lambda h: h * options["scale"] * array(table))
+
+    def step(model):
+        options["scale"] = 2.0
+        table.fill_(1)
+        loss = loss_of(model)
+        options["scale"] = 3.0
+        table.fill_(5)
+        loss.backward()
+        return torch.tensor(options["scale"]), table
+
+    assert_same_as_plain(lambda: stack(run), step, ["min"])
+    assert not pinned_calls(lambda: stack(run))
+
+
+@pytest.mark.parametrize("wrap", [kernel, operator])
+def test_state_out_of_reach_raises_before_backward_returns(wrap, either_device, tmp_path):
+    (scale := tmp_path / "scale").write_text("1")
+    model = relight.enable(stack(wrap(lambda h: h * float(scale.read_text()))), "min")
+    for _ in range(4):
+        one_step(model)
+    loss = loss_of(model)
+    scale.write_text("1.01")
+    with pytest.raises(relight.ReplayError, match=r"replaying .* gave other numbers"):
+        loss.backward()
+
+
+def test_a_kernel_that_fails_its_trial_stays_pinned():
+    make = partial(stack, kernel(lambda h: h * (ctypes.CDLL(None).rand() % 1000)))
+    with pytest.warns(relight.RelightWarning, match="Kernel gave other results in a trial"):
+        assert pinned_calls(make)
+
+
+def test_a_kernel_that_adds_in_any_order_is_replayed_and_choices_after_it_are_pinned():
+    def work(h):
+        order = np.random.default_rng().permutation(WIDE)
+        return h + h[:, order].sum(1, keepdims=True) / WIDE
+
+    run = kernel(work)
+    assert not pinned_calls(lambda: stack(run))
+    assert pinned_calls(lambda: stack(lambda h: h * (run(h) > 0))) == {"gt"}
+
+
+def writes_when_told(h, is_told):
+    if array(is_told)[0]:
+        h += 1
+    return np.sin(h)
+
+
+def late_writer():
+    run, is_told = kernel(writes_when_told), torch.zeros(1)
+    vars(model := stack(lambda h: run(h, is_told) * h))["is_told"] = is_told
+    return model
+
+
+def step_of_late_writer(model):
+    model.steps = getattr(model, "steps", 0) + 1
+    model.is_told.fill_(model.steps == 4)
+    return one_step(model)
+
+
+def test_a_write_that_first_comes_late_is_noticed():
+    assert_same_as_plain(late_writer, step_of_late_writer, ["min", 220_000], steps=5)
+
+
+def test_on_a_gpu_such_a_write_raises(monkeypatch):
+    monkeypatch.setattr(checks, "can_read", lambda device: False)
+    model = relight.enable(late_writer(), "min")
+    for _ in range(3):
+        step_of_late_writer(model)
+    with pytest.raises(relight.ReplayError, match="has overwritten an argument"):
+        step_of_late_writer(model)
+
+
+def test_a_result_that_is_never_filled_is_not_compared():
+    def run(h: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return h.sin(), torch.empty(2 * WIDE, dtype=torch.int64)
+
+    made = torch.library.custom_op("relight_tests::with_seed", run, mutates_args=())
+    assert not pinned_calls(lambda: stack(lambda h: h * made(h.detach())[0]))
+
+
+def test_a_flag_is_read_only_when_backward_ends(monkeypatch):
+    monkeypatch.setattr(checks, "can_read", lambda device: False)
+    model = relight.enable(stack(kernel(np.sin)), "min")
+    for _ in range(4):
+        one_step(model)
+    waiting = []
+    model[0].norm.weight.register_hook(lambda _: waiting.append(len(checks._unread)))
+    one_step(model)
+    assert waiting[0] >= len(model) and not checks._unread
