@@ -14,6 +14,7 @@ _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgt])(i?)(b?)|b|bytes
 _EXAMPLES = 'a number of bytes, or a size such as "20GiB" or "1.5 GB"'
 _SHARE = re.compile(r"(\d+\.?\d*|\.\d+)\s*%")
 _FRACTION = re.compile(r"0*\.0*[1-9]\d*")
+_MOST_BYTES = 2**63  # so that sys.maxsize is a size
 _FEW_BYTES = 1000  # no step fits in fewer, and no card has as many GiB
 _NOT_THE_CARD = (
     "The budget is what a step may take beyond weights, gradients and optimizer state, not the "
@@ -24,7 +25,7 @@ _NOT_THE_CARD = (
 def parse_size(size: object) -> int:
     """Bytes. "GB" is decimal; "GiB", "Gi" and a bare "G" are binary."""
     if isinstance(size, numbers.Real) and not isinstance(size, bool):
-        text = repr(float(size))
+        text = str(size) if isinstance(size, int) else repr(float(size))
     elif isinstance(size, str):
         text = size.strip().lower().replace("_", "")
     else:
@@ -35,12 +36,15 @@ def parse_size(size: object) -> int:
         hint = ", with a point for decimals and no commas" if "," in text else ""
         raise ValueError(f"{size!r} is not a size: give {_EXAMPLES}{hint}")
     number, prefix, binary, suffix = match.groups()
+    base = 1000 if suffix and not binary else 1024
+    unit: int = base ** ("kmgt".index(prefix) + 1 if prefix else 0)
+    if float(number) * unit > _MOST_BYTES:
+        raise ValueError(f"{size!r} is more than any machine has: give at most 1000000TB")
     if not prefix and Decimal(number) % 1:
         raise ValueError(
             f"{size!r} is not a whole number of bytes: add a unit, as in '{number}GiB'"
         )
-    base = 1000 if suffix and not binary else 1024
-    return int(Decimal(number) * base ** ("kmgt".index(prefix) + 1 if prefix else 0))
+    return int(Decimal(number) * unit)
 
 
 def parse_budget(budget: object) -> Budget:

@@ -370,6 +370,24 @@ def test_the_callers_own_mistake_raises_as_it_does_in_eager_mode():
     assert_compiled(model)
 
 
+def test_a_result_that_the_loss_leaves_unused_gives_no_gradient():
+    class Forked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.main, self.side = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+
+        def forward(self, x):
+            return self.main(x), self.side(x)
+
+    model = relight.enable(nn.ModuleList([Forked(), Forked()]), "min", compile=True)
+    for used, unused in ((0, model[0].side), (1, model[0].main)):
+        model.zero_grad()
+        sum(model[1](model[0](batch())[used])).sum().backward()
+        missing = {id(each) for each in model.parameters() if each.grad is None}
+        assert missing == set(map(id, unused.parameters()))
+    assert_compiled(model)
+
+
 def test_check_leaves_the_blocks_compiled():
     model = compiled()
     assert relight.check(model, loss_of).ok

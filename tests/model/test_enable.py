@@ -206,3 +206,12 @@ def test_checkpoint_takes_the_keywords_of_torch():
 def test_checkpoint_refuses_what_it_cannot_honour(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         relight.checkpoint(torch.sin, batch(), **option)
+
+
+def test_a_shallow_copy_runs_its_own_layers():
+    model = relight.enable(stack(), "min")
+    twin, x = copy.copy(model[0]), torch.ones(2, 16)
+    twin._modules = twin._modules | {"up": nn.Linear(16, 64)}
+    assert torch.equal(twin(x), type(twin).forward(twin, x))
+    assert torch.equal(model[0](x), type(twin).forward(model[0], x))
+    assert not torch.equal(twin(x), model[0](x))

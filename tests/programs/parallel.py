@@ -79,6 +79,23 @@ def all_rows_to_one_rank(h):
     return functional.all_to_all_single_autograd(arrived, sent, got, WORLD) * h
 
 
+class SendsItsWeight(Block):
+    def forward(self, x):
+        sent = torch.empty(16) if RANK else self.norm.weight.data
+        dist.broadcast(sent, 0)
+        return super().forward(x * (sent if RANK else sent.clone()))
+
+
+class LogsOnOneRank(Block):
+    def forward(self, x):
+        result = super().forward(x)
+        dist.all_reduce(total := result.detach().mean(0))
+        result = result + total
+        if not RANK:
+            result.norm().item()
+        return result
+
+
 class TalksLater(Block):
     def forward(self, x):
         self.calls = getattr(self, "calls", 0) + 1
@@ -142,6 +159,8 @@ for name, (make, forward) in {
     "by hand": (partial(stack, summed_by_hand), uneven),
     "two backwards": (partial(stack, summed_by_hand), twice),
     "from a later step on": (partial(stack, block=TalksLater), uneven),
+    "a weight on one rank": (partial(stack, block=SendsItsWeight), uneven),
+    "logging on one rank": (partial(stack, block=LogsOnOneRank), uneven),
     "hidden in a DTensor": (partial(stack, over_all_rows), own_rows),
     "asynchronous": (partial(stack, gathered_rows), own_rows),
     "hidden in an operator": (partial(stack, lambda h: exchange(h)), own_rows),
@@ -149,7 +168,7 @@ for name, (make, forward) in {
     "a rank with no rows": (partial(stack, all_rows_to_one_rank), uneven),
     "under FSDP2": (lambda: under_fsdp(stack(lambda h: exchange(h))), own_rows),
 }.items():
-    check(name, make, forward, INPUT)
+    check(name, make, forward, 1.1 * INPUT)
 
 with tempfile.TemporaryDirectory() as own:
     dist.broadcast_object_list(folder := [own])

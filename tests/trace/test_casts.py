@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import WIDE, assert_same_as_plain, loss_of, stack
+from support import WIDE, Block, assert_same_as_plain, batch, loss_of, stack
 from torch import nn
 
 
@@ -34,3 +34,40 @@ def step(model):
 @pytest.mark.parametrize("call", [under_other_hooks, under_a_transform])
 def test_they_are_left_to_autocast(call):
     assert_same_as_plain(lambda: stack(Product(call)), step)
+
+
+OTHER_USES = {
+    "afterwards": lambda model, x: model[0].up(model(x)).float().mean(),
+    "before": lambda model, x: model[2].up(x).sin().mean() + model(x).mean(),
+    "often": lambda model, x: model[1].up(model(model(model[1].up(x)[:, :16].float()))).mean(),
+    "by a penalty": lambda model, x: model(x).mean() + model[0].up.weight.square().sum(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*over its budget")
+@pytest.mark.parametrize("first", [1, 4], ids=["at once", "from a later step on"])
+@pytest.mark.parametrize("name", OTHER_USES)
+def test_a_weight_that_is_also_used_outside_its_block_has_one_cast(name, first):
+    def step(model):
+        model.steps = getattr(model, "steps", 0) + 1
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = OTHER_USES[name](model, batch()) if model.steps >= first else loss_of(model)
+        loss.backward(retain_graph=True)
+        loss.backward()
+
+    assert_same_as_plain(stack, step, ["min"], steps=5)
+
+
+def test_a_cast_by_hand_or_in_another_context_stays_apart():
+    class ByHand(Block):
+        def forward(self, x):
+            return super().forward(x) + self.up(x) @ self.up.weight.bfloat16()
+
+    def step(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = loss_of(model)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = loss + model[0].down(torch.randn(8, WIDE)).mean()
+        loss.backward()
+
+    assert_same_as_plain(lambda: stack(block=ByHand), step, ["min"], steps=4)

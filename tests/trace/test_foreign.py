@@ -3,7 +3,8 @@
 import ctypes
 import itertools
 import random
-from functools import partial
+from contextvars import ContextVar
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch.autograd import Function
 import relight
 from relight.replay import checks
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*more than twice")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(more than twice|below this batch's floor)")
 _names = itertools.count()
 
 
@@ -133,10 +134,33 @@ def draws_from_python():
     return kernel(lambda h: h * random.random()), random.random
 
 
-@pytest.mark.parametrize(
-    "make",
-    [counts, counts_now_and_then, counts_in_an_argument, averages, iterates, draws_from_python],
-)
+def draws_now_and_then():
+    random.seed(0)
+    return kernel(lambda h: h + 0 * (h[0, 0] > 0.8 and random.random())), random.random
+
+
+def averages_in_a_weight():
+    mean = torch.nn.Parameter(torch.zeros(WIDE), requires_grad=False)
+    return kernel(lambda h: h + 0 * float(mean.data.add_(float(h.mean()))[0])), mean.sum
+
+
+def counts_in_a_singleton():
+    @cache
+    def state():
+        return SimpleNamespace(calls=0)
+
+    def work(h):
+        state().calls += 1
+        return np.sin(h)
+
+    return operator(work), lambda: state().calls
+
+
+STATEFUL = [counts, counts_now_and_then, counts_in_an_argument, counts_in_a_singleton, iterates]
+STATEFUL += [averages, averages_in_a_weight, draws_from_python, draws_now_and_then]
+
+
+@pytest.mark.parametrize("make", STATEFUL)
 def test_its_state_moves_as_in_plain_training(make, either_device):
     def build():
         middle, look = make()
@@ -166,7 +190,34 @@ def test_replay_finds_the_state_and_the_tables_that_forward_found():
     assert not pinned_calls(lambda: stack(run))
 
 
-@pytest.mark.parametrize("wrap", [kernel, operator])
+def into_a_buffer(work):
+    def run(h: torch.Tensor, out: torch.Tensor) -> None:
+        array(out)[1:] = work(array(h))[1:]
+
+    made = torch.library.custom_op(f"relight_tests::k{next(_names)}", run, mutates_args=["out"])
+    return lambda h: (made(h.detach(), out := torch.empty_like(h)), h * out)[1]
+
+
+def only_saved(work):
+    class Saves(Function):
+        @staticmethod
+        def forward(ctx, h):
+            ctx.save_for_backward(torch.from_numpy(work(array(h))).clone())
+            return h * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0]
+
+    return lambda h: Saves.apply(h)
+
+
+def beside_an_infinity(work):
+    run = kernel(lambda h: np.where(np.arange(WIDE), work(h), -np.inf))
+    return lambda h: run(h).exp()
+
+
+@pytest.mark.parametrize("wrap", [kernel, operator, into_a_buffer, only_saved, beside_an_infinity])
 def test_state_out_of_reach_raises_before_backward_returns(wrap, either_device, tmp_path):
     (scale := tmp_path / "scale").write_text("1")
     model = relight.enable(stack(wrap(lambda h: h * float(scale.read_text()))), "min")
@@ -192,6 +243,36 @@ def test_a_kernel_that_adds_in_any_order_is_replayed_and_choices_after_it_are_pi
     run = kernel(work)
     assert not pinned_calls(lambda: stack(run))
     assert pinned_calls(lambda: stack(lambda h: h * (run(h) > 0))) == {"gt"}
+    chooses = operator(np.sign)
+    assert len(pinned_calls(lambda: stack(lambda h: chooses(run(h))))) == 1
+    for budget in range(100_000, 300_000, 40_000):
+        model = relight.enable(stack(lambda h: (y := run(h)) / y.amax(-1, keepdim=True)), budget)
+        for _ in range(4):
+            one_step(model)
+        assert all(each.grad.isfinite().all() for each in model.parameters())
+
+
+def test_padding_that_first_comes_between_trials_is_no_fault():
+    def run(h: torch.Tensor, rows: int) -> torch.Tensor:
+        (result := torch.empty_like(h))[:rows] = h[:rows].sin()
+        return result
+
+    made, rows = torch.library.custom_op("relight_tests::pads", run, mutates_args=()), [64]
+    model = relight.enable(stack(lambda h: h * made(h.detach(), rows[0])[0]), "min")
+    for rows[0] in (64, 64, 64, 5):
+        one_step(model)
+
+
+def test_replay_finds_the_context_that_forward_found():
+    scale = ContextVar("scale", default=1.0)
+    run = kernel(lambda h: h * scale.get())
+
+    def middle(h):
+        token, result = scale.set(2.0), run(h)
+        scale.reset(token)
+        return result
+
+    assert_same_as_plain(lambda: stack(middle), budgets=["min"])
 
 
 def writes_when_told(h, is_told):
@@ -225,7 +306,7 @@ def test_on_a_gpu_such_a_write_raises(monkeypatch):
         step_of_late_writer(model)
 
 
-def test_a_result_that_is_never_filled_is_not_compared():
+def test_a_result_that_is_never_filled_is_no_fault():
     def run(h: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return h.sin(), torch.empty(2 * WIDE, dtype=torch.int64)
 

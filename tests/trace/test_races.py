@@ -49,15 +49,16 @@ def test_a_write_by_index_is_pinned_only_if_it_names_a_place_twice(name, index):
         (([0, 0], [1, 2]), False),
         (([0, 0], slice(None), [1, 1]), True),
         ((torch.tensor([[0], [1]]), torch.tensor([2, 2])), True),
-        ((torch.eye(4, 5, dtype=torch.bool), torch.tensor([5, -1, 0, 1])), True),
+        ((torch.eye(4, 5, dtype=torch.bool), torch.tensor([5, -1, 0, 1])), False),
+        ((torch.arange(4) == 1, torch.tensor([4, -1])), True),
         (torch.ones(4, dtype=torch.bool), False),
     ],
 )
 def test_places_are_counted_as_torch_counts_them(index, is_twice):
     places = torch.arange(120).view(4, 5, 6)
-    assert bool(indices.of_assignment((places, index, places), {})) is is_twice
     named = places[index].flatten()
-    assert is_twice or len(named.unique()) == len(named)
+    assert (len(named.unique()) < len(named)) is is_twice
+    assert bool(indices.of_assignment((places, index, places), {})) is is_twice
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ class Account:
             before, books.options = books.options, options
             books.steps.clear()
             if replace(before, budget=options.budget) != options:
-                lessons.corrections.clear()
+                lessons.by_device.clear()
                 lessons.untiled_excess = 0.0
             lessons.steps_to_follow = 2
             books.warner.forget("over", "floor")

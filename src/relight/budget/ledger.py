@@ -84,6 +84,7 @@ class Ledger:
         self.backward_seen = self.after_block = False
         self.step, self.end_interval = next(_step_numbers), None
         self.unseen = self.peak = 0
+        self.counted = sum(self._lines.values())  # the last step may have been interrupted
         self._optional = [entry for entry in self._optional if entry.holder() is not None]
         heapq.heapify(self._optional)
         self._inputs = deque(entry for entry in self._inputs if entry.holder() is not None)

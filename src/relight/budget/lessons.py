@@ -26,14 +26,19 @@ class Gradients(NamedTuple):
 
 
 @dataclass(slots=True)
-class Lessons:
-    corrections: dict[torch.device, Corrections] = field(default_factory=dict)
-    gradients: dict[torch.device, Gradients] = field(default_factory=dict)
+class DeviceLessons:
+    corrections: Corrections = field(default_factory=Corrections)
     late_work: LateWork | None = None
-    steps_to_follow: int = 1
     input_bytes: int = 0  # of the last step's first block
     first_block: str = ""
     bytes_per_item: float = 0.0  # of that input, for each element of what the step began with
+
+
+@dataclass(slots=True)
+class Lessons:
+    by_device: dict[torch.device, DeviceLessons] = field(default_factory=dict)
+    gradients: dict[torch.device, Gradients] = field(default_factory=dict)
+    steps_to_follow: int = 1
     most_forwards: int = 1  # before one backward
     untiled_excess: float = 0.0  # beyond the estimate for whole stretches, per byte of input
     weights_move: bool = False  # between forward and backward, as when blocks are swapped

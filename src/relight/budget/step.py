@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from relight.budget import messages, policy
-from relight.budget.corrections import Bound, Corrections, Junction, Sample
+from relight.budget.corrections import Bound, Junction, Sample
 from relight.budget.gauge import can_follow
 from relight.budget.inventory import Inventory
 from relight.budget.ledger import Ledger
-from relight.budget.lessons import Gradients, LateWork, Lessons
+from relight.budget.lessons import DeviceLessons, Gradients, LateWork, Lessons
 from relight.budget.log import Logbook
 from relight.budget.options import Options
 from relight.budget.policy import Memory
@@ -90,7 +90,8 @@ class Step:
         self.audited: Counter[Graph] = Counter()
         self.last_offloaded: ReferenceType[Tape] | None = None
         self.audited_tapes: WeakSet[Tape] = WeakSet()
-        self._corrections = lessons.corrections.setdefault(ledger.device, Corrections())
+        self._known = lessons.by_device.get(ledger.device) or DeviceLessons()
+        lessons.by_device[ledger.device], self._corrections = self._known, self._known.corrections
         self._has_counters = ledger.device.type == "cuda"
         self._items = items
         self._turns: dict[tuple[str, str], int] = {}
@@ -122,10 +123,9 @@ class Step:
 
     def _expects_doubt(self) -> bool:
         """The size of the batch is not known yet, but what the step began with foretells it."""
-        lessons = self.books.lessons
-        if not (size := round(self._items * lessons.bytes_per_item)):
+        if not (size := round(self._items * self._known.bytes_per_item)):
             return False
-        first = Junction(FORWARD, lessons.first_block, makes_gradients=self._makes_gradients)
+        first = Junction(FORWARD, self._known.first_block, makes_gradients=self._makes_gradients)
         kinds = [
             first._replace(tiles=tiles, makes_gradients=makes)
             for tiles in (False, True)
@@ -133,7 +133,7 @@ class Step:
         ]
         if size > _MUCH_LARGER * max(map(self._corrections.largest, kinds)):
             return True
-        bounds = self._corrections.look_up(first, size), self._late(lessons.first_block, size)
+        bounds = self._corrections.look_up(first, size), self._late(self._known.first_block, size)
         return any(each and policy.is_worth_measuring(each.doubt, self.budget) for each in bounds)
 
     def present(self) -> "Step":
@@ -248,8 +248,8 @@ class Step:
     def block_begins(self, name: str, size: int, may_tile: bool = False) -> None:
         lessons = self.books.lessons
         if not self._sizes:
-            lessons.input_bytes, lessons.first_block = size, name
-            lessons.bytes_per_item = size / self._items if self._items else 0.0
+            self._known.input_bytes, self._known.first_block = size, name
+            self._known.bytes_per_item = size / self._items if self._items else 0.0
         self._sizes[name] = size
         lessons.most_forwards = max(lessons.most_forwards, self.forwards())
         self.arrive(FORWARD, name, size, may_tile)
@@ -285,7 +285,7 @@ class Step:
             gauge.before_backward = self._look_at_the_loss
 
     def late_bytes(self, name: str, size: int) -> int:
-        late = self.books.lessons.late_work
+        late = self._known.late_work
         key = late and late.sizes.get(name), size
         if self.gauge.follows or key not in self._late_bytes:
             found = self._late(name, size)
@@ -293,14 +293,14 @@ class Step:
         return self._late_bytes[key]
 
     def _late(self, name: str, size: int) -> Bound | None:
-        if (late := self.books.lessons.late_work) is None or not (then := late.sizes.get(name)):
+        if (late := self._known.late_work) is None or not (then := late.sizes.get(name)):
             return None
         junction = late.junction._replace(makes_gradients=self._makes_gradients)
         return self._corrections.look_up(junction, late.size * size // then)
 
     def _follow(self) -> None:
         self.gauge.follows = True
-        self.gauge.trifle = max(self.books.lessons.input_bytes // 4, 1)
+        self.gauge.trifle = max(self._known.input_bytes // 4, 1)
         self.gauge.resume()
 
     def _look_at_the_loss(self, roots: Sequence[Any]) -> None:
@@ -364,7 +364,7 @@ class Step:
         if junction.phase is OUTSIDE_BLOCKS and rise > self._most_outside:
             self._most_outside = rise
             self.log.head_bytes = max(self.log.head_bytes, rise)
-            self.books.lessons.late_work = LateWork(junction, size, dict(self._sizes))
+            self._known.late_work = LateWork(junction, size, dict(self._sizes))
 
     # Backward, and the verdict after it.
 
@@ -427,7 +427,7 @@ class Step:
             self._is_over = True
             books.logbook.steps_over += 1
         if log.untiled_need and log.floor and self._highest_at.phase in (FORWARD, BACKWARD):
-            excess = (peak - log.untiled_need) / max(books.lessons.input_bytes, 1)
+            excess = (peak - log.untiled_need) / max(self._known.input_bytes, 1)
             books.lessons.untiled_excess = max(books.lessons.untiled_excess, excess)
         if log.floor and books.options.budget not in ("min", "auto"):
             if not books.warner.has_said("floor"):  # the advice takes a plan of its own

@@ -38,7 +38,7 @@ Interceptor = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # makes the
 class _Listening(threading.local):
     is_listening = False
     interceptor: Interceptor | None = None
-    fill: Callable[[Any], None] | None = None
+    fill: Callable[[Any], object] | None = None
 
 
 class Observer:
@@ -123,7 +123,7 @@ class Observer:
         self._switch()
 
     @contextmanager
-    def filled(self, fill: Callable[[Any], None]) -> Iterator[None]:
+    def filled(self, fill: Callable[[Any], object]) -> Iterator[None]:
         self._thread.fill = fill
         try:
             with _C._IncludeDispatchKeyGuard(_C._dispatch_key_parse(_INNER)):
@@ -145,7 +145,7 @@ def observer() -> Observer | None:
         return None
 
 
-def filled(fill: Callable[[Any], None]) -> AbstractContextManager[None]:
+def filled(fill: Callable[[Any], object]) -> AbstractContextManager[None]:
     """On this thread, `fill` gets each new empty tensor, those that C++ makes too."""
     return found.filled(fill) if (found := observer()) else nullcontext()
 

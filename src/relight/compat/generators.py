@@ -1,15 +1,17 @@
 """Reading and rewinding random number generators."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Generator, Tensor
 
+from relight.compat import guard
 from relight.compat.settings import LOCK
 
+T = TypeVar("T")
 Draws = tuple[tuple[Generator, bytes], ...]
 
 _CONTAINERS = list, tuple, dict
@@ -69,13 +71,12 @@ def restore(draws: Draws) -> None:
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
-@contextmanager
-def rewound(draws: Draws) -> Iterator[None]:
-    """Draw again from these states, and leave the generators as they were."""
+def rewound(draws: Draws, func: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Calls `func` so that it draws from these states, and leaves the generators as they were."""
     with LOCK:
-        present = states_of([generator for generator, _ in draws])
-        restore(draws)
+        debt = guard.owe(partial(restore, states_of([generator for generator, _ in draws])))
         try:
-            yield
+            restore(draws)
+            return func(*args, **kwargs)
         finally:
-            restore(present)
+            guard.repay(debt)

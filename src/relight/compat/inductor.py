@@ -1,8 +1,10 @@
 """The private parts of torch's compiler. Importing this is slow, so only `compiled/` does."""
 
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +18,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils.checkpoint import CheckpointPolicy
 
-from relight.compat.private import tree_leaves
+from relight.compat.private import next_node_number, number_of, tree_leaves
 
 _torch: Any = torch
 _compile_fx: Any = compile_fx
@@ -79,6 +81,7 @@ def compile_training(
     progress: Callable[[], None],
 ) -> Callable[..., Any]:
     """Inductor compiles the backward whole, and `forward` makes what it likes of the forward."""
+    unused = _UnusedResults()
     constant_places = {
         place
         for place, each in enumerate(examples)
@@ -94,6 +97,7 @@ def compile_training(
             for node in joint.graph.find_nodes(op="placeholder")
             if getattr(node.meta["desc"], "idx", None) in constant_places
         }
+        unused.descriptions = output.meta["desc"][: options["num_fwd_outputs"]]
         for node in unrepeatable(list(joint.graph.nodes), results, constants):
             node.meta["recompute"] = _MUST_SAVE
         # Not Inductor's own: it first rewrites the graph, erasing the copy of a buffer, and turning
@@ -115,9 +119,10 @@ def compile_training(
 
     def compile_backward(module: fx.GraphModule, inputs: Any) -> Any:
         _keep_strides(module)
+        sources = unused.sources_in(module.graph)
         compiled = _compile_fx.compile_fx_inner(module, inputs, is_backward=True)
         progress()
-        return compiled
+        return unused.around(compiled, sources)
 
     with _torch._functorch.config.patch(_PARTITIONING), _torch._inductor.config.patch(_LOWERING):
         backend: Any = aot_autograd(
@@ -127,7 +132,54 @@ def compile_training(
             decompositions=select_decomp_table(),
         )
         compiled: Callable[..., Any] = backend(graph, examples)
-    return compiled
+    return partial(unused.forward, compiled) if unused.matter else compiled
+
+
+class _UnusedResults:
+    """A compiled backward takes zeros for a result that no loss has used, and gives zeros.
+
+    Eager training leaves `None` there, which weight decay and an optimizer's state can tell apart.
+    """
+
+    def __init__(self) -> None:
+        self.descriptions: list[Any] = []  # of forward's results
+        self.matter = False
+        self._thread = threading.local()  # .used: the places of those that have a gradient
+
+    def sources_in(self, backward: fx.Graph) -> list[frozenset[int]]:
+        """For each gradient that it gives, the results that it follows from."""
+        found: dict[Any, frozenset[int]] = {}
+        for node in backward.nodes:
+            result = getattr(node.meta.get("desc"), "output", None)
+            is_given = node.op == "placeholder" and result in self.descriptions
+            own = frozenset([self.descriptions.index(result)] if is_given else [])
+            found[node] = own.union(*[found[each] for each in node.all_input_nodes])
+        (output,) = backward.find_nodes(op="output")
+        sources = [found.get(each, frozenset()) for each in output.args[0]]
+        self.matter = len(frozenset().union(*sources)) > 1
+        return sources
+
+    def around(self, backward: Boxed, sources: list[frozenset[int]]) -> Boxed:
+        def run(arguments: list[Any]) -> Sequence[Any]:
+            used = vars(self._thread).pop("used", None)
+            pairs = zip(backward(arguments), sources, strict=True)
+            return [None if used and own and used.isdisjoint(own) else x for x, own in pairs]
+
+        vars(run)["_boxed_call"] = True
+        return run if self.matter else backward
+
+    def forward(self, compiled: Callable[..., Any], *args: Any) -> Any:
+        first, results = next_node_number(), compiled(*args)
+        nodes = {getattr(each, "grad_fn", None) for each in tree_leaves(results)}
+        while nodes := {each for each in nodes if each and number_of(each) >= first}:
+            if own := [each for each in nodes if hasattr(each, "_forward_cls")]:
+                own[0].register_prehook(self._note_used)
+                break
+            nodes = {following for each in nodes for following, _ in each.next_functions}
+        return results
+
+    def _note_used(self, gradients: Sequence[Any]) -> None:
+        self._thread.used = {place for place, each in enumerate(gradients) if each is not None}
 
 
 def compile_piece(piece: fx.GraphModule) -> Boxed:

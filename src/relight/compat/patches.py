@@ -123,6 +123,19 @@ def announce_torchscript(before: Callable[[], None]) -> None:
         owner.__call__ = announcing(owner.__call__)
 
 
+@cache
+def announce_module_state(after: Callable[[torch.nn.Module], None]) -> None:
+    """A copy of a module is given its state by `__setstate__`."""
+    set_state = _torch.nn.Module.__setstate__
+
+    @wraps(set_state)
+    def __setstate__(module: torch.nn.Module, state: Any) -> None:
+        set_state(module, state)
+        after(module)
+
+    _torch.nn.Module.__setstate__ = __setstate__
+
+
 @contextmanager
 def watch_stock_checkpoints(bypass: bool) -> Iterator[list[None]]:
     """Gives a list with an item for each call of torch's checkpoint, and can make them plain calls.

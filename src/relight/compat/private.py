@@ -99,6 +99,16 @@ def storage_identity(owner: Tensor | torch.UntypedStorage) -> int:
 next_node_number: Callable[[], int] = find("_C._autograd._get_sequence_nr")
 
 
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def gradient_dtype(node: Any) -> torch.dtype:
+    """Of its first result in forward."""
+    dtype: torch.dtype = node._input_metadata[0].dtype
+    return dtype
+
+
 # The pack and unpack hooks in force, if any.
 top_saved_hooks: Callable[[], tuple[Callable[..., Any], Callable[..., Any]] | None] = partial(
     find("_C._autograd._top_saved_tensors_default_hooks"), True
@@ -190,6 +200,16 @@ def remove_mode(mode: TorchFunctionMode) -> None:
             _C._push_on_torch_function_stack(each)
 
 
+def function_modes() -> list[TorchFunctionMode]:
+    return [_C._get_function_stack_at(at) for at in range(_C._len_torch_function_stack())]
+
+
+def set_function_modes(modes: list[TorchFunctionMode]) -> None:
+    _pop_modes()
+    for each in modes:
+        _C._push_on_torch_function_stack(each)
+
+
 def is_on_stack(innermost: TorchFunctionMode) -> bool:
     return bool(_C._len_torch_function_stack()) and _C._get_function_stack_at(0) is innermost
 
@@ -201,8 +221,7 @@ def foreign_modes(own: type) -> bool:
     if _C._len_torch_function_stack() == 1 and isinstance(_C._get_function_stack_at(0), own):
         return False
     harmless = own, torch.utils._device.DeviceContext
-    modes = (_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack()))
-    return not all(isinstance(mode, harmless) for mode in modes)
+    return not all(isinstance(mode, harmless) for mode in function_modes())
 
 
 def _pop_modes() -> list[TorchFunctionMode]:

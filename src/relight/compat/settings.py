@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from relight.compat import guard
 from relight.compat.private import find
 
 
@@ -168,6 +169,7 @@ class Switcher:
         self._dtypes = {device: _autocast_dtype(device) for device in ("cpu", "cuda")}
         # The cache would hold every cast of a replay's input until somebody's autocast ends.
         self._caching = torch.is_autocast_cache_enabled()
+        self._debt = guard.owe(self._put_back)
         torch.set_autocast_cache_enabled(False)
         return self
 
@@ -180,6 +182,10 @@ class Switcher:
             self._current = settings + current[len(settings) :]
 
     def __exit__(self, *_: object) -> None:
+        guard.repay(self._debt)
+
+    def _put_back(self) -> None:
+        self._current = all_settings()  # an interrupt may have come between two switches
         self.set(self._original)
         torch.set_autocast_cache_enabled(self._caching)
         for device, dtype in self._dtypes.items():

@@ -18,6 +18,9 @@ def _given(args: Arguments, kwargs: Keywords, place: int, name: str) -> Any:
 def _twice_along(places: Tensor, dim: int) -> Tensor | None:
     if not places.ndim or (length := places.shape[dim]) < 2:
         return None
+    for axis, stride in enumerate(places.stride()):
+        if not stride and axis != dim % places.ndim:  # an expanded index repeats itself there
+            places = places.narrow(axis, 0, min(1, places.shape[axis]))
     ordered = places.sort(dim).values
     return (ordered.narrow(dim, 1, length - 1) == ordered.narrow(dim, 0, length - 1)).any()
 
@@ -81,7 +84,11 @@ def _twice_in(target: Tensor, index: list[Any]) -> Tensor | None:
             own = item.long() % length
             places = own if places is None else places * length + own.to(places.device)
         axis += target.ndim - sum(spans) if item is ... else span
-    return None if places is None else _twice_along(places.flatten(), 0)
+    if places is None or (twice := _twice_along(places.flatten(), 0)) is None:
+        return None
+    for mask in filter(_is_mask, items) if places.ndim == 1 else ():
+        twice = twice & (mask.sum() == 1).to(twice.device)  # or each has a place of its own in it
+    return twice
 
 
 def _is_mask(item: Any) -> bool:

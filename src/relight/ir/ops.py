@@ -103,7 +103,13 @@ _pointwise("mean", rows=RowEffect.REDUCES)
 _pointwise("where masked_fill", takes_masks=True)
 _pointwise("stack", spread=spread_list)
 _row("double type", rows=RowEffect.ELEMENTWISE)
-_row("logsumexp amax", rows=RowEffect.REDUCES)
+_row("logsumexp", rows=RowEffect.REDUCES)
+_row("amax", rows=RowEffect.REDUCES, compares=True)
+_row(
+    "amin aminmax max min median nanmedian norm linalg_norm linalg_vector_norm linalg_matrix_norm "
+    "normalize cdist pdist dist pairwise_distance segment_reduce",
+    compares=True,
+)
 _row("gather", backward=Backward.SIMPLE, rows=RowEffect.REDUCES)
 
 # A backend switch or `requires_grad` may choose the kernel of these.
@@ -169,7 +175,8 @@ _row(
 
 _row("round floor ceil trunc sign sgn", rounds=True)
 
-_row("index_add index_reduce scatter_add scatter_reduce bincount cumsum", adds=always)
+_row("index_add scatter_add bincount cumsum", adds=always)
+_row("index_reduce scatter_reduce", adds=always, compares=True)
 _row("index_put", adds=indices.accumulates, names_twice=indices.of_index_put)
 _row("put", adds=indices.accumulates, names_twice=indices.of_put)
 _row("scatter", adds=indices.reduces, names_twice=indices.of_scatter)

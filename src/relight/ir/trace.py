@@ -34,6 +34,7 @@ class Unsure:
     def __init__(self) -> None:
         self.wobbling: set[int] = set()  # they follow a sum whose order is open
         self.with_gaps: set[int] = set()  # they follow memory that may be uninitialised
+        self.blank: set[int] = set()  # they are such memory throughout
         self._count = 0
 
     def after(self, calls: Sequence[Call]) -> "Unsure":
@@ -41,6 +42,8 @@ class Unsure:
             for values, begins in (self.wobbling, op.wobbles), (self.with_gaps, op.leaves_gaps):
                 if begins or (values and any(read.value in values for read in reads)):
                     values.update(make.value for make in makes)
+            if op.leaves_gaps and "empty" in op.name:
+                self.blank.update(make.value for make in makes)
         self._count = len(calls)
         return self
 

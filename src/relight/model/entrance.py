@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from relight.compat.guard import guarded
 from relight.model.fallbacks import stock_checkpoint
 from relight.model.modes import Mode, Situation, choose_mode
 from relight.trace import recorder
@@ -40,7 +41,7 @@ def enter(visit: Visit) -> Any:
     decision = choose_mode(Situation(is_inside=True) if is_inside else visit.situation())
     match decision.mode:
         case Mode.TAPED:
-            return visit.run_taped()
+            return guarded(visit.run_taped)
         case Mode.PLAIN:
             return visit.run_plainly()
         case Mode.INSIDE:

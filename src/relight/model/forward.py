@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from relight.compat import dynamo, modules
+from relight.compat import dynamo, modules, patches
 from relight.model.compiling import around
 from relight.model.manager import Manager
 from relight.saved import FORMAT, restore
@@ -45,6 +45,7 @@ class Wrapper:
 
 class Forward:
     def __init__(self, module: nn.Module, wrapper: Wrapper | None, inner: Any) -> None:
+        patches.announce_module_state(_after_copying)
         self.module = ref(module)  # weakly, so that deleting a model needs no garbage collection
         self.inner = inner  # a forward that was already set on the instance, if any
         self.wrapper: Wrapper | None = None
@@ -157,10 +158,21 @@ class Replicator:
     def __call__(self) -> nn.Module:
         module = self.forward.module()
         replica: nn.Module = getattr(type(module), modules.REPLICATE)(module)
-        own = Forward(replica, None, self.forward.inner)
-        own.wrapper = self.forward.wrapper
-        _attach(replica, own)
+        _attach_like(self.forward, replica)
         return replica
+
+
+def _attach_like(original: Forward, copy: nn.Module) -> None:
+    own = Forward(copy, None, original.inner)
+    own.wrapper = original.wrapper
+    _attach(copy, own)
+
+
+def _after_copying(module: nn.Module) -> None:
+    """`copy.copy` has given it the original's forward, which would run the original's layers."""
+    forward = vars(module).get("forward")
+    if isinstance(forward, Forward) and forward.module() is not module:
+        _attach_like(forward, module)
 
 
 def _attach(module: nn.Module, forward: Forward) -> None:

@@ -81,7 +81,7 @@ class Digest:
             return differ(self._found, self._of(tensor))
         (sums, norms), (new_sums, new_norms) = self._found, self._of(tensor)
         gap = (new_sums - sums).abs() / 4 + (new_norms - norms).abs()
-        most = rounding_of(tensor.dtype) * (norms + norms.mean())
+        most = rounding_of(tensor.dtype) * (norms + norms.nan_to_num(0, 0).mean())
         fault: Tensor = (~(gap <= most) & most.isfinite()).any()
         return fault
 

@@ -13,7 +13,7 @@ from relight.errors import ReplayError
 from relight.ir.graph import Program
 from relight.ir.layout import Layout
 from relight.ir.op import Op
-from relight.ir.records import NO_BYTES, RESULT, SAVED, WRITTEN, Call, Geometry, Make, Saving
+from relight.ir.records import NO_BYTES, RESULT, SAVED, SENT, WRITTEN, Call, Geometry, Make, Saving
 from relight.replay.audit import Fingerprints
 from relight.values.kinds import Positional, is_dense, tensors_in, writable
 from relight.values.views import copy_of_storage, geometry_of, view
@@ -82,8 +82,7 @@ def run(
                 if stops_early:
                     _call_until_saved(func, args, kwargs, saved, len(saves))
                 elif draws:
-                    with generators.rewound(draws):
-                        result = func(*args, **kwargs)
+                    result = generators.rewound(draws, func, *args, **kwargs)
                 else:
                     result = func(*args, **kwargs) if kwargs else func(*args)
                 if is_gradless and type(result) is Tensor and op.ignores_grad and not audit:
@@ -105,7 +104,7 @@ def run(
 def _fill_as_in_forward(
     args: list[Any], call: Call, values: dict[int, Tensor], views: Sequence[Geometry]
 ) -> None:
-    if any(make.origin is WRITTEN for make in call.makes):
+    if call.makes[-1].origin in (WRITTEN, SENT):
         values = _with_copies(call, values)
     for place, value, at, requires_grad, twin in call.reads:
         if twin is not None:
@@ -119,9 +118,11 @@ def _fill_as_in_forward(
 
 def _with_copies(call: Call, values: dict[int, Tensor]) -> dict[int, Tensor]:
     """The values that an in-place call reads, with copies for those that it writes."""
-    _, reads, makes = call
+    op, reads, makes = call
     own = {read.value: values[read.value] for read in reads}
     places = {make.place for make in makes if make.origin is WRITTEN}
+    if makes[-1].origin is SENT and op.writes:  # not each of its writes has made a value
+        places = {read.place for read in reads}
     for value in {read.value for read in reads if read.place in places}:
         own[value] = copy_of_storage(own[value]).detach()
         if torch.is_grad_enabled() and any(r.requires_grad for r in reads if r.value == value):

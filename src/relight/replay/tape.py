@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from relight.compat import private
+from relight.compat.guard import guarded
 from relight.errors import is_out_of_memory
 from relight.ir.graph import Program, Stages
 from relight.ir.layout import Layout
@@ -244,7 +245,7 @@ class Tape:
     def _compute(self, wanted: frozenset[int]) -> dict[int, Tensor]:
         while wanted:
             try:
-                return self._run(wanted)
+                return guarded(self._run, wanted)
             except RuntimeError as error:
                 is_relieved = is_out_of_memory(error) and self.owner.out_of_memory(error)
                 if not is_relieved or self.collectives:  # which other ranks would not repeat

@@ -1,4 +1,4 @@
-"""One more run of a kernel that is replayed whole, to see whether it repeats the real one."""
+"""The audit of a Function with a rule: a run on copies of its inputs, before the real one."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,14 +7,10 @@ import torch
 from torch import Tensor
 
 from relight.compat import allocations, generators, private
-from relight.compat.generators import Draws
 from relight.replay.audit import tolerance_on
 from relight.replay.executor import never_unpacked
 from relight.values.kinds import tensors_in, writable
 from relight.values.views import copy_of, same_bits
-
-_WHOLE_NUMBERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
-_WHOLE_POISON = 90
 
 
 class Trial(NamedTuple):
@@ -43,34 +39,19 @@ def run_trial(
             copy = copy_of(tensor)
             copies[id(tensor)] = writable(copy) if tensor.requires_grad else copy
     draws = generators.states_of(generators.generators_for([*tensors, *own], {}))
-    results = rehearse(func, [copies[id(tensor)] for tensor in tensors], draws)
-    writes = [place for place, each in enumerate(tensors) if not same_bits(each, copies[id(each)])]
-    return Trial(frozenset(writes), results)
-
-
-def rehearse(func: Callable[..., Any], tensors: Sequence[Tensor], draws: Draws) -> list[Tensor]:
-    """Its results, with poison where it has left them unwritten."""
     private.push_saved_hooks(lambda _: None, never_unpacked)
     try:
-        with generators.rewound(draws), allocations.filled(_poison):
-            result = func(*tensors)
+        with allocations.filled(_poison):
+            result = generators.rewound(draws, func, *[copies[id(each)] for each in tensors])
     finally:
         private.pop_saved_hooks()
-    return [each.detach() for each in tensors_in(result)]
+    writes = [place for place, each in enumerate(tensors) if not same_bits(each, copies[id(each)])]
+    return Trial(frozenset(writes), [each.detach() for each in tensors_in(result)])
 
 
 def _poison(empty: Tensor) -> None:
-    if empty.is_floating_point() or empty.dtype in _WHOLE_NUMBERS:
-        empty.fill_(torch.nan if empty.is_floating_point() else _WHOLE_POISON)
-
-
-def _is_poison(tensor: Tensor) -> Tensor:
-    return tensor.isnan() if tensor.is_floating_point() else tensor == _WHOLE_POISON
-
-
-def has_gaps(trial: Tensor, real: Tensor) -> bool:
-    """NaN that the real call has too is an overflow, as under a gradient scaler."""
-    return bool((_is_poison(trial) & ~_is_poison(real)).any())
+    """To tell what a kernel left unwritten."""
+    empty.fill_(torch.nan if empty.is_floating_point() else 0)
 
 
 def is_close(trial: Tensor, real: Tensor, tolerance: float) -> bool:
@@ -79,7 +60,7 @@ def is_close(trial: Tensor, real: Tensor, tolerance: float) -> bool:
     if same_bits(trial, real):
         return True
     if not trial.is_floating_point():
-        return bool(((trial == real) | _is_poison(trial)).all())
+        return torch.equal(trial, real)
     dtype = torch.float64 if trial.dtype is torch.float64 else torch.float32
     trial, real = trial.to(dtype), real.detach().to(dtype)
     written = trial.isfinite()

@@ -22,6 +22,7 @@ from relight.ir import ops
 from relight.ir.ops import AS_AUTOCAST
 from relight.replay.executor import never_unpacked
 from relight.replay.saved import unpack
+from relight.trace import shared_casts
 from relight.trace.request import Casts
 from relight.trace.writer import Arguments
 from relight.values import engines
@@ -38,6 +39,8 @@ class _Context(threading.local):
 
     def __init__(self) -> None:
         self.casts: dict[int, tuple[Tensor, int]] = {}  # by a weight's id: its cast, and version
+        self.span = shared_casts.Span(0)
+        self.span.stop = 0
 
 
 _context = _Context()
@@ -60,7 +63,13 @@ def _enter() -> None:
     finally:
         private.pop_saved_hooks()
     casts = _context.casts  # they hold the weights, and must go with the context
-    _context.marker = ref(saved.pop().untyped_storage(), lambda _: casts.clear())
+    span = _context.span = shared_casts.Span(_context.span.stop)
+
+    def ends(_: object) -> None:
+        casts.clear()
+        span.stop = private.next_node_number()
+
+    _context.marker = ref(saved.pop().untyped_storage(), ends)
     saved.clear()
 
 
@@ -119,6 +128,7 @@ def own_places(args: Arguments, shared: Set[int]) -> list[int]:
         for place, each in enumerate(args)
         if type(each) is Parameter and _is_cached(each)
         if each.ndim > 1 and not each.is_meta and id(each) not in shared
+        if each not in shared_casts.left_to_autocast
         if torch.is_autocast_enabled(each.device.type) and not engines.gatherer(each)
     ]
 
@@ -141,7 +151,9 @@ def of_weights(
                 "relight: a weight has changed inside autocast, whose cached casts are stale from "
                 "then on. Leave the autocast context before the optimizer steps."
             )
-        if cast is not fresh and cast.dtype is fresh.dtype:
+        if cast is fresh:
+            shared_casts.note_own(cast, _context.span)
+        elif cast.dtype is fresh.dtype:
             cast.data = fresh.detach()
         changed[place] = cast if cast.dtype is fresh.dtype else fresh
     try:

@@ -5,12 +5,14 @@ came before the block's last saved tensor, as stock checkpointing does: once in 
 forward's order, and before anything else of the block.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
+from weakref import ref
 
 from relight.compat import groups
-from relight.ir.records import SENT
-from relight.trace.saves import SavingTracker
+from relight.ir.records import Make
+from relight.trace.saves import Pending, SavingTracker
+from relight.trace.tracker import Tracked
 from relight.values.kinds import tensors_in
 from relight.values.store import SavedStorage
 
@@ -29,15 +31,21 @@ def wait_for_all(result: Any) -> None:
         groups.wait_for(tensor)
 
 
+def note(tracker: SavingTracker, pending: Pending, written: Iterable[Tracked]) -> Make:
+    """A call that goes on the tape has communicated. It may have made what autograd holds."""
+    make = tracker.communicated()
+    held = [*[saved for saved, _ in pending], *[each.saved for each in written]]
+    tracker.late_saves += [(len(tracker.sent), ref(each)) for each in held if each]
+    return make
+
+
 def book(tracker: SavingTracker, saves: tuple[tuple[int, int], ...]) -> tuple[tuple[int, int], ...]:
     """Makes the tape want those that are to be replayed. Gives `saves` with them."""
-    calls, saved = tracker.calls, {value for _, value in saves}
-    last = tracker.last_save
-    for place, (call, made) in enumerate(zip(calls, tracker.tape.invocations, strict=True)):
-        if made.saves or any(make.value in saved for make in call.makes):
-            last = max(last, place + 1)
-    sent = [call.makes[-1].value for call in calls[:last] if call.makes[-1].origin is SENT]
+    # A tensor whose graph is gone does not count: it may come from the logging of one rank.
+    tracker.saved_inputs.clear()
+    count = max((before for before, saved in tracker.late_saves if saved()), default=0)
+    sent = sorted(tracker.sent)[:count]
     for value in sent:
         tracker.tape.collectives.append(wanted := SavedStorage())
         tracker.store.add_saved(value, wanted)
-    return (*saves, *[(len(calls), value) for value in sent])
+    return (*saves, *[(len(tracker.calls), value) for value in sent])

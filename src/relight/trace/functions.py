@@ -21,7 +21,7 @@ from relight.ir.arguments import CONSTANT_TYPES
 from relight.ir.op import Argument, Kind, Op
 from relight.replay import audit
 from relight.replay.saved import unpack
-from relight.trace.foreign import Kernel
+from relight.trace.kernels import Kernel
 from relight.trace.tracker import Tracker
 from relight.values.kinds import is_dense
 from relight.values.weights import is_weight

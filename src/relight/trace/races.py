@@ -51,6 +51,15 @@ def wobbles(op: Op, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
     return is_inexact and op.adds(args, kwargs) and not is_strictly_deterministic()
 
 
+def steady(tracker: Tracker, name: str, arguments: Any) -> None:
+    """Before a call that the last bit matters to: pins what replay may round in another way."""
+    if wobbling := tracker.unsure.after(tracker.calls).wobbling:
+        for tensor in tensors_in(arguments):
+            if (tracked := tracker.check(tensor)) and tracked.value in wobbling:
+                tracker.breaks.add(len(tracker.calls))
+                tracker.lose(tensor, name, "it reads a sum whose last bit must not change")
+
+
 def may_flip(tracker: Tracker, op: Op, reads: tuple[Read, ...], result: Any) -> bool:
     """Whether it makes a discrete choice from values that replay may round in another way."""
     if not (op.discrete or op.rounds):

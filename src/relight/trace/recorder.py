@@ -17,16 +17,16 @@ from torch.optim.optimizer import (
 )
 from torch.overrides import TorchFunctionMode
 
-from relight.compat import allocations, checkpoints, patches, private
+from relight.compat import allocations, checkpoints, guard, patches, private
 from relight.compat.private import any_autocast
 from relight.compat.private import storage_address as address
-from relight.errors import is_out_of_memory
+from relight.errors import ReplayError, is_out_of_memory
 from relight.ir import ops
 from relight.ir.op import Kind, Op
 from relight.replay.saved import Saved, unpack
 from relight.replay.tape import Tape, around_optimizer_step
 from relight.replay.trial import Trial, run_trial
-from relight.trace import casts, foreign, functions
+from relight.trace import casts, foreign, functions, kernels
 from relight.trace.closing import close
 from relight.trace.collectives import finished
 from relight.trace.follower import Follower
@@ -61,28 +61,30 @@ def record(
     function: Callable[[], Any],
     kind: Callable[[Request, torch.device], "Recorder"] | None = None,
 ) -> Any:
-    """Call `function`, and hand its tape to `request`."""
-    recorder = current.recorder = (kind or Recorder)(request, device)
+    """Call `function`, and hand its tape to `request`. The caller is `guarded`."""
+    recorder = (kind or Recorder)(request, device)
+    debt = guard.owe(recorder.stop_listening)
+    current.recorder = recorder
     private.insert_innermost_mode(recorder)
     recorder.push_hooks()
-    listens_below, result = request.listens_below or request.audits, None
+    if request.listens_below or request.audits:
+        recorder.listen_below(True)
     try:
-        if listens_below:
-            recorder.listen_below(True)
         result = function()
         recorder.ends()
-        return result
-    except BaseException:
+    except Exception:
         request.has_failed = True
+        recorder.leave(debt, None)  # a hook may have let out a tensor that is trained on
         raise
-    finally:
-        if listens_below:
-            recorder.listen_below(False)
-        current.recorder = None
-        private.pop_saved_hooks()
-        private.remove_mode(recorder)
-        # Also after an exception: a hook may have let out a tensor that is trained on.
-        recorder.finish(result)
+    except BaseException:  # it may have come in the middle of a line of the tape
+        recorder.writer.tracker.tape.finish = _interrupted
+        raise
+    recorder.leave(debt, result)
+    return result
+
+
+def _interrupted() -> None:
+    raise ReplayError("relight: this block's forward was interrupted. Run the forward again.")
 
 
 @contextmanager
@@ -119,7 +121,7 @@ class Recorder(TorchFunctionMode):
         self.request = request
         self.device = device
         self.on_stack = True
-        self.listens_below = False
+        self.listens_below = self.has_listened_below = False
         self.hooks_lifted = False
         self.expects_function = False  # the next one to begin has come through `apply`
         self._start()
@@ -152,8 +154,19 @@ class Recorder(TorchFunctionMode):
 
     def listen_below(self, on: bool) -> None:
         if (observer := allocations.observer()) is not None:
-            self.listens_below = on
+            self.listens_below, self.has_listened_below = on, True
             observer.intercept(self.call_from_below if on else None)
+
+    def stop_listening(self) -> None:
+        current.recorder = None
+        if self.has_listened_below:
+            self.listen_below(False)
+
+    def leave(self, debt: int, result: Any) -> None:
+        guard.repay(debt)
+        private.pop_saved_hooks()
+        private.remove_mode(self)
+        self.finish(result)
 
     def finish(self, result: Any = None) -> None:
         tracker, follower = self.writer.tracker, self.follower
@@ -233,7 +246,7 @@ class Recorder(TorchFunctionMode):
         elif op.on_tape:
             return writer.nested_call(op, partial(finished, func), args, kwargs)
         elif op.is_foreign:
-            return foreign.call(writer, foreign.of_operator(op.name), op, func, args, kwargs)
+            return foreign.call(writer, kernels.of_operator(op.name), op, func, args, kwargs)
         return self.writer.pinned_call(op, func, args, kwargs, op.reason)
 
     def _under_autocast(self, op: Op, func: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -314,10 +327,13 @@ class Recorder(TorchFunctionMode):
 
     def pack(self, tensor: Tensor) -> Saved:
         writer = self.writer
-        if handles := writer.handles:
+        handles, pending = writer.handles, writer.pending
+        saved = handles[-1] if handles else Saved()
+        if sent := writer.tracker.sent:
+            writer.tracker.late_saves.append((len(sent), ref(saved)))
+        if handles:
             writer.packed.append(tensor)
             return handles.pop()
-        saved, pending = Saved(), writer.pending
         saved.tape, saved.counter = writer.tracker.tape, tensor
         if pending is not None:
             saved.version = tensor._version
@@ -344,7 +360,7 @@ class Recorder(TorchFunctionMode):
         )
         # Replay runs a Function under no mode, so forward must too.
         may_be_whole = (known.rule or known.is_raw) and not private.foreign_modes(Recorder)
-        if known.compiled or (may_be_whole and not (known.rule or known.kernel.failure)):
+        if known.compiled or (may_be_whole and not (known.rule or known.kernel.is_given_up)):
             with paused():
                 if may_be_whole and not functions.takes_subclass(args, kwargs):
                     return self._apply_checked(known, call, args, kwargs)
@@ -398,7 +414,7 @@ class Recorder(TorchFunctionMode):
                 inputs = {tensor.untyped_storage() for tensor in tensors_in(args)}
                 for tensor in tensors_in(result):
                     if not (tracker.knows(tensor) or tensor.untyped_storage() in inputs):
-                        tracker.unseen_bytes += tensor.nbytes
+                        tracker.unseen_bytes += tensor.nbytes or 1
                         tracker.lose(tensor, known.name, UNSEEN)
                 if tracker is self.writer.tracker and not (known.rule or known.is_raw):
                     known.is_raw = watch.has_found_raw_code(given)

@@ -27,7 +27,6 @@ _OTHER = Saving(SavedAs.OTHER)
 class SavingTracker(Tracker):
     def save(self, saved: Saved, tensor: Tensor, result: Any = None) -> None:
         """Make `saved` let go of `tensor`, wherever it can be found again."""
-        self.last_save = len(self.calls)
         if not is_dense(tensor):
             self._save_in_parts(saved, tensor)
             return
@@ -44,7 +43,6 @@ class SavingTracker(Tracker):
         places, found = {id(each): place for place, each in enumerate(arguments)}, list[Saving]()
         for saved, tensor in pending:
             if saved is None:
-                self.last_save = len(self.calls)
                 place = places.get(id(tensor._base))
                 of_weight = _OTHER if place is None else Saving(SavedAs.WEIGHT, place)
                 found.append(of_weight if type(tensor._base) is Parameter else Saving(SavedAs.HELD))

@@ -96,7 +96,7 @@ class Tracker:
         self.breaks: set[int] = set()  # so many calls in, something else needed the tracker
         self.unsure = Unsure()
         self.sent: set[int] = set()  # the values that stand for collectives
-        self.last_save = 0  # so many calls in, autograd last saved a tensor past the followers
+        self.late_saves: list[tuple[int, Callable[[], Any]]] = []  # after so many of those
         self.unseen_bytes = 0  # that raw code has touched
         self.unreplayed_collectives = self.pins_asked_for = 0
         self.modules: list[str] = []
@@ -211,7 +211,7 @@ class Tracker:
         tracked = self.storages.get(ref(tensor.untyped_storage()))
         is_disarmed = tracked and tracked.state <= PINNED and not is_copy_on_write(tensor)
         if tracked and is_disarmed and not self.was_only_read(tensor, tracked):
-            self.unseen_bytes += tensor.nbytes
+            self.unseen_bytes += tensor.nbytes or 1
             self.lose(tensor, call or self.blamed, reason)
         return tracked
 

@@ -21,8 +21,7 @@ from relight.ir.ops import COLLECTIVE
 from relight.ir.records import RESULT, SAVED, WRITTEN, Call, Geometry, Make, Read
 from relight.replay.executor import Invocation
 from relight.replay.saved import Saved
-from relight.trace import races
-from relight.trace.collectives import finished, wait_for_all
+from relight.trace import collectives, races, shared_casts
 from relight.trace.request import Casts, Request
 from relight.trace.saves import Pending, SavingTracker
 from relight.trace.tracker import MADE, PINNED, RUNS_A_COLLECTIVE, UNKNOWN, WEIGHT, Tracked
@@ -44,6 +43,7 @@ Keywords = dict[str, Any]
 
 NO_KEYWORDS: Keywords = {}
 MOST_TWINS = 16
+NOT_OURS = "it writes a weight, or memory that torch does not own"
 _DISCRETE = "a discrete choice must not flip"
 
 takes_pointers: set[Op] = set()  # pure calls that were seen to disarm what they read
@@ -77,6 +77,8 @@ class Writer:
 
     def call(self, op: Op, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         """Record a call that may be replayable."""
+        if op.compares:
+            races.steady(self.tracker, op.name, (args, kwargs))
         template, places = list(args), []
         for place, argument in enumerate(args):
             kind = type(argument)
@@ -114,7 +116,11 @@ class Writer:
             if splitter.has_wrappers and op.draws_by_shard:
                 raise Unrepeatable("a wrapper subclass may keep a generator of its own")
             reading = self.read(tensors, range(len(tensors)), splitter.owners)
-            targets = self._prepare_writes(op, args, kwargs)
+            if is_collective:
+                written = list(tensors_in(list(op.written(args, kwargs))))
+                targets, odd = self.prepare_any_writes(written)
+            else:
+                targets, odd = self._prepare_writes(op, args, kwargs), []
         except Unrepeatable as why:
             return self.pinned_call(given, func, args, kwargs, str(why))
         # Other ranks would not repeat a collective, and a DTensor's call may hide one.
@@ -123,17 +129,19 @@ class Writer:
         outcome = self.run_on(reading, targets, op, func, args, kwargs, retry=not may_talk)
         talks = is_collective or (may_talk and groups.count() != before)
         if talks and not is_collective:
-            positional.func = partial(finished, func)
-            wait_for_all(outcome.result)
+            positional.func = partial(collectives.finished, func)
+            collectives.wait_for_all(outcome.result)
         if talks and not self.tracker.request.replays_collectives:
             return self.pin_afterwards(op, COLLECTIVE, tensors, outcome)
         is_discrete = self._must_not_flip(op, reading, outcome)
         if is_discrete and not talks:
             return self.pin_afterwards(op, _DISCRETE, tensors, outcome)
+        for tensor in odd:
+            self.tracker.lose(tensor, op.name, NOT_OURS)
         if not tensors:
             positional.name_device(outcome.result)
         makes = self.new_values(op, reading.reads, outcome) + self.writes(op, reading, targets)
-        makes += (self.tracker.communicated(),) if talks else ()
+        makes += (collectives.note(self.tracker, outcome.pending, targets),) if talks else ()
         template = [None] * len(tensors)
         result = self.append(op, positional, template, NO_KEYWORDS, reading, makes, outcome)
         if is_discrete:
@@ -264,6 +272,8 @@ class Writer:
             return result
         given = (func.args, func.kwargs) if type(func) is Positional else (template, kwargs)
         call = Call(op.as_called(*given), reading.reads, makes)
+        if op.converts and tracker.request.casts is Casts.OWN and type(result) is Tensor:
+            shared_casts.note_explicit(result)
         if op.adds and races.wobbles(op, given[0], given[1], result):
             call = call._replace(op=wobbling(call.op))
         # Replay compares them by identity, and further switches do a call no harm.
@@ -381,8 +391,17 @@ class Writer:
             raise Unrepeatable("it may give a sparse tensor other parts")
         targets = [self.tracker.about_to_write(tensor) for tensor in tensors_in(wholes)]
         if None in targets:
-            raise Unrepeatable("it writes a weight, or memory that torch does not own")
+            raise Unrepeatable(NOT_OURS)
         return [each for each in targets if each]
+
+    def prepare_any_writes(self, tensors: list[Tensor]) -> tuple[list[Tracked], list[Tensor]]:
+        """For a call that ranks must replay alike. Also gives those whose write makes no value."""
+        tracker = self.tracker
+        for tensor in tensors:
+            if (tracked := tracker.check(tensor)) and tracked.state == WEIGHT:
+                tracker.store.weights[tracked.value].preserve()
+        found = [(tracker.about_to_write(tensor), tensor) for tensor in tensors]
+        return [each for each, _ in found if each], [x for each, x in found if not each]
 
     def _sharing(self, tracked: Tracked) -> Snapshot | None:
         snapshot = self.tracker.store.snapshots[tracked.value] if tracked.state == PINNED else None

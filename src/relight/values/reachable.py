@@ -5,6 +5,7 @@ would go on seeing the changed one. So each object is noted, and mended in place
 """
 
 import copy
+import gc
 import math
 import random
 import sys
@@ -12,6 +13,7 @@ import threading
 from argparse import Namespace
 from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from functools import cache, partial
 from operator import is_
 from pathlib import Path
@@ -41,6 +43,7 @@ _RECORDS = (nn.Module, Tensor, SimpleNamespace, Namespace, UserDict, UserList)
 _NEVER_ENTERED = (type, Dataset, DataLoader, torch.optim.Optimizer)  # large, and no loss's to move
 _FOUNDATIONS = (sys.stdlib_module_names | {"torch"}) - {"__main__"}
 _ABSENT = object()
+_CACHED: Any = type(cache(id))
 _BYTES_PER_ITEM = 256  # for an array, which is copied
 
 
@@ -71,9 +74,10 @@ class State:
         most_items: float = math.inf,
         home: str = "",
     ) -> None:
-        """The code of the module `home`, and the objects of its library, count as the user's."""
+        """The code in the module `home`, and the objects of its library, count as the user's."""
         self.tensors: list[Tensor] = []
         self.reaches_ranks = False  # by way of a process group
+        self.reads_context = False  # by way of a context variable
         self._has_hidden_state, self._room = False, most_items
         self._places: list[_Place] = []
         self._values: list[list[Any]] = []
@@ -98,6 +102,7 @@ class State:
                 continue
             seen[id(item)] = item
             self._has_hidden_state |= issubclass(type(item), Iterator | threading.local)
+            self.reads_context |= type(item) is ContextVar
             self.reaches_ranks |= groups.has_other_ranks(item)
             if issubclass(type(item), nn.Module | Tensor):
                 packages |= _packages_of(type(item))
@@ -197,7 +202,7 @@ class StateOfCode(State):
             return []
 
     def _is_own(self, module: object) -> bool:
-        return _is_users(str(module)) or module == self._home
+        return _is_users(str(module)) or f"{module}.".startswith(f"{self._home}.")
 
     def _note_with_code(self, item: Any, packages: frozenset[str]) -> list[Any]:
         if type(item) is ProxyType:
@@ -205,6 +210,10 @@ class StateOfCode(State):
             return []
         if type(item) is FunctionType:
             return self._note_function(item)
+        if type(item) is _CACHED and self._is_own(getattr(item, "__module__", "")):
+            # What it has given out, such as a singleton. The cache itself may fill as it likes.
+            held = [each for each in gc.get_referents(item) if each is not vars(item)]
+            return [x for each in held for x in (each.values() if type(each) is dict else [each])]
         if isinstance(item, type):
             is_own = _is_users(str(item.__module__)) or _package(item) in self._own
             return self._note_class(item) if is_own else []

@@ -166,7 +166,8 @@ def test_a_loss_that_cannot_be_chunked_says_so_once_with_its_cost(tmp_path):
     assert "mean needs the whole logits, which take 2.0 MiB" in said[0]
 
 
-def test_trls_offloading_becomes_relights():
+def test_trls_offloading_becomes_relights(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cpu"))
     model = relight.enable(causal_model(), "min")
     offloading = trl.models.get_act_offloading_ctx_manager(model, False, False)
     with (

@@ -102,6 +102,22 @@ def test_one_line_takes_over_a_worker_that_inherits_nothing(tmp_path):
     assert result.stdout == "ran 1\n" and "relight: checkpointing 4 blocks" in result.stderr
 
 
+def test_a_second_install_reaches_a_model_that_has_trained():
+    code = """if True:
+        import relight, support
+        relight.install("min")
+        model, own = support.causal_model(), relight.enable(support.causal_model(), "2MiB")
+        for each in model, own:
+            each.gradient_checkpointing_enable()
+            support.language_step(each)
+        relight.install("1MiB")
+        for each in model, own:
+            each.gradient_checkpointing_enable()
+            print(relight.report(each).to_dict()["budget"] // 2**20)
+    """
+    assert python("-c", code).stdout.split() == ["1", "2"]
+
+
 def test_a_helper_imports_nothing_more_and_keeps_its_sitecustomize(tmp_path):
     (site := tmp_path / "site").mkdir()
     (site / "sitecustomize.py").write_text("OWNER = 'user'")

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from relight.compat import private, settings
+from relight.compat.guard import guarded
 from relight.rows.loss.head import HeadCall, Product, unobserved
 
 Formula = Callable[[dict[Product, Tensor]], Tensor]  # from the products' results to the logits
@@ -180,8 +181,8 @@ class _Chunked(torch.autograd.Function):
         """`logits` get no gradient, but an engine's nodes on them must run."""
         is_half = any(each.dtype is torch.float16 for each in job.products)
         is_early = job.divisor is not None and not is_half
-        result, gradients = job.run(
-            edges[0].new_ones((), dtype=torch.float32) if is_early else None
+        result, gradients = guarded(
+            job.run, edges[0].new_ones((), dtype=torch.float32) if is_early else None
         )
         for gradient in gradients:
             if gradient is not None:
@@ -204,7 +205,7 @@ class _Chunked(torch.autograd.Function):
         is_batched = private.batching_active()  # then no buffer can take a result in place
         if gradients is None or torch.is_grad_enabled():
             _choose_count(job)
-            return None, None, *job.run(scale, torch.is_grad_enabled(), is_batched)[1]
+            return None, None, *guarded(job.run, scale, torch.is_grad_enabled(), is_batched)[1]
         scaled = torch.mul if is_batched else Tensor.mul_
         return None, None, *[None if each is None else scaled(each, scale) for each in gradients]
 
@@ -239,7 +240,7 @@ def _choose_count(job: Job) -> None:
 def in_chunks(job: Job, logits: Tensor) -> Tensor:
     _choose_count(job)
     if not (logits.requires_grad and torch.is_grad_enabled()):
-        return job.run(None)[0]
+        return guarded(job.run, None)[0]
     job.head.went_into_loss = True
     edges = [edge for each in job.products for edge in each.edges]
     result: Tensor = _Chunked.apply(job, logits if job.head.has_engine_nodes else None, *edges)

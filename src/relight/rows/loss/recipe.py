@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from relight.compat import private, settings
+from relight.compat.guard import guarded
 from relight.ir import ops
 from relight.ir.arguments import is_constant
 from relight.ir.op import Backward, Op, RowEffect
@@ -58,7 +59,7 @@ class Recipe:
             if not self.head.backward_has_run:
                 self.head.room.goes_whole(logits, self.products[0].dtype.itemsize, cause)
             with torch.inference_mode(False), unobserved():
-                self._materialise_family()
+                guarded(self._materialise_family)
         assert self.real is not None
         return self.real
 

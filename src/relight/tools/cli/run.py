@@ -4,6 +4,7 @@ import argparse
 import os
 import runpy
 import sys
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -39,6 +40,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("script", nargs=argparse.REMAINDER, help="the script, and its own arguments")
 
 
+def _can_run(module: str) -> bool:
+    """Imports nothing: the packages around it must find relight installed."""
+    top, *inner = parts = module.split(".")
+    found = find_spec(top) if all(parts) else None
+    for place, part in enumerate((*inner, "__main__")):
+        if found is None or found.submodule_search_locations is None:
+            return found is not None and place == len(inner)
+        found = PathFinder.find_spec(part, list(found.submodule_search_locations))
+    return found is not None
+
+
 def execute(options: argparse.Namespace) -> int:
     try:
         refuse_tiles_with_compile(options.tile, options.compile)
@@ -53,9 +65,8 @@ def execute(options: argparse.Namespace) -> int:
     target, *arguments = command
     if is_module:
         sys.path.insert(0, os.getcwd())
-        # Only the top package: looking further would import it.
-        if target.startswith(".") or not target or find_spec(target.partition(".")[0]) is None:
-            options.fail(f"no module named {target!r}: check the name, and that it is installed")
+        if not _can_run(target):
+            options.fail(f"no module named {target!r} that can be run: is it installed?")
     elif not (Path(target).is_file() or (Path(target) / "__main__.py").is_file()):
         options.fail(f"no such script: {target!r}. Give its path after relight's own options")
     else:

@@ -1,8 +1,12 @@
 """A model's config, from a folder or the hub, or one line that says why not."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+MOST_LAYERS = 512
+_DEPTH = re.compile(r"(layers?|blocks|depth)$")
 
 
 class ModelError(Exception):
@@ -19,6 +23,15 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
+def _refuse_absurd_depth(config: dict[str, Any]) -> None:
+    """Before transformers sees it, which makes lists of that length."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _refuse_absurd_depth(value)
+        elif _DEPTH.search(key) and type(value) is int and value > MOST_LAYERS:
+            raise ModelError(f"its {key} is {value}, and relight plans for at most {MOST_LAYERS}")
+
+
 def load_config(name: str) -> Any:
     import transformers
     from huggingface_hub import errors
@@ -30,7 +43,10 @@ def load_config(name: str) -> Any:
         raise ModelError(f"there is no folder {name!r}")
     try:
         source = str(path) if path.exists() else name.strip()
+        _refuse_absurd_depth(transformers.PretrainedConfig.get_config_dict(source)[0])
         return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    except ModelError:
+        raise
     except Exception as error:
         causes = list(_causes(error))
         statuses = {

@@ -81,7 +81,9 @@ def _repeats(log: StepLog, other: StepLog | None) -> bool:
         return False
     same_limit = (log.budget, log.is_careful) == (other.budget, other.is_careful)
     keep_all = not (_replays(log) or _replays(other))
-    return same_limit or keep_all or abs(log.peak - other.peak) <= _ALIKE * other.peak
+    same_modes = [x.untaped for x in log.entries] == [x.untaped for x in other.entries]
+    is_alike = same_limit or abs(log.peak - other.peak) <= _ALIKE * other.peak
+    return keep_all or (same_modes and is_alike)
 
 
 def _replays(log: StepLog) -> bool:

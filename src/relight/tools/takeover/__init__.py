@@ -29,14 +29,14 @@ def install(
 
     This is `relight run` as one call, for notebooks. `check` runs `relight.check` on a Trainer's
     first batch, and `report` adds its table to the summary at exit. The rest is as for `enable`.
-    Calling it again changes the settings for the models still to come.
+    Calling it again changes the settings, except for a model that you have enabled yourself.
     """
     refuse_tiles_with_compile(tile, compile)
     flags = map(bool, (chunk_loss, offload, check, report, compile, tile))
     settings = RunSettings(parse_budget(budget), *flags)
     warn_of_missing_unit(budget)
     if _takeover is not None:
-        _takeover.settings = settings
+        _takeover.change(settings)
     takeover = _takeover or _begin(settings, Board.new())
     workers.hand_down(settings, takeover.board)
 

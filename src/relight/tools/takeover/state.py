@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -26,6 +27,19 @@ class Takeover:
         self.is_echo = False  # another worker has said the same, and will report
         self.trainer_logs: Any = None  # of the last trainer
         self.finished_in: int | None = None
+        self._given: WeakKeyDictionary[Any, RunSettings] = WeakKeyDictionary()  # by manager
+
+    def change(self, settings: RunSettings) -> None:
+        """For the models still to come, and for those that have their settings from here."""
+        self.settings = settings
+        for manager, before in list(self._given.items()):
+            names = "budget", "chunk_loss", "offload", "compile", "tile"
+            new = {
+                x: getattr(settings, x) for x in names if getattr(settings, x) != getattr(before, x)
+            }
+            paused = manager.paused
+            manager.configure(replace(manager.options, **new))
+            manager.paused, self._given[manager] = paused, settings
 
     @property
     def check(self) -> bool:
@@ -79,6 +93,8 @@ class Takeover:
             )
             return False
         manager = manager_of(model)
+        if not known:
+            self._given[manager] = own
         is_news = (
             bool(bare) or not known or manager in self.unannounced or self.last_manager is None
         )

@@ -1,0 +1,87 @@
+"""One more run of a kernel that has no rule: as forward found things, and leaving no trace."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from contextvars import copy_context
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from relight.compat import allocations, groups, private
+from relight.replay import checks
+from relight.replay.checks import Digest, Doubt, Flag
+from relight.replay.executor import never_unpacked
+from relight.values.kinds import Positional, tensors_in
+from relight.values.reachable import State
+
+
+def with_zeros(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Memory that it leaves uninitialised, such as padding, then compares equal."""
+    with allocations.filled(Tensor.zero_):
+        return func(*args, **kwargs)
+
+
+def zero(tensor: Tensor) -> None:
+    """With no trace on its version, which a raw kernel would not move either."""
+    with torch.no_grad():
+        tensor.data.zero_()
+
+
+def made_by(result: Any, written: Sequence[Tensor], saved: Sequence[Tensor]) -> list[Tensor]:
+    return [*tensors_in(result), *written, *tensors_in(list(saved))]
+
+
+class Replay:
+    """It takes the tensors of its function, and then what stands in for those that it `reached`."""
+
+    def __init__(self, name: str, func: Positional, states: list[State], reached: list[Tensor]):
+        self.name, self._func, self._states, self._reached = name, func, states, reached
+        self._context = copy_context() if any(each.reads_context for each in states) else None
+        self.talks = False
+        self.doubts: list[Doubt] = []  # its tape's
+        self.written: list[int] = []  # places among its tensors
+        self.blank: list[int] = []  # those of them that come uninitialised
+        self.inputs: dict[int, Any] = {}  # checksums, of others that may be uninitialised in part
+        self.results: dict[int, Digest] = {}  # by place among all that it makes
+
+    def run(self, *tensors: Tensor) -> tuple[Any, list[Tensor]]:
+        """Its result, and all that it has made."""
+        saved: list[Tensor] = []
+        pack, unpack = private.top_saved_hooks() or (lambda _: None, never_unpacked)
+
+        def note(tensor: Tensor) -> Any:
+            saved.append(tensor.detach())
+            return pack(tensor)
+
+        with ExitStack() as undo:
+            for state in self._states:
+                present = state.again() if state.has_changed() else state
+                undo.callback(present.mend)
+                if present is not state:
+                    state.mend()
+            for tensor, then in zip(self._reached[::-1], tensors[::-1], strict=False):
+                undo.callback(setattr, tensor, "data", tensor.detach())
+                tensor.data = then.detach()
+            for place in self.blank:
+                zero(tensors[place])
+            private.push_saved_hooks(note, unpack)
+            undo.callback(private.pop_saved_hooks)
+            context = self._context.copy() if self._context else copy_context()
+            result = context.run(with_zeros, self._func, *tensors)
+        for tensor in tensors_in(result) if self.talks else ():
+            groups.wait_for(tensor)
+        made = made_by(result, [tensors[place] for place in self.written], saved)
+        saved.clear()  # its graph holds the hook
+        return result, made
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        is_same: Flag = True
+        for place, then in self.inputs.items():
+            is_same = is_same & (checks.differ(then, checks.checksum(tensors[place])) ^ True)
+        result, made = self.run(*tensors)
+        what = f"replaying {self.name} gave other numbers. Pass its results to relight.pin()."
+        for place, digest in self.results.items():
+            differs = place >= len(made) or digest.differs_from(made[place])
+            self.doubts.append(Doubt(is_same & differs, what))
+        return result

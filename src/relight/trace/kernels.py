@@ -1,0 +1,79 @@
+"""What is known of a kernel that has no rule, from its calls so far."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from relight.compat import private
+from relight.ir.op import Op
+from relight.replay.tape import Tape
+from relight.values.reachable import State, StateOfCode
+
+OTHER_RESULTS = "it gave other results in a trial"
+_MOST_ITEMS = 5_000  # of state, beyond which checking would cost too much
+
+
+@dataclass
+class Way:
+    """Its calls with one kind of arguments."""
+
+    op: Op
+    calls: int = 0
+    has_passed: bool = False  # its last audit
+    has_infinities: bool = False  # so that sums say nothing of its results
+    writes: set[int] = field(default_factory=set)  # places among its tensors
+
+
+class Kernel:
+    def __init__(self, name: str, code: Callable[[], list[Any]], home: str) -> None:
+        """`code` gives the Python that it runs, which is defined in the module `home`."""
+        self.name, self._code, self._home = name, code, home
+        self.failure = ""  # why its results are pinned for good
+        self.talks = False  # it has communicated
+        self._ways: dict[Any, Way] = {}
+        self._state: State | None = None
+
+    @property
+    def is_given_up(self) -> bool:
+        """Never for one that communicates, since it may have failed on this rank alone."""
+        return bool(self.failure) and not self.talks
+
+    def has_run(self, tape: Tape) -> None:
+        if self.failure is OTHER_RESULTS:
+            tape.runs_once = f"{self.name} does not repeat"
+
+    def way(self, tensors: Sequence[Tensor], args: tuple[Any, ...]) -> Way:
+        flags = [each for each in args if type(each) is bool]
+        key = *[(each.dtype, each.requires_grad) for each in tensors], *flags
+        if key not in self._ways:
+            self._ways[key] = Way(Op(self.name, pure=True, is_foreign=True))
+        return self._ways[key]
+
+    def state(self, objects: list[Any]) -> State:
+        """What it can reach now. With no `objects`, the last walk serves while it holds."""
+        if not objects and self._state is not None and not self._state.has_changed():
+            return self._state
+        state = StateOfCode([*self._code(), *objects], (), _MOST_ITEMS, self._home)
+        if not objects:  # it must not keep a model's tensors alive
+            self._state = None if state.tensors else state
+        return state
+
+    def state_of_library(self, objects: list[Any]) -> State | None:
+        """For an audit: the same through all modules of its library, unless that is too much."""
+        self._state, library = None, self._home.partition(".")[0]
+        state = StateOfCode([*self._code(), *objects], (), _MOST_ITEMS, library)
+        return state if state.can_mend else None
+
+
+_operators: dict[str, Kernel] = {}
+
+
+def of_operator(name: str) -> Kernel:
+    if name not in _operators:
+        code = partial(private.custom_operator_kernels, name)
+        home = next((str(getattr(each, "__module__", "")) for each in code()), "")
+        _operators[name] = Kernel(name, code, home)
+    return _operators[name]
