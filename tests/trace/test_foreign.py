@@ -156,8 +156,17 @@ def counts_in_a_singleton():
     return operator(work), lambda: state().calls
 
 
+def counts_behind_the_dispatcher():
+    calls, name = [], f"k{next(_names)}"
+    torch.library.define(f"relight_tests::{name}", "(Tensor h) -> Tensor")
+    torch.library.impl(f"relight_tests::{name}", "cpu", lambda h: calls.append(None) or h.sin())
+    run = getattr(torch.ops.relight_tests, name)
+    return lambda h: h * run(h.detach()[:1]), lambda: len(calls)
+
+
 STATEFUL = [counts, counts_now_and_then, counts_in_an_argument, counts_in_a_singleton, iterates]
 STATEFUL += [averages, averages_in_a_weight, draws_from_python, draws_now_and_then]
+STATEFUL += [counts_behind_the_dispatcher]
 
 
 @pytest.mark.parametrize("make", STATEFUL)

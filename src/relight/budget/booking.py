@@ -153,6 +153,7 @@ class Booking(Owner):
         self.in_backward = True
         step.backward_begins()
         step.arrive(BACKWARD, self.log.name, self.log.input_bytes)
+        self.log.beside = step.beside
         if self.step.last_offloaded is not None:
             for each in (*store.on_host(), *_on_host(self._offloaded_before)):
                 ledger.count_storage(each.start_back())

@@ -33,6 +33,7 @@ class BlockLog:
     untaped: str = ""  # why it has no tape
     is_fallback: bool = False
     not_tiled: str = ""  # why not, although tile=True
+    beside: int | None = None  # in its backward, outside it. Gradients still to come count less
     kind: int = -1  # of the block
     plain_bytes: int = 0  # that it holds, or would hold, with no tape
     scale: float = 1.0  # with no tape, its layout is that of a batch this many times smaller
@@ -49,7 +50,9 @@ class BlockLog:
     def link(self) -> Link:
         own = sum(nbytes for cause, nbytes in self.pins if cause is not OUTSIDE)
         profile, pinned = self.profile(), self.pinned_bytes
-        return Link(profile, self.input_bytes, pinned, self.chained, min(own, pinned))
+        return Link(
+            profile, self.input_bytes, pinned, self.chained, min(own, pinned), self.beside or 0
+        )
 
 
 @dataclass(slots=True)
@@ -64,6 +67,8 @@ class StepLog:
     own_tiles_bytes: int = 0  # what a trainer's tiles would take, had the budget not narrowed them
     head_bytes: int = 0  # for the most work in one interval outside the blocks
     least_head_bytes: int = 0
+    beside_head: int = 0  # in use outside the blocks after the last, less the gradients to come
+    unavoidable: int = 0  # what work outside the blocks takes, whatever the blocks hold
     loss_chunks: int = 0
     had_backward: bool = False
     is_tiled: bool = False  # the batch does not fit without tiles

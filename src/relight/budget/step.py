@@ -149,6 +149,11 @@ class Step:
         return policy.limit_of(self.budget, self.ledger.ceiling, self._room)
 
     @property
+    def beside(self) -> int:
+        """What the present interval adds to a peak, besides the blocks' own memory."""
+        return self.ledger.unseen - self._room
+
+    @property
     def memory(self) -> Memory:
         return Memory(self.ledger.used, self.limit)
 
@@ -279,6 +284,7 @@ class Step:
         # Until a step has shown that weights stay, leave a swapper its turn before relying on them.
         self.make_room(0, drops_inputs=self.log.number > 1 or not self.blocks_to_come())
         self.log.head_bytes = max(self.log.head_bytes, ledger.unseen - interval.unseen)
+        self.log.beside_head = interval.unseen - self._room
         gauge.trifle = max(size // 4, 1)
         if policy.looks_at_every_loss(ledger.device.type, size):
             self._last_block = size, private.next_node_number()
@@ -358,6 +364,7 @@ class Step:
         if self._makes_gradients and self._is_whole:
             corrections.gradients[junction] = interval.gradients, self.gauge.gradient_bytes
         if junction.phase is BACKWARD:
+            self._note_beside(junction.name, interval.excess - self._room)
             own = self.gauge.gradient_bytes - interval.gradients
             beyond = Sample(size, max(0, interval.unseen + rise - own), 0, is_first)
             corrections.fit(_ANY_BACKWARD).learn(beyond)
@@ -365,6 +372,11 @@ class Step:
             self._most_outside = rise
             self.log.head_bytes = max(self.log.head_bytes, rise)
             self._known.late_work = LateWork(junction, size, dict(self._sizes))
+
+    def _note_beside(self, name: str, nbytes: int) -> None:
+        for entry in self.log.entries:
+            if entry.name == name and entry.beside is not None:
+                entry.beside = max(entry.beside, nbytes)
 
     # Backward, and the verdict after it.
 

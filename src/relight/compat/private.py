@@ -295,3 +295,9 @@ def custom_operator_kernels(name: str = "") -> list[Any]:
     definitions = dict(getattr(_torch._library.custom_ops, "OPDEFS", {}))
     chosen = [each for key, each in definitions.items() if name in ("", key)]
     return [getattr(each, "_init_fn", None) for each in chosen]
+
+
+def has_python_kernel(name: str) -> bool:
+    """Whether `torch.library` was given one for this operator."""
+    start = name.replace("::", "/")
+    return any(key.startswith((f"{start}/", f"{start}.")) for key in _torch.library._impls)

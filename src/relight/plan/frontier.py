@@ -15,6 +15,7 @@ class Link(NamedTuple):
     pinned_bytes: int
     chained: bool
     own_pinned_bytes: int = 0  # of those, what it made itself
+    beside: int = 0  # in its backward, outside it. Gradients that are still to come count less
 
 
 class Point(NamedTuple):

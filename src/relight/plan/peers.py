@@ -12,7 +12,7 @@ def plain(links: Sequence[Link], head_bytes: int) -> Point:
     for link in links:
         profile = link.profile
         held += link.pinned_bytes + link.input_bytes * _saves_input(link)
-        peak = max(peak, held + _plain_backward_peak(profile))
+        peak = max(peak, held + link.beside + _plain_backward_peak(profile))
         held += profile.saved_bytes + sum(x.plain_bytes for x in profile.layout.tiled.values())
     return Point(max(peak, held + links[-1].input_bytes + head_bytes), 0.0)
 
@@ -23,7 +23,7 @@ def stock(links: Sequence[Link], head_bytes: int) -> Point:
     for link in links:
         profile = link.profile
         held += link.input_bytes + link.pinned_bytes - link.own_pinned_bytes
-        peak = max(peak, held + link.own_pinned_bytes + _plain_backward_peak(profile))
+        peak = max(peak, held + link.beside + link.own_pinned_bytes + _plain_backward_peak(profile))
     extra = sum(_second_run_flops(link.profile) for link in links) / plain_flops(links)
     return Point(max(peak, held + links[-1].input_bytes + head_bytes), extra)
 

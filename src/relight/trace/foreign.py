@@ -128,7 +128,9 @@ class _Call:
         before = self._checksums()
         trial = self._prepare_trial() if self._is_audited and not self._why else None
         count, known_writes = groups.count(), len(self._written)
-        outcome = writer.run(way.op, partial(with_zeros, func), args, kwargs, retry=False)
+        outcome = writer.run(
+            way.op, partial(with_zeros, self._kernel.watched, func), args, kwargs, retry=False
+        )
         talks = self._replay.talks = groups.count() != count
         if talks:
             self._kernel.talks = True

@@ -61,7 +61,9 @@ class Facts:
             self.name = "a compiled region"
         self.pinned = Op(self.name, Kind.PINNED)
         own = ref(function)
-        self.kernel = Kernel(self.name, lambda: [own()], function.__module__)
+        # Any operator may be a part of a compiled region.
+        code = private.custom_operator_kernels if self.compiled else lambda: [own()]
+        self.kernel = Kernel(self.name, code, function.__module__)
         self.is_raw = self.compiled  # the calls inside it do not explain its results
         self._usages: dict[tuple[Any, ...], Usage] = {}
 

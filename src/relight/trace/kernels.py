@@ -1,13 +1,16 @@
 """What is known of a kernel that has no rule, from its calls so far."""
 
+import gc
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from torch import Tensor
 
-from relight.compat import private
+from relight.compat import guard, private
 from relight.ir.op import Op
 from relight.replay.tape import Tape
 from relight.values.reachable import State, StateOfCode
@@ -41,6 +44,10 @@ class Kernel:
         """Never for one that communicates, since it may have failed on this rank alone."""
         return bool(self.failure) and not self.talks
 
+    def watched(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Makes the real call."""
+        return func(*args, **kwargs)
+
     def has_run(self, tape: Tape) -> None:
         if self.failure is OTHER_RESULTS:
             tape.runs_once = f"{self.name} does not repeat"
@@ -68,12 +75,43 @@ class Kernel:
         return state if state.can_mend else None
 
 
+class _Operator(Kernel):
+    """Only the dispatcher holds a kernel that `Library.impl` was given. Its first call shows it."""
+
+    def __init__(self, name: str) -> None:
+        self._functions = private.custom_operator_kernels(name)
+        self._is_hidden = not self._functions and private.has_python_kernel(name)
+        super().__init__(name, lambda: self._functions, self._module())
+
+    def _module(self) -> str:
+        return next((str(getattr(each, "__module__", "")) for each in self._functions), "")
+
+    def watched(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_hidden:
+            return func(*args, **kwargs)
+        if sys.getprofile() is not None:
+            self.failure = "its Python cannot be found while a profiler runs"
+            return func(*args, **kwargs)
+        codes: list[CodeType] = []
+
+        def note(frame: FrameType, event: str, _: object) -> None:
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if event == "call" and package not in ("torch", "relight", *sys.stdlib_module_names):
+                codes.append(frame.f_code)
+                sys.setprofile(None)
+
+        debt = guard.owe(partial(sys.setprofile, None))
+        sys.setprofile(note)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            guard.repay(debt)
+            self._functions = [x for x in gc.get_referrers(*codes) if type(x) is FunctionType]
+            self._home, self._is_hidden = self._module(), False
+
+
 _operators: dict[str, Kernel] = {}
 
 
 def of_operator(name: str) -> Kernel:
-    if name not in _operators:
-        code = partial(private.custom_operator_kernels, name)
-        home = next((str(getattr(each, "__module__", "")) for each in code()), "")
-        _operators[name] = Kernel(name, code, home)
-    return _operators[name]
+    return _operators.get(name) or _operators.setdefault(name, _Operator(name))

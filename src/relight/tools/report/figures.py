@@ -39,13 +39,17 @@ class Figures:
         logits = log.logits_bytes // 4 * LOSS_BYTES_PER_LOGIT if log.loss_chunks else 0
         return max(log.head_bytes, logits, log.own_tiles_bytes)
 
+    @property
+    def _whole_head(self) -> int:
+        return self.whole_loss_bytes + self.log.beside_head
+
     @cached_property
     def stock(self) -> Point | None:
-        return peers.stock(self.links, self.whole_loss_bytes) if self.links else None
+        return peers.stock(self.links, self._whole_head) if self.links else None
 
     @cached_property
     def plain(self) -> Point | None:
-        return peers.plain(self.links, self.whole_loss_bytes) if self.links else None
+        return peers.plain(self.links, self._whole_head) if self.links else None
 
     @property
     def _least_head_bytes(self) -> int:
