@@ -130,6 +130,7 @@ def enable(
             present.name = name  # it keeps what it has learnt
         else:
             wrap(module, kind(manager, name))
+    manager.heads.update(x for x in map(transformers.head_of, model.modules()) if x is not None)
     switches.lower_stock_flags(model)
     switches.switch(model, True)
     for each in earlier - {manager}:

@@ -30,6 +30,7 @@ class DeviceLessons:
     corrections: Corrections = field(default_factory=Corrections)
     late_work: LateWork | None = None
     input_bytes: int = 0  # of the last step's first block
+    unavoidable: int = 0  # a peak at the floor that was set by work outside the blocks
     first_block: str = ""
     bytes_per_item: float = 0.0  # of that input, for each element of what the step began with
 

@@ -10,6 +10,8 @@ from relight.ir.records import OUTSIDE, Cause
 from relight.plan.frontier import Link
 from relight.plan.profile import Profile, profile_of
 
+_ALIKE = 0.05  # estimated peaks this close, on one shape, belong to the same plan
+
 
 @dataclass(slots=True)
 class BlockLog:
@@ -68,7 +70,6 @@ class StepLog:
     head_bytes: int = 0  # for the most work in one interval outside the blocks
     least_head_bytes: int = 0
     beside_head: int = 0  # in use outside the blocks after the last, less the gradients to come
-    unavoidable: int = 0  # what work outside the blocks takes, whatever the blocks hold
     loss_chunks: int = 0
     had_backward: bool = False
     is_tiled: bool = False  # the batch does not fit without tiles
@@ -78,6 +79,23 @@ class StepLog:
 
     def input_bytes(self) -> int:
         return sum(entry.input_bytes for entry in self.entries)
+
+    def fullest(self) -> BlockLog | None:
+        """The block beside whose backward the most was in use."""
+        return max(self.entries, key=lambda entry: entry.beside or 0, default=None)
+
+    def replays(self) -> bool:
+        programs = [program for entry in self.entries for program in entry.programs]
+        return self.is_tiled or any(program.instructions for program in programs)
+
+    def repeats(self, other: "StepLog | None") -> bool:
+        """Whether it has that step's batch and plan, and so its peak."""
+        if other is None or (self.batch, self.input_bytes()) != (other.batch, other.input_bytes()):
+            return False
+        same_limit = (self.budget, self.is_careful) == (other.budget, other.is_careful)
+        same_modes = [x.untaped for x in self.entries] == [x.untaped for x in other.entries]
+        is_alike = same_limit or abs(self.peak - other.peak) <= _ALIKE * other.peak
+        return (same_modes and is_alike) or not (self.replays() or other.replays())
 
 
 class Measured(NamedTuple):

@@ -12,9 +12,30 @@ from relight.sizes import format_size
 
 LOSS_BYTES_PER_LOGIT = 12  # backward holds the log-softmax and two gradients, all in float32
 _CALLS_PER_CHUNK = 40
+_INPUTS_IN_A_BLOCK = 32
 
 
-class LossRoom:
+class Room:
+    """For a pass without gradients: a chunk takes about what a block's own work does."""
+
+    def __init__(self, input_bytes: int) -> None:
+        self.input_bytes = input_bytes
+
+    def chunks(self, rows: int, row_bytes: int, fixed_bytes: int, weight_bytes: int) -> int:
+        least = policy.least_chunk_bytes(rows, row_bytes, _INPUTS_IN_A_BLOCK * self.input_bytes)
+        return -(-rows * row_bytes // least)
+
+    def hold(self, tensor: Tensor) -> None:
+        """It stays until backward."""
+
+    def fits_whole(self, logits: int) -> bool:
+        return False
+
+    def goes_whole(self, logits: int, itemsize: int, cause: str) -> None:
+        """The logits are about to be computed in full, because `cause` needs them."""
+
+
+class LossRoom(Room):
     """What one call of the head asks of the budget."""
 
     def __init__(self, step: Step, input_bytes: int) -> None:
@@ -50,7 +71,6 @@ class LossRoom:
         return policy.any_loss_fits(self.step.memory, 4 * logits)
 
     def goes_whole(self, logits: int, itemsize: int, cause: str) -> None:
-        """The logits are about to be computed in full, because `cause` needs them."""
         step = self.step
         if self._is_late():
             return

@@ -1,11 +1,13 @@
 """What a step says when memory does not suffice."""
 
+from relight.budget import policy
 from relight.budget.log import StepLog
 from relight.budget.options import Options
 from relight.plan import frontier, tiles
 from relight.plan.profile import profile_of
 from relight.sizes import format_size
 
+_LOGITS_IN_A_LOSS = 8  # more copies than any loss makes
 _WORTH_TILING = 0.9  # of the floor
 
 
@@ -42,13 +44,31 @@ def no_fit(log: StepLog, weights: int, held: int, advice: str) -> str:
 
 def advice(log: StepLog, options: Options, is_gpu: bool) -> str:
     outside = format_size(log.head_bytes)
-    if 2 * log.head_bytes > log.peak and log.logits_bytes and not options.chunk_loss:
+    if cause := cause_outside(log):
+        return cause
+    if has_large_logits(log) and 2 * log.head_bytes > log.peak and not options.chunk_loss:
         return f"The logits take {outside} of it: try chunk_loss=True."
     if not (options.tile or options.compile) and (tiled := floor_with_tiles(log)):
         return f"Try tile=True (--tile): the floor would be about {format_size(tiled)}."
     first = f"Work outside the blocks takes {outside} of it. " * (2 * log.head_bytes > log.peak)
     offload = ", or offload=True" * (is_gpu and not options.offload)
     return f"{first}Try a smaller or shorter batch{offload}."
+
+
+def has_large_logits(log: StepLog) -> bool:
+    """Whether they explain the work after the blocks, which may be the head's gradient instead."""
+    return _LOGITS_IN_A_LOSS * log.logits_bytes > log.head_bytes
+
+
+def cause_outside(log: StepLog) -> str:
+    fullest = log.fullest()
+    if fullest is None or not policy.is_set_outside(log.measured or log.peak, fullest.beside or 0):
+        return ""
+    return (
+        f"Recomputing cannot lower the peak: {format_size(fullest.beside or 0)} of it is in use "
+        f"outside the blocks, during or after the backward of {fullest.name or 'the model'}. That "
+        "is mostly gradients that wait to be added up, as a tied embedding's do."
+    )
 
 
 def floor_with_tiles(log: StepLog) -> int:
@@ -60,7 +80,7 @@ def floor_with_tiles(log: StepLog) -> int:
     layouts = {each: tiles.as_if_tiled(each, size) for each, size in sizes.items()}
     links = [entry.link() for entry in entries]
     tiled = [link._replace(profile=profile_of(layouts[link.profile.layout])) for link in links]
-    head = 0 if log.loss_chunks else log.head_bytes  # chunks shrink with the blocks' work
+    head = log.beside_head + (0 if log.loss_chunks else log.head_bytes)  # chunks shrink too
     before, after = (frontier.floor(each, head).peak_bytes for each in (links, tiled))
     return after + max(0, log.floor - before) if after < _WORTH_TILING * before else 0
 

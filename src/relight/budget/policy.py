@@ -20,6 +20,7 @@ _LEAST_LOOKED_AT = 2**14  # bytes of a block's input; below, looking would show 
 _DOUBT = 0.04  # of the budget may go unused for want of a measurement
 _CAST_SHARE = 0.125
 _UNKNOWN_BLOCK = 64  # working memory per byte of input, for a block that has never run
+_MOSTLY = 0.8
 _PLAIN_SHARE = 2 / 3
 _FEWEST_CHUNKS, _MOST_CHUNKS = 4, 256
 _TRIFLE = 2**18  # bytes of logits, on which a chunk's calls cost more than its memory could
@@ -79,6 +80,11 @@ def trust_after_step(trust: float, had_to_retry: bool) -> float:
 
 def auto_budget(free: int, held: int, still_to_come: int, trust: float) -> int:
     return max(0, int(trust * (free + held - still_to_come)))
+
+
+def is_set_outside(peak: int, beside_a_block: int) -> bool:
+    """Then to recompute more in the other blocks would save nothing."""
+    return beside_a_block > _MOSTLY * peak
 
 
 def is_worth_measuring(doubt: int, budget: int) -> bool:
@@ -149,6 +155,10 @@ def inputs_at_the_floor(blocks: int, drops_inputs: bool) -> int:
 def leaves_logits_whole(memory: Memory, logits_bytes: int) -> bool:
     """Whether they are a trifle, for which there is ample room."""
     return logits_bytes <= _TRIFLE and memory.fits(_WHOLE_COPIES * logits_bytes, 0.5)
+
+
+def keeps_logits_without_gradients(logits_bytes: int, cost_of_lazy_ones: int) -> bool:
+    return logits_bytes <= max(_TRIFLE, cost_of_lazy_ones)
 
 
 def any_loss_fits(memory: Memory, logits_bytes: int) -> bool:

@@ -144,9 +144,9 @@ class Step:
     @property
     def limit(self) -> float:
         """For the ledger, now. The gradients that are still to come leave their room to it."""
-        if self.log.is_careful or not self.budget:
+        if self.log.is_careful or not (budget := max(self.budget, self._known.unavoidable)):
             return 0
-        return policy.limit_of(self.budget, self.ledger.ceiling, self._room)
+        return policy.limit_of(budget, self.ledger.ceiling, self._room)
 
     @property
     def beside(self) -> int:
@@ -407,10 +407,16 @@ class Step:
         highest = self._beyond_gradients()
         if self._is_whole and can_follow():
             log.measured = highest
-        books.logbook.close(log, highest)
         if log.is_careful:
             log.peak = max(log.peak, highest)
-        self._judge(log.measured if log.measured is not None else max(log.peak, highest))
+            if (fullest := log.fullest()) and policy.is_set_outside(highest, fullest.beside or 0):
+                self._known.unavoidable = max(self._known.unavoidable, highest)
+        peak, like = log.measured, books.logbook.last_measured
+        if peak is None:
+            is_over = 0 < self.budget < log.peak
+            peak = max(highest, is_over and ((log.repeats(like) and like.measured) or log.peak))
+        books.logbook.close(log, peak)
+        self._judge(peak)
 
     def _beyond_gradients(self) -> int:
         """The peak. All gradients count as there, if the step began with none and they stayed."""

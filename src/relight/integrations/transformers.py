@@ -2,30 +2,22 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from relight import runtime
-from relight.budget import policy
-from relight.budget.loss_room import LossRoom
-from relight.compat import private
 from relight.integrations import trl
 from relight.integrations.transformers_switch import take_over_switches
 from relight.ir.op import Kind
 from relight.ir.rules import Rule, register_operator
 from relight.model.fallbacks import obstacle
-from relight.model.forward import Wrapper, first_tensor, swapped_forward
+from relight.model.forward import Wrapper, swapped_forward
+from relight.model.head import decided, defer
 from relight.model.manager import Manager
-from relight.rows.loss.head import HeadCall
-from relight.rows.loss.lazy import deferring
 from relight.trace import recorder
-from relight.values import engines
 
 _CACHES = ("past_key_values", "cache", "cache_params", "past_key_value", "mems", "state")
 
@@ -65,45 +57,26 @@ class PretrainedWrapper(Wrapper):
         given = dict(zip(names, args, strict=False)) | kwargs
         if "use_cache" in names[len(args) :]:
             kwargs = _without_unasked_cache(module, given, kwargs)
+        # Without labels, an evaluation wants the logits themselves, as for an attribution.
+        defers = given.get("labels") is not None or module.training
+        return self._with_head(module, forward, args, kwargs, defers)
+
+    def without_gradients(self, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+        """A pass in the middle of training, as for a reference policy. `generate` has a cache."""
+        if not self.manager.options.chunk_loss:
+            return forward(*args, **kwargs)
+        generates = kwargs.get("use_cache") or any(kwargs.get(x) is not None for x in _CACHES)
+        return self._with_head(module, forward, args, kwargs, module.training and not generates)
+
+    def _with_head(self, module: Any, forward: Any, args: Any, kwargs: Any, defers: bool) -> Any:
+        # Looked up at every call: PEFT may have put an adapter on the head since `enable`.
         head = head_of(module) if self.manager.options.chunk_loss else None
-        if head is not None and given.get("labels") is None and not module.training:
-            head = None  # the caller wants the logits themselves, as for an attribution
         if head is None or recorder.current.recorder is not None or obstacle():
             return forward(*args, **kwargs)
-        # Looked up at every call: PEFT may have put an adapter on the head since `enable`.
-        with swapped_forward(head, partial(self._defer, head, head.forward)):
+        self.manager.heads.add(head)
+        own = partial(decided, partial(defer, self, head, head.forward) if defers else head.forward)
+        with swapped_forward(head, own):
             return forward(*args, **kwargs)
-
-    def _defer(self, head: Any, forward: Any, *args: Any, **kwargs: Any) -> Any:
-        hidden = first_tensor((args, kwargs))
-        if type(hidden) is not Tensor or not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        room = LossRoom(self.manager.account.step(hidden.device, self), hidden.nbytes)
-        modules = list(head.modules())
-        width = max(getattr(each, "out_features", 0) for each in modules)
-        logits = width * hidden.shape[:-1].numel()
-        call = HeadCall(room, any(map(engines.is_sharded, modules)))
-        if call.may_choose and policy.leaves_logits_whole(room.step.memory, 4 * logits):
-            return forward(*args, **kwargs)
-        with deferring(call, width), _native_linear():
-            result = forward(*args, **kwargs)
-        if call.rows is None and type(result) is Tensor and result.requires_grad:
-            cause = f"the head, a {type(head).__name__} that makes no plain call of F.linear,"
-            room.hold(result)
-            room.goes_whole(result.numel(), 0, cause)
-        return result
-
-
-@contextmanager
-def _native_linear() -> Iterator[None]:
-    """ZeRO-3 puts a Function in its place, so that autograd does not hold a gathered weight."""
-    present = F.linear
-    is_zero = str(present.__module__).startswith("deepspeed")
-    F.linear = private.native_linear if is_zero else present
-    try:
-        yield
-    finally:
-        F.linear = present
 
 
 @cache

@@ -49,6 +49,7 @@ class RowEffect(Enum):
     ELEMENTWISE = "works on each element"
     ALONG_DIM = "works along its `dim`"
     REDUCES = "makes little of its `dim`"
+    LOSS = "works on each element, and then as its `reduction` says"
     KEEPS = "gives the same values in the same shape"
     RESHAPES = "gives the same values in another shape"
     SLICES = "gives some of the values"

@@ -84,7 +84,7 @@ _simple("float", converts=True, is_view=is_float32, rows=RowEffect.LINEAR)
 _simple("neg exp tanh sigmoid", rows=RowEffect.ELEMENTWISE)
 _simple("softmax log_softmax", rows=RowEffect.ALONG_DIM)
 _simple("sum", rows=RowEffect.REDUCES)
-_simple("silu relu")
+_simple("silu relu", rows=RowEffect.ELEMENTWISE)
 _simple("cat", spread=spread_list)
 _simple("layer_norm", spread=spread_keywords)
 _simple("__getitem__", is_view=indexes_plainly, rows=RowEffect.SLICES)
@@ -94,19 +94,29 @@ _pointwise(
     rows=RowEffect.ELEMENTWISE,
 )
 _pointwise(
-    "rsub true_divide pow __pow__ __rpow__ rsqrt sqrt log sin cos softplus square abs reciprocal "
-    "repeat"
+    "rsub true_divide pow __pow__ __rpow__ rsqrt sqrt log sin cos softplus square abs reciprocal",
+    rows=RowEffect.ELEMENTWISE,
+)
+_pointwise("repeat")
+_row(
+    "log1p expm1 log2 exp2 log_sigmoid logaddexp xlogy special_xlogy special_entr lerp maximum "
+    "minimum clamp_min clamp_max clip nan_to_num",
+    rows=RowEffect.ELEMENTWISE,
+)
+_row(
+    "kl_div mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits",
+    rows=RowEffect.LOSS,
 )
 _pointwise("half bfloat16", converts=True, rows=RowEffect.ELEMENTWISE)
 _pointwise("type_as reshape_as", converts=True)
 _pointwise("mean", rows=RowEffect.REDUCES)
-_pointwise("where masked_fill", takes_masks=True)
+_pointwise("where masked_fill", takes_masks=True, rows=RowEffect.ELEMENTWISE)
 _pointwise("stack", spread=spread_list)
 _row("double type", rows=RowEffect.ELEMENTWISE)
-_row("logsumexp", rows=RowEffect.REDUCES)
-_row("amax", rows=RowEffect.REDUCES, compares=True)
+_row("logsumexp var std", rows=RowEffect.REDUCES)
+_row("amax amin", rows=RowEffect.REDUCES, compares=True)
 _row(
-    "amin aminmax max min median nanmedian norm linalg_norm linalg_vector_norm linalg_matrix_norm "
+    "aminmax max min median nanmedian norm linalg_norm linalg_vector_norm linalg_matrix_norm "
     "normalize cdist pdist dist pairwise_distance segment_reduce",
     compares=True,
 )
@@ -160,11 +170,11 @@ _attention(
 )
 
 _row(
-    "topk argmin sort argsort msort kthvalue multinomial nonzero argwhere unique "
+    "topk sort argsort msort kthvalue multinomial nonzero argwhere unique "
     "unique_consecutive searchsorted bucketize",
     discrete=True,
 )
-_row("argmax", discrete=True, rows=RowEffect.REDUCES)
+_row("argmax argmin", discrete=True, rows=RowEffect.REDUCES)
 _row("dropout1d dropout2d dropout3d bernoulli normal uniform", draws_by_shard=True)
 _row("rand_like randn_like randint_like", draws_by_shard=True)
 _row(

@@ -242,6 +242,7 @@ class BlockVisit(Visit):
         modules = last.modules if last.layout and last.layout.graph is layout.graph else ()
         log = BlockLog(self.name, layout, modules, nbytes, pinned, last.chained, untaped=PLAIN.why)
         log.kind, log.scale = self.history.kind, nbytes / (run.like.input_bytes or nbytes or 1)
+        log.beside = last.beside
         log.plain_bytes = round(log.scale * profile_of(layout).plain_bytes)
         return log
 

@@ -40,7 +40,10 @@ class Wrapper:
         return forward(*args, **kwargs)
 
     def passes(self) -> None:
-        """The module is about to run with no gradients."""
+        """The module is about to run with no tape."""
+
+    def without_gradients(self, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
 
 
 class Forward:
@@ -80,6 +83,9 @@ class Forward:
         if wrapper.off or wrapper.manager.paused or not torch.is_grad_enabled():
             if not torch.compiler.is_compiling():
                 wrapper.passes()
+                # Trainers switch checkpointing off around such a pass, and the loss is still ours.
+                if not torch.is_grad_enabled() and dynamo.watcher() is None:
+                    return wrapper.without_gradients(self.module(), self.__wrapped__, args, kwargs)
             return self.__wrapped__(*args, **kwargs)
         if torch.compiler.is_compiling():
             backend = dynamo.tracing_for() if is_dynamo_compiling() else dynamo.WHOLE

@@ -2,6 +2,9 @@
 
 from dataclasses import asdict, replace
 from typing import Any
+from weakref import WeakSet
+
+from torch import nn
 
 from relight.budget.account import Account
 from relight.budget.options import Options
@@ -24,6 +27,7 @@ class Manager:
         self.failure = selftest.failure()
         self.priced_for = ""  # the type of device that `relight plan` answers for
         self.may_own_casts = True
+        self.heads: WeakSet[nn.Module] = WeakSet()  # that give logits
         self.plain_run: PlainRun | None = None
         self._saved: dict[str, Any] = {}
 

@@ -8,6 +8,7 @@ from relight.budget.gauge import can_follow
 from relight.budget.loss_room import LOSS_BYTES_PER_LOGIT
 from relight.compat import private
 from relight.errors import is_out_of_memory
+from relight.model import head
 from relight.model.fallbacks import obstacle
 from relight.model.forward import Wrapper, first_tensor
 from relight.trace import recorder
@@ -21,6 +22,8 @@ class OuterWrapper(Wrapper):
         is_busy = recorder.current.recorder or recorder.current.again or private.backward_id() >= 0
         if is_busy or hidden is None or obstacle():
             return forward(*args, **kwargs)
+        if head.is_called_by_hand(self.manager, module):
+            return head.defer(self, module, forward, *args, **kwargs)
         step = self.manager.account.step(hidden.device, self, hidden.numel())
         # A widening linear layer outside the blocks is taken to feed a loss.
         if isinstance(module, nn.Linear) and module.out_features > module.in_features:

@@ -43,7 +43,7 @@ def floor(links: Sequence[Link], head_bytes: int) -> Point:
             held, run = held + link.pinned_bytes + link.input_bytes, 0
         # Backward replays the forward, and holds gradients besides.
         work = profile.backward_peak(staged=True) if graph.saved else profile.least_forward_peak
-        peak = max(peak, held + run + work)
+        peak = max(peak, held + run + work + link.beside)
     output = links[-1].input_bytes
     return Point(max(peak, held + 2 * output + head_bytes), flops / plain_flops(links))
 
@@ -69,9 +69,11 @@ def frontier(links: Sequence[Link], head_bytes: int) -> list[Point]:
     def point() -> Point:
         last = links[-1]
         own = last.profile.rungs[rungs[-1]].nbytes
-        on_top = max(last.profile.backward_peak(keeps(-1)) - own, 2 * last.input_bytes + head_bytes)
-        return Point(held + on_top, max(replayed, 0.0) / total)
+        work = last.profile.backward_peak(keeps(-1)) - own + last.beside
+        on_top = max(work, 2 * last.input_bytes + head_bytes)
+        return Point(max(held + on_top, beside), max(replayed, 0.0) / total)
 
+    beside = max(link.beside for link in links)
     held = sum(link.input_bytes + link.pinned_bytes for link in links)
     replayed = sum(map(flops, range(len(links))))
     points = [floor(links, head_bytes), point()]

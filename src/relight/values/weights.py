@@ -6,6 +6,7 @@ one is at hand, or if this weight has needed one before. Otherwise it is a twin:
 the memory, which costs nothing unless that pointer is taken, and then keeps the old values.
 """
 
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet, finalize, ref
 
@@ -195,10 +196,10 @@ class Weight:
             "again."
         )
 
-    def preserve(self) -> None:
+    def preserve(self, copy: Callable[[Tensor], Tensor] = copy_of_storage) -> None:
         """Take a copy after all: this weight is about to be written, as in a codebook's update."""
         if self.tensor is not None and not self.is_copy and self._is_intact():
-            self.tensor, self.is_copy = copy_of_storage(self.tensor), True
+            self.tensor, self.is_copy = copy(self.tensor), True
             self.version = self.span = self.checksum = self.watch = self.twin = None
 
     def rejoin(self) -> None:

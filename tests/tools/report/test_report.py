@@ -1,4 +1,5 @@
 import json
+import re
 from collections import OrderedDict
 
 import pytest
@@ -16,7 +17,7 @@ from support import (
 from torch import nn
 
 import relight
-from relight.sizes import format_size
+from relight.sizes import format_size, parse_size
 from relight.tools.report.rows import fold_names
 
 
@@ -126,3 +127,52 @@ def test_two_models_that_make_the_same_calls_keep_their_own_names():
 
     for model, first in ((named(*"abc"), "a"), (named(*"xyz"), "x")):
         assert relight.report(model).to_dict()["rows"][0]["replayed"][0]["module"] == first
+
+
+def tied(budget):
+    """Its peak comes last, when the head's gradient meets the embedding's."""
+    model, batch = causal_model(vocab_size=20_000, tie_word_embeddings=True), tokens(1, 16)
+    relight.enable(model, budget) if budget else model.gradient_checkpointing_enable()
+    for _ in range(4):
+        model.zero_grad()
+        used = peak(lambda: model(**batch).loss.backward())
+    return model, used - sum(each.nbytes for each in model.parameters())
+
+
+def test_a_peak_that_recomputing_cannot_lower_is_named_and_used():
+    (model, used), (_, stock) = tied("min"), tied(None)
+    facts = (report := relight.report(model)).to_dict()
+    assert used <= 1.02 * stock and facts["extra_compute"] < facts["stock_extra_compute"]
+    for key, real in (("peak_bytes", used), ("floor_bytes", used), ("stock_peak_bytes", stock)):
+        assert facts[key] == pytest.approx(real, rel=0.05)
+    assert "Recomputing cannot lower the peak" in report.summary()
+
+
+@pytest.mark.filterwarnings("ignore:.*below this batch's floor")
+@pytest.mark.parametrize("budget", [100_000, 400_000, 700_000])
+def test_a_step_is_over_budget_only_if_the_worst_is(budget):
+    model = relight.enable(causal_model(), budget)
+    for length in (64, 64, 64, 60, 56, 64):
+        model(**tokens(2, length)).loss.backward()
+    facts = relight.report(model).to_dict()
+    assert bool(facts["steps_over_budget"]) is (facts["worst_peak_bytes"] > budget)
+
+
+def test_advice_does_what_it_says():
+    def after(*budget, **options):
+        relight.enable(model, *budget, **options)
+        for _ in range(3):
+            model(**tokens(2, 64)).loss.backward()
+        report = relight.report(model)
+        return report.to_dict(), report.summary().splitlines()[-1]
+
+    model = causal_model(vocab_size=4000)
+    whole, advice = after("min")
+    freed = parse_size(re.search(r"free about (.*)\.", advice)[1])
+    chunked, advice = after("min", chunk_loss=True)
+    assert whole["peak_bytes"] - chunked["peak_bytes"] == pytest.approx(freed, rel=0.2)
+    for _ in range(2):
+        budget, percent = re.search(r"a budget of (\w+).* about (\d+)%", advice).groups()
+        assert parse_size(budget) > 1.1 * chunked["peak_bytes"]
+        chunked, advice = after(budget, chunk_loss=True)
+        assert chunked["extra_compute"] <= int(percent) / 100 + 0.03

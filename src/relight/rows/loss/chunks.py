@@ -19,7 +19,7 @@ from torch import Tensor
 
 from relight.compat import private, settings
 from relight.compat.guard import guarded
-from relight.rows.loss.head import HeadCall, Product, unobserved
+from relight.rows.loss.head import HeadCall, Operand, Product, unobserved
 
 Formula = Callable[[dict[Product, Tensor]], Tensor]  # from the products' results to the logits
 Finish = Callable[[Tensor, slice], Tensor]  # from the logits of these rows to their result
@@ -61,6 +61,7 @@ class Job:
     rows: Tensor  # for each row of the logits, its row of the flattened hidden states
     width: int
     finish: Finish
+    steps: int  # of the formula, that autograd saves something for
     divisor: Tensor | None = None  # of a summed loss. None: a result for each row
     works_in_place: bool = False  # the logits end up in float32, and autograd has not saved them
     state: settings.Settings = field(default_factory=settings.all_settings)
@@ -132,26 +133,31 @@ class _Gradients:
         self.asked: dict[int, Tensor] = {}  # by place, what autograd gives a chunk's gradient of
         if self.wanted[0]:
             self.totals[0] = self.inputs[0].new_zeros(self.inputs[0].shape)
-        if self.wanted[1] and not graph:
+        if any(self.wanted[1:2]) and not graph:
             self.totals[1] = torch.zeros_like(self.inputs[1])
 
+    def _own(self, indices: Tensor) -> Tensor:
+        return indices if self.product.places is None else self.product.places[indices]
+
     def product_of(self, indices: Tensor, switcher: settings.Switcher) -> Tensor:
-        hidden, weight, *bias = self.inputs
+        hidden, *weights = self.inputs
         with torch.set_grad_enabled(self.graph):
-            rows = hidden.reshape(-1, hidden.shape[-1])[indices]
+            rows = _rows_of(hidden, self._own(indices))
         if any(self.wanted) and not rows.requires_grad:
             rows.requires_grad_()
         if not self.graph:
-            bias = [each.detach().requires_grad_(self.wanted[2]) for each in bias]
-        inputs = [rows, weight, *bias]
+            weights[1:] = [each.detach().requires_grad_(self.wanted[2]) for each in weights[1:]]
+        inputs = [rows, *weights]
         self.asked = {place: each for place, each in enumerate(inputs) if each.requires_grad}
         result = self.product.compute(inputs, switcher)
-        if self.wanted[1] and not self.graph:  # added in place, with no temporary of its size
+        if (
+            any(self.wanted[1:2]) and not self.graph
+        ):  # added in place, with no temporary of its size
             result.register_hook(partial(_add_product, self.totals[1], rows.detach()))
         return result
 
     def add(self, indices: Tensor, found: list[Tensor | None]) -> None:
-        asked, self.asked = self.asked, {}
+        asked, self.asked, indices = self.asked, {}, self._own(indices)
         for place, gradient in zip(asked, found, strict=True):
             if gradient is None or not self.wanted[place]:
                 continue
@@ -159,10 +165,23 @@ class _Gradients:
             if place == 0 and self.graph:  # not in place, since the gradient may be batched
                 flat = total.reshape(-1, total.shape[-1]).index_add(0, indices, gradient)
                 self.totals[0] = flat.reshape(total.shape)
+            elif place == 0 and type(self.product) is Operand:
+                total.view(-1, total.shape[-1]).index_add_(0, indices, gradient)
             elif place == 0:  # slices, views and masks repeat no row
                 total.view(-1, total.shape[-1]).index_put_((indices,), gradient)
             else:
                 self.totals[place] = gradient if total is None else total + gradient
+
+
+def _rows_of(tensor: Tensor, indices: Tensor) -> Tensor:
+    """With no copy of the whole, which may be a slice of a teacher's logits."""
+    if tensor.is_contiguous():
+        return tensor.view(-1, tensor.shape[-1])[indices]
+    places = []
+    for length in tensor.shape[-2::-1]:
+        places.append(indices % length)
+        indices = indices // length
+    return tensor[tuple(places[::-1])]
 
 
 def _add_product(buffer: Tensor, rows: Tensor, gradient: Tensor) -> None:
@@ -228,7 +247,9 @@ def _choose_count(job: Job) -> None:
     casts = sum(w.numel() * dtype.itemsize for w, dtype in weights if w.dtype is not dtype)
     gradients = sum(each.nbytes for each in edges if each.requires_grad)
     # An adapter's product, its scaled copy and the sum exist beside the head's own.
-    others = 3 * sum(job.width * each.dtype.itemsize for each in job.products[1:])
+    wide = [x for x in job.products[1:] if len(x.edges) > 1 or x.edges[0].shape[-1] > 1]
+    others = 3 * sum(job.width * each.dtype.itemsize for each in wide)
+    others += 4 * job.width * max(0, job.steps - 1)
     job.count = job.head.room.chunks(
         rows=len(job.rows),
         row_bytes=row_bytes(job.width, job.products[0].dtype, job.works_in_place) + others,

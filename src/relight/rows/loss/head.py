@@ -6,6 +6,7 @@ left for later, and those give the same on some rows as on all, whatever class m
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import ReferenceType, ref
@@ -13,17 +14,24 @@ from weakref import ReferenceType, ref
 import torch
 from torch import Tensor
 
-from relight.budget.loss_room import LossRoom
+from relight.budget.loss_room import Room
 from relight.compat import private, settings
+from relight.errors import ReplayError
 from relight.trace import recorder
 from relight.values import arming, weights
-from relight.values.views import geometry_of
+from relight.values.views import copy_of, geometry_of
 from relight.values.weights import Weight
+
+_TOO_LATE = (
+    "relight: these logits were left out by chunk_loss=True, and the head's weights or its input "
+    "have been modified by an inplace operation since, so they cannot be computed any more. Run "
+    "backward, and whatever reads them, such as `logits.argmax(-1)`, before the optimizer steps."
+)
 
 
 @dataclass
 class HeadCall:
-    room: LossRoom
+    room: Room
     is_sharded: bool  # its engine may free the weights, and fetch them when backward comes by
     has_engine_nodes: bool = False  # on its lazy tensors, and every backward must run them
     saved_hooks: Any = field(default_factory=private.top_saved_hooks)
@@ -31,6 +39,7 @@ class HeadCall:
     backward_has_run: bool = False
     rows: Tensor | None = None  # the place of each row, in the shape of the hidden states
     family: list[ReferenceType[Any]] = field(default_factory=list)  # its lazy tensors' recipes
+    shells: list[ReferenceType[Any]] = field(default_factory=list)  # the lazy tensors themselves
     in_graph: list[ReferenceType[Tensor]] = field(default_factory=list)  # those with nodes we know
     versions: list[tuple[Tensor, int]] = field(default_factory=list)  # of the real ones, as made
 
@@ -72,20 +81,39 @@ def unobserved() -> Iterator[None]:
 class Product:
     """`F.linear(hidden, weight, bias)`, on the values that these had when it was called."""
 
+    places: Tensor | None = None  # for each row of its recipe, its own. None if they are the same
+
     def __init__(self, *inputs: Tensor) -> None:
         self.settings = settings.all_settings()
         # An engine may shrink a parameter after the call, and a gradient must keep its shape.
-        self.edges = [each.view_as(each) for each in inputs]
+        self.edges = [each.view_as(each) if self.settings[0] else each.detach() for each in inputs]
         self._held = [_hold(each) for each in inputs]
         self.inputs_of_whole: list[Tensor] = []
         device = inputs[0].device.type
         casts = device != "meta" and torch.is_autocast_enabled(device)
         is_cast = casts and inputs[0].dtype is not torch.float64
         self.dtype = torch.get_autocast_dtype(device) if is_cast else inputs[0].dtype
+        if not torch.is_grad_enabled():  # such logits are often kept across steps
+            self.keep_values()
+
+    def keep_values(self) -> None:
+        """Whatever is written later. That costs memory only then."""
+        for each in self._held:
+            each.preserve(arming.own_copy if each.watch else copy_of)
+
+    def at(self, rows: Tensor, is_detached: bool) -> "Product":
+        """The same, for a recipe whose rows are these of the present one's."""
+        moved = copy(self)
+        moved.places = rows if self.places is None else self.places[rows]
+        moved.edges = [each.detach() for each in self.edges] if is_detached else self.edges
+        return moved
 
     def values(self) -> list[Tensor]:
         """Raises if they are gone, as after an optimizer step."""
-        return [each.now("the head, whose logits chunk_loss=True left out,") for each in self._held]
+        try:
+            return [each.now("the head") for each in self._held]
+        except ReplayError as error:
+            raise ReplayError(_TOO_LATE) from error
 
     def let_go(self) -> None:
         """After the last backward: an update by hand must not have to copy the weight."""
@@ -108,8 +136,30 @@ class Product:
             for each in self._held[1:]:
                 each.preserve()
         with torch.enable_grad(), settings.Switcher() as switcher:
-            self.inputs_of_whole = self.in_graph(anchors)
+            self.inputs_of_whole[:] = self.in_graph(anchors)
             return self.compute(self.inputs_of_whole, switcher)
+
+
+class Operand(Product):
+    """A real tensor that has met lazy logits, such as a teacher's, a mask or a temperature."""
+
+    def __init__(self, tensor: Tensor, shape: torch.Size, device: torch.device) -> None:
+        self._shape = tensor.shape
+        padded = tensor.to(device)[(None,) * (len(shape) + 1 - tensor.ndim)]
+        super().__init__(padded)
+        self.dtype = tensor.dtype
+        self.keep_values()
+        own = torch.arange(padded.shape[:-1].numel(), device=device).view(padded.shape[:-1])
+        self.places = own.expand(shape).flatten()
+
+    def compute(self, inputs: Sequence[Tensor], switcher: settings.Switcher) -> Tensor:
+        switcher.set(self.settings)
+        return inputs[0] if self._shape else inputs[0].flatten()[0]
+
+    def whole(self, head: HeadCall) -> Tensor:
+        with torch.enable_grad():
+            self.inputs_of_whole[:] = self.in_graph()
+            return self.inputs_of_whole[0].view(self._shape)
 
 
 def _hold(tensor: Tensor) -> Weight:

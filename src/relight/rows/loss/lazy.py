@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from relight.compat import private
+from relight.rows.loss import elementwise
 from relight.rows.loss.head import HeadCall, Product, unobserved
 from relight.rows.loss.recipe import Recipe, noted, of_product
 from relight.rows.loss.reductions import reduced
@@ -33,6 +34,7 @@ _DDP_NODE = "_DDPSinkBackward"  # on every output, with find_unused_parameters o
 class LazyLogits(Tensor):
     recipe: Recipe
     revealed: Tensor | None = None
+    written_by: Recipe | None = None  # through another view, so that its own recipe is out of date
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -53,8 +55,8 @@ class LazyLogits(Tensor):
             _refuse_if_bypassed(f"{name} on", args[0])
         elif name in ("grad", "backward"):
             _refuse_if_bypassed("a gradient with respect to", (args[1:], kwargs.get("inputs")))
-        elif is_lazy and _can_note(args[0]):
-            result = reduced(func, args, kwargs)
+        elif (lazies := _lazies_in(args, kwargs)) and all(map(_can_note, lazies)):
+            result = reduced(func, args, kwargs, lazies[0])
             if result is not None or (result := _note(name, func, args, kwargs)) is not None:
                 return result
         args, kwargs = private.tree_map_only(cls, lambda x: _reveal(x, name), (args, kwargs))
@@ -66,7 +68,8 @@ class LazyLogits(Tensor):
     ) -> Any:
         """Reached only from C++, or with subclasses switched off. Autograd has seen the call."""
         if func is torch.ops.aten.detach.default:
-            return _shell(args[0].recipe.detached())
+            (alias := _shell(args[0].recipe.detached())).written_by = args[0].written_by
+            return alias
         args, kwargs = private.tree_map_only(
             cls, lambda x: x.recipe.materialise(func.__name__).detach(), (args, kwargs or {})
         )
@@ -78,11 +81,15 @@ class LazyLogits(Tensor):
 
 class _Deferring(TorchFunctionMode):
     def __init__(self, head: HeadCall, width: int) -> None:
-        self.head, self.width = head, width
+        self.head, self.width, self.trains = head, width, torch.is_grad_enabled()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is private.native_linear and len(args) > 1 and torch.is_grad_enabled():
+        if (
+            func is private.native_linear
+            and len(args) > 1
+            and torch.is_grad_enabled() is self.trains
+        ):
             inputs = [each for each in (*args, *kwargs.values()) if each is not None]
             if set(types) <= {Tensor} and self._is_wide(*inputs):
                 recipe = of_product(self.head, Product(*inputs))
@@ -116,15 +123,22 @@ def _shell(recipe: Recipe) -> LazyLogits:
     shape = (*recipe.rows.shape, recipe.width)
     lazy: LazyLogits = private.make_wrapper(LazyLogits, recipe.sample, shape)
     lazy.recipe = recipe
+    recipe.head.shells.append(ref(lazy))
     return lazy
 
 
 def _lazy(recipe: Recipe, parents: list[LazyLogits]) -> Tensor:
-    edges = [edge for each in recipe.products for edge in each.edges]
+    edges = [edge for each in _each_once(recipe.products) for edge in each.edges]
     lazy: Tensor = _LogitsNode.apply(recipe, *edges, *parents)
     if _node_of(lazy) is not None:
         recipe.head.in_graph.append(ref(lazy))
     return lazy
+
+
+def _each_once(products: list[Product]) -> list[Product]:
+    """A recipe may read one at several rows, with gradients and without."""
+    in_order = sorted(products, key=lambda each: any(x.requires_grad for x in each.edges))
+    return list({id(each.inputs_of_whole): each for each in in_order}.values())
 
 
 class _LogitsNode(torch.autograd.Function):
@@ -148,7 +162,7 @@ class _LogitsNode(torch.autograd.Function):
                     "given to a Function whose `apply` was bound before relight was enabled. Call "
                     "it as `MyFunction.apply(...)`, or turn chunk_loss off."
                 )
-            inputs = [tensor for each in recipe.products for tensor in each.inputs_of_whole]
+            inputs = [tensor for x in _each_once(recipe.products) for tensor in x.inputs_of_whole]
             wanted = {place: each for place, each in enumerate(inputs) if needed[place]}
             options = {"retain_graph": True, "create_graph": torch.is_grad_enabled()}
             gradients = torch.autograd.grad(
@@ -210,7 +224,7 @@ def _is_ours(lazy: LazyLogits) -> bool:
 
 
 def _can_note(item: Any) -> bool:
-    if not isinstance(item, LazyLogits) or item.recipe.real is not None:
+    if not isinstance(item, LazyLogits) or item.recipe.real is not None or item.written_by:
         return False
     # A checkpoint's second run may find the logits real, and would then save other tensors.
     return private.top_saved_hooks() in (None, item.recipe.head.saved_hooks) and _is_ours(item)
@@ -242,23 +256,53 @@ def _reveal(lazy: LazyLogits, cause: str) -> Tensor:
     return lazy.revealed
 
 
+def _lazies_in(args: Any, kwargs: dict[str, Any]) -> list[LazyLogits]:
+    return [each for each in (*args, *kwargs.values()) if type(each) is LazyLogits]
+
+
 def _note(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    operands = [args[0], *[each for each in args[1:2] if _can_note(each)]]
-    trains = any(each.requires_grad for each in operands)
-    for each in operands:
-        edges = [edge for product in each.recipe.products for edge in product.edges]
-        is_detached = not each.requires_grad and any(edge.requires_grad for edge in edges)
-        if each.recipe.head is not args[0].recipe.head or (trains and is_detached):
+    first, *others = lazies = _lazies_in(args, kwargs)
+    tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+    trains = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    # Every backward must run an engine's nodes, and only the first head's are led to.
+    heads = [each.recipe.head for each in others if each.requires_grad]
+    if any(x is not first.recipe.head and (x.has_engine_nodes or x.is_sharded) for x in heads):
+        return None
+    is_first, pure = bool(args) and args[0] is first, elementwise.out_of_place(name)
+    made: Any = None
+    if pure or elementwise.is_elementwise(func, kwargs):
+        if pure and not (is_first and trains is first.requires_grad):
             return None
-    made = noted(func, [each.recipe for each in operands], args[len(operands) :], kwargs)
+        recipes = [each.recipe if type(each) is LazyLogits else each for each in args]
+        named = {key: x.recipe if type(x) is LazyLogits else x for key, x in kwargs.items()}
+        detached = {each.recipe for each in lazies if trains and _is_detached(each)}
+        made = elementwise.combined(pure or func, recipes, named, detached, pure and func)
+        if pure:
+            return _overwritten(first, made) if made and made.sample.dtype is first.dtype else None
+    elif is_first and not others:
+        made = noted(func, first.recipe, args[1:], kwargs)
 
     def tensor_of(recipe: Recipe) -> Any:
-        if recipe is operands[0].recipe:
-            return operands[0]
-        stays = trains and torch.is_grad_enabled() and name != "detach"
-        return _lazy(recipe, operands) if stays else _shell(recipe)
+        if recipe is first.recipe:
+            return first
+        return _lazy(recipe, lazies) if trains and name != "detach" else _shell(recipe)
 
     return tuple(map(tensor_of, made)) if isinstance(made, list) else made and tensor_of(made)
+
+
+def _is_detached(lazy: LazyLogits) -> bool:
+    edges = [edge for product in lazy.recipe.products for edge in product.edges]
+    return not lazy.requires_grad and any(edge.requires_grad for edge in edges)
+
+
+def _overwritten(lazy: LazyLogits, recipe: Recipe) -> LazyLogits:
+    """Its other views will be made real, with this write in its place, if anybody reads them."""
+    recipe.memory = lazy.recipe.memory
+    for reference in recipe.head.shells:
+        if (each := reference()) is not None and each.recipe.memory is recipe.memory:
+            each.written_by = recipe
+    lazy.recipe, lazy.written_by = recipe, None
+    return lazy
 
 
 private.hide_from_dynamo(

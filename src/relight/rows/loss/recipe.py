@@ -1,9 +1,10 @@
 """How a lazy tensor follows from the head's products, and which calls can be noted on one."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence, Set
 from numbers import Number
 from typing import Any
-from weakref import ref
+from weakref import ReferenceType, ref
 
 import torch
 from torch import Tensor
@@ -14,9 +15,10 @@ from relight.ir import ops
 from relight.ir.arguments import is_constant
 from relight.ir.op import Backward, Op, RowEffect
 from relight.rows.loss.chunks import Formula
-from relight.rows.loss.head import HeadCall, Product, unobserved
+from relight.rows.loss.head import HeadCall, Operand, Product, unobserved
 
 Transform = Callable[..., Tensor]
+_numbers = itertools.count()
 
 
 class Recipe:
@@ -36,8 +38,11 @@ class Recipe:
         self.sample = sample  # no rows, but its width, dtype and device
         self.real: Tensor | None = None
         self.saves_nothing: bool = all(each.saves_nothing for each in parents)
-        self.settings = settings.core_settings()
-        head.family.append(ref(self))
+        self.steps: int = sum(each.steps for each in parents)  # each takes memory in a chunk
+        self.memory = object()  # the same for all that may be views of each other
+        self.settings, self.number = settings.core_settings(), next(_numbers)
+        for each in {id(x): x for x in (head, *[parent.head for parent in parents])}.values():
+            each.family.append(ref(self))
 
     @property
     def width(self) -> int:
@@ -65,18 +70,28 @@ class Recipe:
 
     def _materialise_family(self) -> None:
         # All at once, so that a later write through one reaches exactly its views.
-        for reference in self.head.family:
-            if (each := reference()) is None or each.real is not None:
-                continue
+        for each in self._unreal_kin():
             if each.step is None:
-                each.real = each.products[0].whole(self.head)
+                each.real = each.products[0].whole(each.head)
             else:
                 with settings.Switcher() as switcher:
                     switcher.set(each.settings)
                     each.real = each.step(*[parent.real for parent in each.parents])
             each.parents = ()  # so that those which nobody else holds are freed
             if each.real.requires_grad:
-                self.head.versions.append((private.version_counter(each.real), each.real._version))
+                each.head.versions.append((private.version_counter(each.real), each.real._version))
+
+    def _unreal_kin(self) -> Iterator["Recipe"]:
+        """In the order of their making. It holds none of them."""
+        found: dict[int, ReferenceType[Recipe]] = {}
+        heads = [self.head]
+        for head in heads:
+            for reference in head.family:
+                if (each := reference()) is not None and each.real is None:
+                    found[each.number] = reference
+                    others = [x.head for x in (each, *each.parents)]
+                    heads += [x for x in others if not any(x is known for known in heads)]
+        return filter(None, (found[number]() for number in sorted(found)))
 
 
 def _detached(logits: Tensor) -> Tensor:
@@ -93,15 +108,15 @@ def of_product(head: HeadCall, product: Product) -> Recipe:
 
 
 def noted(
-    func: Any, operands: list[Recipe], rest: Any, kwargs: dict[str, Any]
+    func: Any, first: Recipe, rest: Any, kwargs: dict[str, Any]
 ) -> Recipe | list[Recipe] | None:
-    """The recipe of `func(*operands, *rest, **kwargs)`, or None if that takes the real logits."""
-    first, op = operands[0], ops.describe(func)
+    """The recipe of `func(first, *rest, **kwargs)`, or None if that takes the real logits."""
+    op = ops.describe(func)
     name = op.name
     is_masked = name == "__getitem__" and _is_row_mask(rest[0], first.rows) if rest else False
     if is_masked:
         rest = (rest[0].clone(),)
-    elif not all(map(_cannot_change, private.tree_leaves((rest, kwargs)))):
+    elif not all(map(cannot_change, private.tree_leaves((rest, kwargs)))):
         return None
     else:
         rest, kwargs = private.tree_map_only(
@@ -111,15 +126,11 @@ def noted(
     def step(*logits: Tensor) -> Any:
         return func(*logits, *rest, **kwargs)
 
-    if op.rows in (RowEffect.LINEAR, RowEffect.ELEMENTWISE):
-        return _on_values(op, operands, step, step)
-    if len(operands) > 1:
-        return None
     if (
         op.rows is RowEffect.ALONG_DIM
         and (options := along_last_axis(first, rest, kwargs)) is not None
     ):
-        return _on_values(op, operands, step, lambda logits: func(logits, dim=-1, **options))
+        return on_values(op, [first], step, lambda logits: func(logits, dim=-1, **options))
     if name == "contiguous" and first.rows.is_contiguous() and not (rest or kwargs):
         return first
     if op.rows is RowEffect.KEEPS:
@@ -139,34 +150,65 @@ def along_last_axis(recipe: Recipe, rest: Any, kwargs: dict[str, Any]) -> dict[s
     return options if is_last and len(rest) <= 1 and "out" not in options else None
 
 
-def _on_values(
-    op: Op, operands: list[Recipe], step: Transform, on_chunk: Transform
+def on_values(
+    op: Op,
+    operands: list[Recipe],
+    step: Transform,
+    on_chunk: Transform,
+    detached: Set[Recipe] = frozenset(),
 ) -> Recipe | None:
+    """For a call that keeps the shape of its lazy operands. The first operand is one of those."""
     first = operands[0]
-    if any(each.rows is not first.rows or each.width != first.width for each in operands):
-        return None
     sample = on_chunk(*[each.sample for each in operands])
     is_alike = isinstance(sample, Tensor) and sample.device == first.sample.device
-    if not (is_alike and sample.is_floating_point()):
+    if not (is_alike and sample.is_floating_point() and sample.shape == first.sample.shape):
         return None
     if sample is first.sample:  # as a cast to its own dtype, which gives the very same tensor
         return first
-    formulas = [each.formula for each in operands]
-    products = list(dict.fromkeys(product for each in operands for product in each.products))
+    rows, parts = first.rows, [(each.products, each.formula) for each in operands]
+    if detached or any(each.rows is not rows for each in operands):
+        rows = torch.arange(rows.numel(), device=rows.device).view(rows.shape)
+        moved: dict[Any, Product] = {}
+        parts = [_on_own_rows(each, each in detached, moved) for each in operands]
+    products = list(dict.fromkeys(product for own, _ in parts for product in own))
 
     def formula(results: dict[Product, Tensor]) -> Tensor:
         # Autocast may choose another dtype here than where the chunks run.
-        return on_chunk(*[each(results) for each in formulas]).to(sample.dtype)
+        return on_chunk(*[each(results) for _, each in parts]).to(sample.dtype)
 
-    made = Recipe(first.head, first.rows, sample, products, formula, operands, step)
-    made.saves_nothing &= op.rows is RowEffect.LINEAR and (
-        len(operands) == 1 or op.backward is Backward.PASSES_ON
-    )
+    made = Recipe(first.head, rows, sample, products, formula, operands, step)
+    is_linear = op.rows is RowEffect.LINEAR
+    made.saves_nothing &= is_linear and (len(operands) == 1 or op.backward is Backward.PASSES_ON)
+    made.steps += not made.saves_nothing
+    return made
+
+
+def _on_own_rows(
+    recipe: Recipe, is_detached: bool, moved: dict[Any, Product]
+) -> tuple[list[Product], Formula]:
+    """Its products and its formula, for a recipe that counts its rows from 0."""
+    own, formula = {}, recipe.formula
+    for each in recipe.products:
+        if (key := (each, id(recipe.rows), is_detached)) not in moved:
+            moved[key] = each.at(recipe.rows.flatten(), is_detached)
+        own[each] = moved[key]
+    return [*own.values()], lambda results: formula({old: results[x] for old, x in own.items()})
+
+
+def of_operand(tensor: Tensor, like: Recipe) -> Recipe:
+    """A real tensor that broadcasts to the shape of `like`."""
+    operand = Operand(tensor, like.rows.shape, like.rows.device)
+    rows = torch.arange(like.rows.numel(), device=like.rows.device).view(like.rows.shape)
+    sample = tensor.new_empty((0, tensor.shape[-1])) if tensor.ndim else tensor.detach()
+    made = Recipe(like.head, rows, sample, [operand], lambda results: results[operand])
+    made.saves_nothing = False
     return made
 
 
 def _on_rows(parent: Recipe, rows: Tensor, step: Transform) -> Recipe:
-    return Recipe(parent.head, rows, parent.sample, parent.products, parent.formula, [parent], step)
+    made = Recipe(parent.head, rows, parent.sample, parent.products, parent.formula, [parent], step)
+    made.memory = parent.memory
+    return made
 
 
 def _reshaped(recipe: Recipe, step: Transform) -> Recipe | None:
@@ -196,7 +238,7 @@ def _are_basic(rest: Any) -> bool:
     return all(each is ... or type(each) in (int, slice) for each in index)
 
 
-def _cannot_change(item: Any) -> bool:
+def cannot_change(item: Any) -> bool:
     """The call is made later, when a tensor or an array may hold something else."""
     if type(item) is slice:
         return all(each is None or type(each) is int for each in (item.start, item.stop, item.step))

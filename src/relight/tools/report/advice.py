@@ -1,6 +1,6 @@
 """The one change that would help a step most."""
 
-from relight.budget.messages import advice
+from relight.budget.messages import advice, cause_outside
 from relight.integrations.transformers import head_of
 from relight.model.manager import Manager
 from relight.plan import frontier
@@ -8,6 +8,7 @@ from relight.sizes import format_size, rounded_up
 from relight.tools.report.figures import Figures
 
 _WORTH_SAYING = 0.2  # of the peak
+_WORTH_RAISING = 1.15
 _NO_EXTRA = 0.005
 
 
@@ -24,6 +25,8 @@ def best_change(figures: Figures, manager: Manager) -> str:
     if options.budget == "auto" and not log.budget:
         return 'Step the optimizer: until its state exists, "auto" stays at the floor.'
 
+    if cause := cause_outside(log):
+        return cause
     is_short = extra > _NO_EXTRA
     if is_short and (freed := _freed_by_chunks(figures, manager)) > _WORTH_SAYING * peak:
         return f"Try chunk_loss=True (--chunk-loss): it would free about {format_size(freed)}."
@@ -43,15 +46,19 @@ def _freed_by_chunks(figures: Figures, manager: Manager) -> int:
         return 0
     # A trainer that makes no whole logits has chunked its loss by itself.
     rest = log.head_bytes - min(log.head_bytes, 3 * log.logits_bytes)
-    with_whole, with_chunks = (frontier.floor(figures.links, x) for x in (log.head_bytes, rest))
+    with_whole, with_chunks = (
+        frontier.floor(figures.links, each + log.beside_head) for each in (log.head_bytes, rest)
+    )
     return with_whole.peak_bytes - with_chunks.peak_bytes
 
 
 def _larger_budget(figures: Figures) -> str:
     peak, extra = figures.point
-    half = next((each for each in figures.curve if each.extra_compute <= extra / 2), None)
-    if half is None or half.peak_bytes <= peak:
+    least = _WORTH_RAISING * max(peak, figures.log.budget)
+    better = [each for each in figures.curve if each.extra_compute <= extra / 2]
+    if not better:
         return ""
+    half = better[0]._replace(peak_bytes=max(better[0].peak_bytes, int(least)))
     return (
         f"If there is room, try a budget of {rounded_up(half.peak_bytes)}: the extra compute would "
         f"fall to about {half.extra_compute:.0%}."

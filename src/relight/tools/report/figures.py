@@ -8,8 +8,6 @@ from relight.plan import frontier, peers
 from relight.plan.frontier import Point
 from relight.plan.profile import profile_of
 
-_ALIKE = 0.05  # estimated peaks this close, on one shape, belong to the same plan
-
 
 class Figures:
     def __init__(self, log: StepLog, last_measured: StepLog | None) -> None:
@@ -17,7 +15,7 @@ class Figures:
         self.log = log
         self.entries = list(log.entries)  # the profiles need their layouts
         self.links = [entry.link() for entry in self.entries if entry.layout]
-        source = last_measured if log.measured is None and _repeats(log, last_measured) else log
+        source = last_measured if log.measured is None and log.repeats(last_measured) else log
         self.measured_in = source.number if source and source.measured is not None else 0
         self.plain_flops = frontier.plain_flops(self.links)
         self.replayed_flops = sum(link.profile.tile_flops for link in self.links) + sum(
@@ -27,9 +25,9 @@ class Figures:
             for program in entry.programs
         )
         peak = (source and source.measured) or log.peak
-        if self.links and not (self.measured_in or _replays(log)):
+        if self.links and not (self.measured_in or log.replays()):
             # With room to spare, the ledger books more than the blocks can take.
-            peak = min(peak, peers.plain(self.links, log.head_bytes).peak_bytes)
+            peak = min(peak, peers.plain(self.links, log.head_bytes + log.beside_head).peak_bytes)
         self.point = Point(peak, self.replayed_flops / self.plain_flops)
 
     @cached_property
@@ -53,7 +51,7 @@ class Figures:
 
     @property
     def _least_head_bytes(self) -> int:
-        return self.log.least_head_bytes or self.log.head_bytes
+        return (self.log.least_head_bytes or self.log.head_bytes) + self.log.beside_head
 
     @cached_property
     def floor(self) -> Point:
@@ -78,19 +76,3 @@ class Figures:
             if point != curve[-1] and point.extra_compute <= curve[-1].extra_compute:
                 curve.append(point)
         return curve
-
-
-def _repeats(log: StepLog, other: StepLog | None) -> bool:
-    if other is None or (log.batch, log.input_bytes()) != (other.batch, other.input_bytes()):
-        return False
-    same_limit = (log.budget, log.is_careful) == (other.budget, other.is_careful)
-    keep_all = not (_replays(log) or _replays(other))
-    same_modes = [x.untaped for x in log.entries] == [x.untaped for x in other.entries]
-    is_alike = same_limit or abs(log.peak - other.peak) <= _ALIKE * other.peak
-    return keep_all or (same_modes and is_alike)
-
-
-def _replays(log: StepLog) -> bool:
-    return log.is_tiled or any(
-        program.instructions for entry in log.entries for program in entry.programs
-    )
