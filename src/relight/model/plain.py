@@ -58,6 +58,13 @@ def _beside_plain_blocks(step: Step, name: str, input_bytes: int, work: float) -
     return least_need(step, name, input_bytes, work) + least_need(step, "", input_bytes, 0)
 
 
+def _least_for_chunks(step: Step, input_bytes: int) -> int:
+    """A chunked loss books for itself, so the gauge has found nothing of it."""
+    last = step.books.logbook.last_measured
+    then = last.entries[-1].input_bytes if last.entries else 0
+    return last.least_head_bytes * max(input_bytes, then) // max(then, 1)
+
+
 def expected_count(step: Step, name: str, profile: Profile, scale: float, input_bytes: int) -> int:
     """How many blocks like this one may run plainly at the end of the forward."""
     work = scale * profile.backward_peak(profile.graph.saved)
@@ -81,6 +88,7 @@ def offer(
         return None
     work = growth * profile.backward_peak(profile.graph.saved)
     late = step.late_bytes(name, input_bytes) + step.most_unseen(input_bytes)
+    late += _least_for_chunks(step, input_bytes)
     # Gradients come as backward frees the blocks, so either end of the run may be the highest.
     ends = held + step.gradients_after(course.last), own + step.gradients_after(name)
     need = input_bytes + max(ends) + max(late, beside + work - growth * profile.saved_bytes)
