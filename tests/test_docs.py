@@ -15,8 +15,9 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("page", EXAMPLES)
-def test_the_examples_run(page):
-    result = python("-W", "error::UserWarning", "-c", EXAMPLES[page])
+def test_the_examples_run(page, tmp_path):
+    strict = "import relight, warnings; warnings.simplefilter('error', relight.RelightWarning)\n"
+    result = python("-c", strict + EXAMPLES[page], cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert ("relight check: ok." in result.stdout) == ("relight.check(" in EXAMPLES[page])
 

@@ -70,6 +70,7 @@ class StepLog:
     head_bytes: int = 0  # for the most work in one interval outside the blocks
     least_head_bytes: int = 0
     beside_head: int = 0  # in use outside the blocks after the last, less the gradients to come
+    larger_heads: Sequence[tuple[float, int]] = ()  # see `plan.frontier`
     loss_chunks: int = 0
     had_backward: bool = False
     is_tiled: bool = False  # the batch does not fit without tiles

@@ -53,11 +53,12 @@ class LossRoom(Room):
             block_peak = profile.least_forward_peak
             rebuild = profile.forward_seconds / max(last.input_bytes, 1) if step.limit else 0.0
         least = policy.least_chunk_bytes(rows, row_bytes, block_peak)
-        options = policy.loss_chunks(rows, row_bytes, fixed_bytes, least, seconds, rebuild)
+        options = list(policy.loss_chunks(rows, row_bytes, fixed_bytes, least, seconds, rebuild))
         count, need, _ = step.ledger.first_that_fits(options, step.limit)
         if self._is_late():
             return count
         log.loss_chunks = count
+        log.larger_heads = [(each.dearest, int(each.need)) for each in options]
         step.make_room(need)
         log.head_bytes = max(log.head_bytes, int(need))
         log.least_head_bytes = min(fixed_bytes + least, int(need))

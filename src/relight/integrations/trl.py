@@ -23,6 +23,7 @@ _OFFLOADING = "trl.models.activation_offloading"
 _NAME = "ChunkedLogProbFunction"
 # Of a tile, in float32, where no Triton kernel works on it in place.
 _USUAL_COPIES, _MOST_COPIES = 8, 11
+_TOKENS, _WORDS = 4096, 32768  # of a tile
 _ALIGNMENT = 8  # of a tile's width, for tensor cores
 
 
@@ -42,6 +43,10 @@ def model_runs(manager: Manager) -> None:
         manager.account.configure(replace(manager.options, offload=True))
 
 
+def usual_tile_bytes(tokens: int, words: int, on_gpu: bool) -> int:
+    return 4 * min(tokens, _TOKENS) * min(words, _WORDS) * (1 if on_gpu else _USUAL_COPIES)
+
+
 def _waiting_step(device: torch.device) -> Step | None:
     manager = _thread.manager() if _thread.manager else None
     step: Step | None = manager.books.steps.get(device) if manager else None
@@ -59,7 +64,9 @@ def _with_narrower_tiles(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...
     hidden, weight = given["hidden"], given["weight"]
     if (step := _waiting_step(hidden.device)) is None or not (hidden.numel() and weight.numel()):
         return args
-    tokens = min(len(hidden), getattr(sys.modules[function.__module__], "TOKEN_CHUNK_SIZE", 4096))
+    tokens = min(
+        len(hidden), getattr(sys.modules[function.__module__], "TOKEN_CHUNK_SIZE", _TOKENS)
+    )
     words = len(weight)
     tile = 4 * tokens * min(words, given["chunk_size"])
     if not step.books.options.chunk_loss:

@@ -1,5 +1,6 @@
 """Peak memory against extra compute, for a run of blocks and the head after them."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -48,8 +49,13 @@ def floor(links: Sequence[Link], head_bytes: int) -> Point:
     return Point(max(peak, held + 2 * output + head_bytes), flops / plain_flops(links))
 
 
-def frontier(links: Sequence[Link], head_bytes: int) -> list[Point]:
-    """From the floor up to replaying nothing, best time saved per byte first."""
+def frontier(
+    links: Sequence[Link], head_bytes: int, larger_heads: Sequence[tuple[float, int]] = ()
+) -> list[Point]:
+    """From the floor up to replaying nothing, best time saved per byte first.
+
+    Each of `larger_heads` is the price up to which fewer chunks push out kept values, and bytes.
+    """
     rungs, total = [0] * len(links), plain_flops(links)
     steps = []
     for place, link in enumerate(links):
@@ -66,22 +72,23 @@ def frontier(links: Sequence[Link], head_bytes: int) -> list[Point]:
     def keeps(place: int) -> frozenset[int]:
         return links[place].profile.rungs[rungs[place]].keeps
 
-    def point() -> Point:
+    def point(price: float = math.inf) -> Point:
         last = links[-1]
+        head = max([head_bytes, *[nbytes for worth, nbytes in larger_heads if worth >= price]])
         own = last.profile.rungs[rungs[-1]].nbytes
         work = last.profile.backward_peak(keeps(-1)) - own + last.beside
-        on_top = max(work, 2 * last.input_bytes + head_bytes)
+        on_top = max(work, 2 * last.input_bytes + head)
         return Point(max(held + on_top, beside), max(replayed, 0.0) / total)
 
     beside = max(link.beside for link in links)
     held = sum(link.input_bytes + link.pinned_bytes for link in links)
     replayed = sum(map(flops, range(len(links))))
     points = [floor(links, head_bytes), point()]
-    for _, _, place in sorted(steps):
+    for price, _, place in sorted(steps):
         place, ladder = -place, links[-place].profile.rungs
         replayed -= flops(place)
         rungs[place] += 1
         held += ladder[rungs[place]].nbytes - ladder[rungs[place] - 1].nbytes
         replayed += flops(place)
-        points.append(point())
+        points.append(point(-price))
     return points

@@ -81,7 +81,8 @@ def test_a_plan_prints_and_draws(tmp_path, capsys):
         (None, "has no config.json"),
         ("{", "config is broken"),
         ('{"model_type": "nonesuch"}', "config is broken or not supported"),
-        ('{"model_type": "vit"}', "cannot build a causal language model"),
+        ('{"model_type": "encodec"}', "cannot build a language model"),
+        ('{"model_type": "llama", "num_hidden_layers": 10000000}', "at most 512"),
     ],
 )
 def test_a_bad_model_gets_one_line(config, message, tmp_path, capsys):
@@ -105,6 +106,9 @@ def test_a_bad_model_gets_one_line(config, message, tmp_path, capsys):
         ("Tesla T4", "T4 16GB"),
         ("a6000", "RTX A6000 48GB"),
         ("l40s", "L40S 48GB"),
+        ("NVIDIA H200 NVL", "H200 NVL 141GB"),
+        ("NVIDIA GH200 480GB", "GH200 480GB"),
+        ("NVIDIA GeForce RTX 4080 SUPER", "RTX 4080 Super 16GB"),
     ],
 )
 def test_cards_are_found_as_people_type_them(typed, name):
@@ -167,7 +171,7 @@ def test_sharded_figures_are_those_of_two_real_ranks(tmp_path):
 
 def test_experts_that_stay_unquantised_are_named(tmp_path, capsys):
     causal_model("mixtral").config.save_pretrained(tmp_path)
-    (note,) = plan(capsys, tmp_path, "--lora", 4, "--quantize", "--tokens", 16)["notes"]
+    note, _ = plan(capsys, tmp_path, "--lora", 4, "--quantize", "--tokens", 16)["notes"]
     assert "experts stay unquantised" in note
 
 
@@ -192,8 +196,23 @@ def llava():
     return transformers.LlavaForConditionalGeneration(config), inputs
 
 
-@pytest.mark.parametrize("build", [t5, llava])
-def test_models_of_two_parts(build, tmp_path, capsys):
+SIZES = {"hidden_size": 128, "intermediate_size": 448, "num_attention_heads": 4}
+
+
+def bert():
+    config = transformers.BertConfig(vocab_size=200, num_hidden_layers=6, **SIZES)
+    inputs = tokens(1, 128) | {"labels": torch.zeros(1, dtype=torch.long)}
+    return transformers.BertForSequenceClassification(config), inputs
+
+
+def vit():
+    config = transformers.ViTConfig(image_size=96, patch_size=8, num_hidden_layers=6, **SIZES)
+    inputs = {"pixel_values": torch.randn(1, 3, 96, 96), "labels": torch.zeros(1, dtype=torch.long)}
+    return transformers.ViTForImageClassification(config), inputs
+
+
+@pytest.mark.parametrize("build", [t5, llava, bert, vit])
+def test_other_kinds_of_models(build, tmp_path, capsys):
     model, inputs = build()
     model.train().config.save_pretrained(tmp_path)
     answer = plan(capsys, tmp_path, "--tokens", 128, "--device", "cpu")
@@ -204,5 +223,50 @@ def test_models_of_two_parts(build, tmp_path, capsys):
     step()
     assert answer["weights_bytes"] == sum(p.nbytes for p in model.parameters())
     assert answer["plain_peak_bytes"] == pytest.approx(peak(step), rel=0.1)
-    relight.enable(model, "min", chunk_loss=True)
-    assert answer["floor_peak_bytes"] == pytest.approx([peak(step) for _ in "12"][-1], rel=0.15)
+    relight.enable(model, "min", chunk_loss=build in (t5, llava))
+    assert answer["floor_peak_bytes"] == pytest.approx(
+        [peak(step) for _ in "12"][-1], rel=0.2 if build is vit else 0.15
+    )
+
+
+def test_quantised_weights_are_those_of_a_prepared_model(tmp_path, capsys):
+    import peft
+
+    causal_model(vocab_size=4000, hidden_size=128, intermediate_size=256).save_pretrained(tmp_path)
+    packing = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, quantization_config=packing, dtype=torch.bfloat16, device_map="cpu"
+    )
+    model = with_lora(peft.prepare_model_for_kbit_training(model, False))
+    answer = plan(capsys, tmp_path, "--lora", 4, "--quantize", "--tokens", 16)
+    held = sum(each.nbytes for each in model.parameters())
+    assert answer["weights_bytes"] == pytest.approx(held, rel=0.02)
+
+
+def test_what_a_method_an_engine_and_a_card_add(llama_8b, capsys):
+    def ask(*more):
+        return plan(capsys, llama_8b, "--tokens", "4k", *more)
+
+    usual, dpo = ask(), ask("--method", "DPO")
+    assert dpo["weights_bytes"] == 2 * usual["weights_bytes"]
+    assert dpo["plain_peak_bytes"] == ask("--batch", 2)["plain_peak_bytes"]
+    assert "cache of 4.0 GiB" in ask("--method", "grpo", "--effective-batch", 8)["notes"][0]
+    lora = ask("--lora", 8)
+    assert lora["stock_in_trl"]["peak_bytes"] < 0.5 * lora["stock"]["peak_bytes"]
+    sharded = "--gpus", 8, "--shard"
+    assert (
+        ask(*sharded, "fsdp", "--effective-batch", 64)["gradients_bytes"]
+        == usual["gradients_bytes"]
+    )
+    assert ask(*sharded, "zero2", "--lora", 8)["engine_bytes"] > 2 * 10**9
+    assert "square of the length" in ask("--dtype", "float32")["notes"][0]
+
+
+def test_the_temporary_of_foreach_adamw_must_fit_too(tmp_path, capsys):
+    causal_model(hidden_size=512, intermediate_size=2048, head_dim=128).config.save_pretrained(
+        tmp_path
+    )
+    weights = plan(capsys, tmp_path, "--tokens", 8)["weights_bytes"]
+    asked = tmp_path, "--tokens", 8, "--memory", int(4.5 * weights / 0.9), "--optimizer"
+    assert not plan(capsys, *asked, "adamw")["fits"]
+    assert plan(capsys, *asked, "adamw_torch_fused")["fits"]

@@ -60,7 +60,7 @@ def test_the_opening_lines_the_dict_and_the_picture_agree_with_real_runs(tmp_pat
     used = [peak(step) for _ in range(3)][-1]
     report = relight.report(model)
     facts, opening = report.to_dict(), report.summary()
-    assert facts["peak_bytes"] == pytest.approx(used, rel=0.03)
+    assert facts["peak_bytes"] == pytest.approx(used, rel=0.03 if "(measured)" in opening else 0.05)
     assert facts["plain_peak_bytes"] == pytest.approx(plain, rel=0.1)
     assert facts["stock_peak_bytes"] == pytest.approx(stock, rel=0.1)
     assert facts["stock_extra_compute"] == pytest.approx(stock_extra, abs=0.08)

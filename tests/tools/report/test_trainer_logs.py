@@ -1,7 +1,11 @@
+import csv
+from pathlib import Path
+
 import datasets
 import pytest
+import torch
 import transformers
-from support import VOCAB, causal_model, stack, tokens
+from support import VOCAB, causal_model, loss_of, stack, tokens
 
 import relight
 
@@ -42,3 +46,28 @@ def test_one_line_puts_the_figures_into_a_trainers_logs(tmp_path):
 def test_anything_but_a_trainer_is_refused():
     with pytest.raises(TypeError, match="to_dict"):
         relight.log_to(stack())
+
+
+def test_lightnings_loggers_get_the_figures(tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = relight.enable(stack(), "min")
+
+        def training_step(self, _):
+            return loss_of(self.model)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    logger = lightning.pytorch.loggers.CSVLogger(tmp_path)
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    trainer = lightning.Trainer(logger=logger, max_epochs=1, log_every_n_steps=2, **quiet)
+    relight.log_to(trainer)
+    trainer.fit(task := Task(), range(4))
+    rows = list(csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines()))
+    peak = relight.report(task).to_dict()["peak_bytes"] / 2**30
+    assert [row["step"] for row in rows] == ["1", "3"]
+    assert float(rows[-1]["relight/peak_gib"]) == pytest.approx(peak, rel=0.01)

@@ -137,8 +137,8 @@ def test_a_python_that_lacks_relight_is_left_alone(tmp_path):
 
 def test_a_worker_waits_for_every_library_that_is_patched():
     source = (Path(libraries.__file__).parent / "startup" / "sitecustomize.py").read_text()
-    (line,) = (each for each in source.splitlines() if each.startswith("LIBRARIES"))
-    assert all(f'"{module.partition(".")[0]}"' in line for module in libraries.PATCHES.values())
+    listed = source.partition("LIBRARIES = (")[2].partition(")")[0]
+    assert all(f'"{module.partition(".")[0]}"' in listed for module, _ in libraries.PATCHES)
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,10 @@ _DTYPES = {
 _QUANTIZATIONS = {"4bit": ("4", "nf4", "int4"), "8bit": ("8", "int8")}
 _DEVICES = {"cuda": ("gpu", "cuda:0"), "cpu": ()}
 _SHARDS = {"ddp": (), "zero1": (), "zero2": (), "zero3": (), "fsdp": ("fsdp1", "fsdp2")}
+_METHODS: dict[str, tuple[str, ...]] = {"sft": (), "dpo": (), "grpo": ()}
 _OPTIMIZERS = {
-    "adamw": ("adam", "adamwtorch", "adamwtorchfused"),
+    "adamw": ("adam", "adamwtorch"),
+    "adamw-fused": ("adamwfused", "adamwtorchfused"),
     "adamw-8bit": ("adamw8bit", "adam8bit", "adamwbnb8bit", "pagedadamw8bit"),
     "adafactor": (),
     "sgd": (),
@@ -85,8 +87,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--optimizer",
         type=explained(lambda text: _one_of(_OPTIMIZERS, text)),
         default="adamw",
-        help="adamw (the default), adamw-8bit, adafactor or sgd",
+        help="adamw (the default), adamw-fused, adamw-8bit, adafactor or sgd",
     )
+    method = explained(lambda text: _one_of(_METHODS, text))
+    add("--method", type=method, default="sft", help="sft (the default), dpo or grpo")
     add("--tile", action="store_true", help="plan for tile=True, which lowers the floor")
     add("--effective-batch", type=count, metavar="N", help="give the accumulation that keeps N")
     add("--plot", type=Path, metavar="FILE", help="draw the frontier")

@@ -1,9 +1,8 @@
 """`relight plan`: what a training step will take, by taping tensors that have no data."""
 
 from collections.abc import Callable
-from functools import cache
-
-import torch
+from dataclasses import replace
+from functools import cache, partial
 
 from relight.sizes import format_size
 from relight.tools.forecast.answer import Answer, Stock
@@ -13,7 +12,7 @@ from relight.tools.forecast.estimates import Estimator
 from relight.tools.forecast.model import Skeleton
 from relight.tools.forecast.question import Question
 from relight.tools.forecast.room import room_on
-from relight.tools.forecast.state import fused_expert_bytes, state_of, update_bytes
+from relight.tools.forecast.state import cache_bytes, fused_expert_bytes, state_of, update_bytes
 
 __all__ = ["ModelError", "Question", "forecast"]
 
@@ -25,12 +24,17 @@ def forecast(question: Question) -> Answer:
 
     transformers.logging.set_verbosity_error()
     config = load_config(question.model)
-    skeleton = Skeleton(config, getattr(torch, question.dtype), question.lora, question.device)
+    skeleton = Skeleton(config, question)
+    is_causal = skeleton.head is not None and not config.is_encoder_decoder
+    if question.method != "sft" and not is_causal:
+        raise ModelError(f"--method {question.method} needs a causal language model")
     estimator, state = Estimator(skeleton, question), state_of(skeleton, question)
-    shapes = skeleton.trace(question.batch, question.tokens)
+    shapes = skeleton.trace(question.rows * question.batch, question.tokens)
     plain, (floor, *points) = estimator.plain(shapes), estimator.frontier(shapes)
     if _tiles(question):
-        tiled = estimator.frontier(skeleton.trace(question.batch, question.tokens, tile=True))
+        tiled = estimator.frontier(
+            skeleton.trace(question.rows * question.batch, question.tokens, tile=True)
+        )
         below = [each for each in tiled if each.peak_bytes < floor.peak_bytes]
         points = [*below[1:], floor, *points]
         floor = below[0] if below else floor
@@ -43,6 +47,8 @@ def forecast(question: Question) -> Answer:
         frontier=[floor, *within, plain],
         position_limit=getattr(config.get_text_config(), "max_position_embeddings", None),
         stock=Stock(*estimator.stock(shapes)),
+        stock_in_trl=Stock(*estimator.stock_in_trl(shapes)) if is_causal else None,
+        counts_tokens=not skeleton.takes_images,
         notes=_notes(skeleton, question),
     )
     if question.memory is not None:
@@ -64,22 +70,26 @@ def _tiles(question: Question) -> bool:
 
 
 def _fit(answer: Answer, estimator: Estimator, state_bytes: int) -> None:
-    question, skeleton, stock = answer.question, estimator.skeleton, answer.stock
+    question, skeleton = answer.question, estimator.skeleton
     room = room_on(question, state_bytes, update_bytes(skeleton, question))
 
     @cache
-    def peaks(batch: int, tokens: int) -> tuple[int, int]:
-        shapes = skeleton.trace(batch, tokens)
-        least = skeleton.trace(batch, tokens, tile=True) if _tiles(question) else shapes
+    def peaks(batch: int, tokens: int) -> tuple[int, ...]:
+        shapes = skeleton.trace(question.rows * batch, tokens)
+        least = (
+            skeleton.trace(question.rows * batch, tokens, tile=True) if _tiles(question) else shapes
+        )
         floor = min(estimator.floor(each).peak_bytes for each in (shapes, least))
-        return floor, estimator.stock(shapes).peak_bytes
+        return floor, estimator.stock(shapes).peak_bytes, estimator.stock_in_trl(shapes).peak_bytes
 
-    def limits(side: int, most: int) -> tuple[int, int]:
+    def limits(side: int, most: int) -> tuple[int | None, int]:
         def fits(batch: int, tokens: int) -> bool:
-            return most > 0 and peaks(batch, tokens)[side] <= most
+            cache = cache_bytes(skeleton, replace(question, batch=batch, tokens=tokens))
+            return most > 0 and max(cache, peaks(batch, tokens)[side]) <= most
 
+        longest = partial(_largest, partial(fits, question.batch), question.tokens, _MOST_TOKENS)
         return (
-            _largest(lambda tokens: fits(question.batch, tokens), question.tokens, _MOST_TOKENS),
+            longest() if answer.counts_tokens else None,
             _largest(lambda batch: fits(batch, question.tokens), question.batch, _MOST_ROWS),
         )
 
@@ -87,8 +97,10 @@ def _fit(answer: Answer, estimator: Estimator, state_bytes: int) -> None:
     answer.fits = answer.floor_peak_bytes <= room.budget
     answer.extra_compute = answer.extra_at(room.budget) if answer.fits else None
     answer.longest_sequence, answer.largest_micro_batch = limits(0, room.budget)
-    stock.fits = stock.peak_bytes <= room.for_stock
-    stock.longest_sequence, stock.largest_micro_batch = limits(1, room.for_stock)
+    for side, stock in enumerate((answer.stock, answer.stock_in_trl), 1):
+        if stock is not None:
+            stock.fits = stock.peak_bytes <= room.for_stock
+            stock.longest_sequence, stock.largest_micro_batch = limits(side, room.for_stock)
 
 
 def _largest(fits: Callable[[int], bool], guess: int, most: int) -> int:
@@ -115,7 +127,28 @@ def _notes(skeleton: Skeleton, question: Question) -> list[str]:
         )
     if skeleton.config.is_encoder_decoder and not hasattr(skeleton.config, "num_mel_bins"):
         notes.append("The encoder and the decoder each get that many tokens.")
-    if not skeleton.chunks_loss:
+    if question.quantize and skeleton.dtype.itemsize < 4:
+        notes.append(
+            "All that is not quantised is float32, as prepare_model_for_kbit_training has it."
+        )
+    if question.shard == "fsdp" and not question.accumulates:
+        whole = state_of(skeleton, replace(question, effective_batch=_MOST_TOKENS)).gradients_bytes
+        notes.append(
+            f"With accumulation, Trainer holds the gradients unsharded: {format_size(whole)}."
+        )
+    if cached := cache_bytes(skeleton, question):
+        notes.append(
+            "--tokens counts prompt and completion. Between steps, generating takes a cache of "
+            f"{format_size(cached)}. No reference model is counted, as with beta=0, and no vLLM."
+        )
+    if skeleton.has_quadratic_attention and question.device == "cuda":
+        notes.append(
+            "On this card and in this dtype, attention has no fused kernel for this model, so its "
+            "memory grows with the square of the length."
+        )
+    if skeleton.head is None:
+        notes.append("The model is planned with a small head, as for classification.")
+    elif not skeleton.chunks_loss:
         notes.append("This model adds a bias to its logits, so its loss cannot be chunked.")
     if size := skeleton.image_size:
         notes.append(f"Each sample has one image of {size} x {size}, whose tokens are among those.")
@@ -124,7 +157,8 @@ def _notes(skeleton: Skeleton, question: Question) -> list[str]:
             "The vision tower's weights are counted, but not its activations, which depend on the "
             "images. Count the images' tokens in --tokens."
         )
-    if question.optimizer == "adamw-8bit" and skeleton.embedding.weight.requires_grad:
-        more = format_size(6 * skeleton.embedding.weight.numel())
+    embedding = skeleton.embedding
+    if question.optimizer == "adamw-8bit" and embedding and embedding.weight.requires_grad:
+        more = format_size(6 * embedding.weight.numel())
         notes.append(f"transformers' Trainer keeps the embedding's state in float32: {more} more.")
     return notes

@@ -15,7 +15,7 @@ _POINTS_SHOWN = 6
 
 @dataclass
 class Stock:
-    """Stock checkpointing of every block, with the model's own loss."""
+    """Stock checkpointing of every block."""
 
     peak_bytes: int
     extra_compute: float
@@ -38,7 +38,9 @@ class Answer:
     floor_peak_bytes: int
     frontier: list[Point]
     position_limit: int | None
-    stock: Stock
+    stock: Stock  # with the model's own loss
+    stock_in_trl: Stock | None  # for a causal language model
+    counts_tokens: bool
     notes: list[str]
     context_bytes: int | None = None
     budget_bytes: int | None = None
@@ -52,7 +54,8 @@ class Answer:
 
     def to_dict(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name != "question"}
-        nested = {"frontier": [p._asdict() for p in self.frontier], "stock": asdict(self.stock)}
+        nested = {name: asdict(each) for name, each in own.items() if type(each) is Stock}
+        own["frontier"] = [each._asdict() for each in self.frontier]
         return asdict(self.question) | own | nested
 
     def extra_at(self, budget: int) -> float:
@@ -76,8 +79,23 @@ class Answer:
         tuning = f"LoRA rank {asked.lora}" if asked.lora else "full tuning"
         devices = f"{asked.gpus} x " * (asked.gpus > 1) + (asked.gpu or asked.device)
         each = " on each device" * (asked.gpus > 1)
-        words = filter(None, (tuning, asked.quantize, asked.dtype, devices, asked.shard))
-        return f"{asked.model}: {asked.batch} x {asked.tokens} tokens{each}, {', '.join(words)}"
+        words = filter(
+            None,
+            (
+                asked.method.upper() * (asked.method != "sft"),
+                tuning,
+                asked.quantize,
+                asked.dtype,
+                devices,
+                asked.shard,
+            ),
+        )
+        batch = (
+            f"{asked.batch} x {asked.tokens} tokens"
+            if self.counts_tokens
+            else f"{asked.batch} images"
+        )
+        return f"{asked.model}: {batch}{each}, {', '.join(words)}"
 
     def __str__(self) -> str:
         parts = self._title(), self._memory(), self._budgets(), self._beside_stock()
@@ -111,40 +129,36 @@ class Answer:
         steps = _POINTS_SHOWN - 1
         budgets = [round(low * (high / low) ** (k / steps)) for k in range(steps + 1)]
         rows = {format_size(each): f"{self.extra_at(each):.0%}" for each in budgets}
-        return Table(("Budget, with a chunked loss", "Extra compute"), rows.items())
+        return Table(("Budget", "Extra compute"), rows.items())
 
     def _beside_stock(self) -> Table:
-        asked, stock = self.question, self.stock
-        rows = [
-            (
-                "Least memory for a step",
-                *map(format_size, (stock.peak_bytes, self.floor_peak_bytes)),
-            )
-        ]
+        asked, stock = self.question, self.stock_in_trl or self.stock
+        peers = {"Stock checkpointing": self.stock}
+        if self.stock_in_trl:  # which has no other loss for DPO and GRPO
+            peers = {"Stock, in Trainer": self.stock} if asked.method == "sft" else {}
+            peers["Stock, in TRL"] = self.stock_in_trl
+        sides: list[Stock | Answer] = [*peers.values(), self]
+        peaks = *[each.peak_bytes for each in peers.values()], self.floor_peak_bytes
+        extras = [f"{each.extra_compute:.0%}" for each in peers.values()]
+        rows = [("Least memory for a step", *map(format_size, peaks))]
         if asked.memory is None:
-            least = f"{self.frontier[0].extra_compute:.0%}"
-            rows.append(("Extra compute in that", f"{stock.extra_compute:.0%}", least))
+            rows.append(("Extra compute in that", *extras, f"{self.frontier[0].extra_compute:.0%}"))
         else:
-            extra = f"{self.extra_compute:.0%}" if self.fits else "-"
-            sides: tuple[Stock | Answer, ...] = stock, self
-            rows += [
-                ("Fits", *("yes" if each.fits else "no" for each in sides)),
-                ("Extra compute", f"{stock.extra_compute:.0%}", extra),
-                (
-                    f"Longest sequence at batch {asked.batch}",
-                    *(f"{x.longest_sequence}" for x in sides),
-                ),
-                (
-                    f"Largest micro-batch at {asked.tokens} tokens",
-                    *(f"{each.largest_micro_batch}" for each in sides),
-                ),
-            ]
+            rows.append(("Fits", *("yes" if each.fits else "no" for each in sides)))
+            rows.append(
+                ("Extra compute", *extras, f"{self.extra_compute:.0%}" if self.fits else "-")
+            )
+            if self.counts_tokens:
+                longest = [f"{each.longest_sequence}" for each in sides]
+                rows.append((f"Longest sequence at batch {asked.batch}", *longest))
+            at = f" at {asked.tokens} tokens" * self.counts_tokens
+            rows.append((f"Largest micro-batch{at}", *(f"{x.largest_micro_batch}" for x in sides)))
         legend = f"Without checkpointing, a step takes {format_size(self.plain_peak_bytes)}."
         if stock.fits and stock.peak_bytes > (self.budget_bytes or 0):
             legend += " Stock checkpointing fits in more than the budget, as it leaves fewer gaps."
         if (limit := self.position_limit) and max(self.longest_sequence or 0, asked.tokens) > limit:
             legend += f" The model's own limit is {limit} tokens."
-        return Table(("Estimates", "Stock checkpointing", "relight"), rows, legend)
+        return Table(("Estimates", *peers, "relight"), rows, legend)
 
     def _verdicts(self) -> list[str]:
         asked, lines = self.question, []
@@ -178,7 +192,8 @@ class Answer:
         ways = {
             "--lora": not asked.lora,
             "--quantize": asked.lora and not asked.quantize,
-            "--optimizer adamw-8bit": asked.optimizer == "adamw" and not asked.lora,
+            "--optimizer adamw-8bit": asked.optimizer in ("adamw", "adamw-fused")
+            and not asked.lora,
             "more --gpus" + " with --shard fsdp" * (asked.shard not in ("fsdp", "zero3")): True,
         }
         return ", ".join(way for way, helps in ways.items() if helps)

@@ -1,7 +1,10 @@
 """What a step takes beyond its state, from a skeleton's tapes."""
 
+from torch import Tensor
+
 from relight.budget.loss_room import LOSS_BYTES_PER_LOGIT
 from relight.budget.policy import least_chunk_bytes
+from relight.integrations import trl
 from relight.plan import frontier, peers
 from relight.plan.frontier import Link, Point
 from relight.rows.loss.chunks import row_bytes
@@ -16,20 +19,31 @@ class Estimator:
         # A quantised layer unpacks its weight for each product.
         packed = packed_weights(skeleton, question.quantize)
         self._unpacked = max((each.nbytes for each in packed), default=0)
-        head, embedding = skeleton.head.weight, skeleton.embedding.weight
-        self._head_gradient = head.nbytes * head.requires_grad
-        self._embedding_gradient = embedding.nbytes * embedding.requires_grad
+        head, embedding = (x.weight if x else None for x in (skeleton.head, skeleton.embedding))
+        self._head_gradient, self._embedding_gradient = map(_gradient_bytes, (head, embedding))
         # A tied head's gradient waits for the embedding's, all through backward.
         self._waiting = self._head_gradient * (head is embedding)
-        self._width = head.shape[0]
+        self._width = 0 if head is None else head.shape[0]
+        self._on_gpu = question.device == "cuda"
+        # A quantised model's embedding is float32, and so the inputs of its blocks are.
+        self._widening = 4 // skeleton.dtype.itemsize if question.quantize else 1
+        self._head_cast = head.nbytes if head is not None and self._widening > 1 else 0
         # Rebuilding a block's input takes the weights of the block before, which are not gathered.
         self._drops_inputs = not shards_weights(question)
 
     def plain(self, shapes: Shapes) -> Point:
-        return self._finish(peers.plain(shapes.links, self._whole_head(shapes)))
+        return self._finish(peers.plain(self._links(shapes), self._whole_head(shapes)))
 
     def stock(self, shapes: Shapes) -> Point:
-        return self._finish(peers.stock(shapes.links, self._whole_head(shapes)))
+        return self._finish(peers.stock(self._links(shapes), self._whole_head(shapes)))
+
+    def stock_in_trl(self, shapes: Shapes) -> Point:
+        """TRL's trainers take the loss in tiles."""
+        tile = trl.usual_tile_bytes(shapes.rows, self._width, self._on_gpu)
+        head = (
+            tile + self._head_gradient + self._head_cast + 2 * shapes.hidden_bytes - self._waiting
+        )
+        return self._finish(peers.stock(self._links(shapes), head))
 
     def floor(self, shapes: Shapes) -> Point:
         return self._finish(frontier.floor(self._links(shapes), self._chunked_head(shapes)))
@@ -39,21 +53,30 @@ class Estimator:
         return [self._finish(point) for point in points]
 
     def _links(self, shapes: Shapes) -> list[Link]:
-        return [x._replace(chained=x.chained and self._drops_inputs) for x in shapes.links]
+        return [
+            x._replace(
+                chained=x.chained and self._drops_inputs, input_bytes=self._widening * x.input_bytes
+            )
+            for x in shapes.links
+        ]
 
     def _whole_head(self, shapes: Shapes) -> int:
         logits = shapes.rows * self._width
         most = max(LOSS_BYTES_PER_LOGIT * logits, 4 * logits + self._head_gradient)
-        return most + 2 * shapes.hidden_bytes - self._waiting
+        return most + self._head_cast + 2 * shapes.hidden_bytes - self._waiting
 
     def _chunked_head(self, shapes: Shapes) -> int:
         if not self.skeleton.chunks_loss:
             return self._whole_head(shapes)
         per_row = row_bytes(self._width, self.skeleton.dtype, in_place=True)
         chunk = least_chunk_bytes(shapes.rows, per_row, shapes.links[-1].profile.least_forward_peak)
-        return chunk + self._head_gradient + shapes.hidden_bytes - self._waiting
+        return chunk + self._head_gradient + self._head_cast + shapes.hidden_bytes - self._waiting
 
     def _finish(self, point: Point) -> Point:
         at_the_end = self._embedding_gradient + 2 * self._waiting
         peak = max(point.peak_bytes + self._waiting + self._unpacked, at_the_end)
         return point._replace(peak_bytes=peak)
+
+
+def _gradient_bytes(weight: Tensor | None) -> int:
+    return 0 if weight is None else weight.nbytes * weight.requires_grad

@@ -20,6 +20,9 @@ from relight.ir.layout import Layout
 from relight.model.forward import blocks_in, manager_of
 from relight.plan.frontier import Link
 from relight.tools.forecast.config import ModelError, first_line
+from relight.tools.forecast.question import Question
+
+_USUAL_IMAGE = 224
 
 
 def _grouped_product(rows: Tensor, experts: Tensor) -> Tensor:
@@ -32,17 +35,27 @@ def _grouped_product(rows: Tensor, experts: Tensor) -> Tensor:
 class _AsOnDevice(TorchFunctionMode):
     """Makes meta tensors take the paths that a full, unpadded batch takes on the real device."""
 
-    def __init__(self, device: str) -> None:
-        self.device = device
+    def __init__(self, question: Question) -> None:
+        self._question = question
+        self.is_quadratic = False  # some attention has found no fused kernel
+
+    def _is_fused(self, query: Tensor, kwargs: dict[str, Any]) -> bool:
+        if self._question.device == "cpu":
+            mask = kwargs.get("attn_mask")
+            return not (kwargs.get("dropout_p") or getattr(mask, "requires_grad", False))
+        if self._question.is_old_card and query.dtype is torch.bfloat16:
+            return False
+        # Only flash attention takes fewer heads of keys than of queries.
+        has_flash = query.dtype.itemsize == 2 and not self._question.is_old_card
+        return has_flash or not kwargs.get("enable_gqa")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func is F.scaled_dot_product_attention:
-            mask = kwargs.get("attn_mask")
-            is_fused_on_cpu = not (kwargs.get("dropout_p") or getattr(mask, "requires_grad", False))
-            if self.device == "cuda" or is_fused_on_cpu:
-                query, key, value = args[:3]
+            query, key, value = args[:3]
+            if self._is_fused(query, kwargs):
                 return private.flash_attention_on_meta(query, key, value, True)
+            self.is_quadratic = True
         elif args and isinstance(args[0], Tensor) and args[0].is_meta:
             if name == "all" and len(args) == 1 and not kwargs:
                 return torch.ones((), dtype=torch.bool, device="cpu")
@@ -61,22 +74,26 @@ class Shapes(NamedTuple):
 
 
 class Skeleton:
-    def __init__(self, config: Any, dtype: torch.dtype, lora: int | None, device: str) -> None:
-        self.config, self.device, self.dtype = config, device, dtype
+    def __init__(self, config: Any, question: Question) -> None:
+        self.config, self.device, self._mode = config, question.device, _AsOnDevice(question)
+        self.dtype: torch.dtype = getattr(torch, question.dtype)
         try:
             with torch.device("meta"):
-                base = _auto_class(config).from_config(config, dtype=dtype)
-                self.model: Any = _with_adapters(base, lora) if lora else base
+                base = _auto_class(config).from_config(config, dtype=self.dtype)
+                self.model: Any = _with_adapters(base, question.lora) if question.lora else base
             enable(self.model.train(), "min")
         except Exception as error:
             raise ModelError(
-                "cannot build a causal language model, a vision-language or an encoder-decoder "
-                f"one from this config: {first_line(error)}"
+                "cannot build a language model, an encoder or an image classifier from this "
+                f"config: {first_line(error)}"
             ) from None
-        self.head: nn.Linear = base.get_output_embeddings()
-        self.embedding: nn.Embedding = base.get_input_embeddings()
+        self.takes_images = base.main_input_name == "pixel_values"
+        self.head: nn.Linear | None = base.get_output_embeddings()
+        self.embedding: nn.Embedding | None = (
+            None if self.takes_images else base.get_input_embeddings()
+        )
         # A bias that is added after the head needs the whole logits.
-        self.chunks_loss = not hasattr(base, "final_logits_bias")
+        self.chunks_loss = self.head is not None and not hasattr(base, "final_logits_bias")
         self._stacks = {
             block: wrapper.name.rpartition(".")[0] for block, wrapper in blocks_in(self.model)
         }
@@ -95,6 +112,10 @@ class Skeleton:
         self._tower = self._traceable_tower(base) if self.has_tower else None
 
     @property
+    def has_quadratic_attention(self) -> bool:
+        return self._mode.is_quadratic
+
+    @property
     def image_size(self) -> int | None:
         """Of the one image in each sample. None if no image is traced."""
         return self.config.vision_config.image_size if self._tower is not None else None
@@ -105,19 +126,23 @@ class Skeleton:
         towers = (m for m in base.modules() if type(getattr(m, "config", None)) is type(vision))
         if (tower := next(towers, None)) is not None and hasattr(vision, "image_size"):
             with suppress(ModelError):
-                self._tape(partial(self._look, tower, 1))
+                self._tape(partial(self._look, tower, 1, vision))
                 return tower
         return None
 
-    def _look(self, tower: nn.Module, batch: int) -> None:
-        vision = self.config.vision_config
-        shape = batch, getattr(vision, "num_channels", 3), vision.image_size, vision.image_size
+    def _look(self, tower: nn.Module, batch: int, vision: Any) -> None:
+        size = getattr(vision, "image_size", _USUAL_IMAGE)
+        sides = size if isinstance(size, list | tuple) else (size, size)
+        shape = batch, getattr(vision, "num_channels", 3), *sides
         tower(pixel_values=torch.empty(shape, dtype=self.dtype, device="meta"))
 
     def _forward(self, batch: int, tokens: int) -> None:
         config, ids = self.config, torch.zeros((batch, tokens), dtype=torch.long, device="meta")
+        if self.takes_images:
+            self._look(self.model, batch, config)
+            return
         if self._tower is not None:
-            self._look(self._tower, batch)
+            self._look(self._tower, batch, config.vision_config)
         inputs = {"input_ids": ids}
         if hasattr(config, "num_mel_bins"):  # speech comes in windows of one length
             shape = batch, config.num_mel_bins, 2 * config.max_source_positions
@@ -165,7 +190,7 @@ class Skeleton:
                 block.forward = partial(once, block)
             # Layers switch autocast off for their device, and meta has no such switch.
             no_autocast = mock.patch("torch.autocast", lambda *_, **__: nullcontext())
-            with _AsOnDevice(self.device), no_autocast, warnings.catch_warnings():
+            with self._mode, no_autocast, warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 forward()
             ran = [(block, results[self._alike[block]][1]) for block in order]
@@ -185,11 +210,17 @@ def _auto_class(config: Any) -> Any:
     import transformers
 
     is_pair = getattr(config, "is_encoder_decoder", False)
+    is_decoder = getattr(config, "is_decoder", False)
     if hasattr(config, "vision_config"):
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
     elif is_pair and hasattr(config, "num_mel_bins"):
         return transformers.AutoModelForSpeechSeq2Seq
+    elif type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        return transformers.AutoModelForImageClassification
+    elif type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not (is_pair or is_decoder):
+        # An encoder is mostly tuned with a small head, whatever it was trained with.
+        return transformers.AutoModelForSequenceClassification
     return transformers.AutoModelForSeq2SeqLM if is_pair else transformers.AutoModelForCausalLM
 
 

@@ -19,3 +19,18 @@ class Question:
     shard: str | None
     optimizer: str
     tile: bool
+    method: str
+
+    @property
+    def rows(self) -> int:
+        """For each sample of the batch: DPO runs the chosen answer and the rejected one."""
+        return 2 if self.method == "dpo" else 1
+
+    @property
+    def accumulates(self) -> bool:
+        return (self.effective_batch or 0) > self.gpus * self.batch
+
+    @property
+    def is_old_card(self) -> bool:
+        """Before Ampere, which has no flash attention, and no bfloat16 in any fused one."""
+        return str(self.gpu).startswith(("T4 ", "V100 ", "P100 ", "RTX 20"))

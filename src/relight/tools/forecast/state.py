@@ -10,6 +10,7 @@ from relight.tools.forecast.question import Question
 # Per weight: 4-bit has a float32 scale for every 64, and 8-bit one for every row.
 _QUANTIZED_BYTES = {"4bit": 0.5 + 4 / 64, "8bit": 1.0}
 _LEAST_FOR_8BIT_STATE, _8BIT_BLOCK = 4096, 256  # bitsandbytes' defaults
+_ZERO_BUCKET, _ZERO_LIVE_WEIGHTS = 5 * 10**8, 10**9  # elements, by DeepSpeed's defaults
 _ZERO = ("zero1", "zero2", "zero3")
 _SHARDS_WEIGHTS = ("zero3", "fsdp")
 
@@ -48,12 +49,17 @@ def fused_expert_bytes(skeleton: Skeleton) -> int:
     return sum(each.nbytes for each in stacked)
 
 
+def _itemsize(weight: Tensor, question: Question) -> int:
+    """`prepare_model_for_kbit_training` makes all that is not quantised float32."""
+    return 4 if question.quantize else weight.itemsize
+
+
 def state_of(skeleton: Skeleton, question: Question) -> ModelState:
     shard, ranks = question.shard, question.gpus
     packed = set(packed_weights(skeleton, question.quantize))
     per_weight = _QUANTIZED_BYTES.get(question.quantize or "", 0)
     sizes = {
-        each: int(each.numel() * per_weight) if each in packed else each.nbytes
+        each: int(each.numel() * (per_weight if each in packed else _itemsize(each, question)))
         for each in skeleton.model.parameters()
     }
     trained = [each for each in sizes if each.requires_grad]
@@ -63,9 +69,15 @@ def state_of(skeleton: Skeleton, question: Question) -> ModelState:
     # DeepSpeed copies its part, but ZeRO-3 no float32 one. For FSDP, accelerate widens the weights.
     master = in_float32 if shard in _ZERO else 2 * (in_float32 - gradients) * (shard == "fsdp")
     master *= shard != "zero3" or in_float32 != gradients
+    # With adapters, DPO's reference is the same model with those switched off.
+    weights *= 2 if question.method == "dpo" and not question.lora else 1
+    # Trainer has FSDP reduce them only on the last of the steps that it adds up.
+    are_whole = shard not in ("zero2", *_SHARDS_WEIGHTS) or (
+        shard == "fsdp" and question.accumulates
+    )
     return ModelState(
         weights // (ranks if shard in _SHARDS_WEIGHTS else 1),
-        gradients // (ranks if shard in ("zero2", *_SHARDS_WEIGHTS) else 1),
+        gradients // (1 if are_whole else ranks),
         optimizer // (1 if shard == "ddp" else ranks),
         master // ranks,
         _engine_bytes(skeleton, question, sizes),
@@ -73,17 +85,38 @@ def state_of(skeleton: Skeleton, question: Question) -> ModelState:
 
 
 def update_bytes(skeleton: Skeleton, question: Question) -> int:
-    """What the optimizer's step takes for a moment, when the activations are gone."""
-    trained = [each.numel() for each in skeleton.model.parameters() if each.requires_grad]
+    """What is taken for a moment between steps, when the activations are gone."""
+    return max(_optimizer_scratch(skeleton, question), cache_bytes(skeleton, question))
+
+
+def cache_bytes(skeleton: Skeleton, question: Question) -> int:
+    """GRPO generates for all the steps that it adds up at once."""
+    if question.method != "grpo":
+        return 0
+    config = skeleton.config.get_text_config()
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    rows = max(question.batch, (question.effective_batch or 0) // question.gpus)
+    per_token: int = 2 * config.num_hidden_layers * heads * width * skeleton.dtype.itemsize
+    return rows * question.tokens * per_token
+
+
+def _optimizer_scratch(skeleton: Skeleton, question: Question) -> int:
+    trained = [each for each in skeleton.model.parameters() if each.requires_grad]
     if question.shard in _ZERO:  # the gradients of its part, in float32
-        return 4 * sum(trained) // question.gpus
-    return 2 * 4 * max(trained, default=0) * (question.optimizer == "adafactor")
+        return 4 * sum(each.numel() for each in trained) // question.gpus
+    if question.optimizer == "adamw" and question.device == "cuda":  # foreach: all roots at once
+        state = sum(_optimizer_bytes(each, question) for each in trained)
+        return state // 2 // (question.gpus if question.shard == "fsdp" else 1)
+    return (
+        2 * 4 * max((x.numel() for x in trained), default=0) * (question.optimizer == "adafactor")
+    )
 
 
 def _optimizer_bytes(weight: Tensor, question: Question) -> int:
     count = weight.numel()
     itemsize = weight.itemsize if question.shard in (None, "ddp") else 4
-    if question.optimizer == "adamw":
+    if question.optimizer in ("adamw", "adamw-fused"):
         return 2 * count * itemsize
     if question.optimizer == "adamw-8bit":
         is_packed = count >= _LEAST_FOR_8BIT_STATE
@@ -110,6 +143,9 @@ def _engine_bytes(skeleton: Skeleton, question: Question, sizes: dict[Any, int])
         in_blocks = total(outside, True) + 3 * block + 2 * block_gradients
         return total(outside) + max(in_blocks, total(outside), 2 * total(outside, True))
     largest = max(total([each], True) for each in sizes)
+    itemsize = next((each.itemsize for each in sizes if each.requires_grad), 0)
+    bucket = _ZERO_BUCKET * itemsize  # allocated whole, however few the gradients
     if shard == "zero3":
-        return max(sizes.values()) + largest + 2 * block + block_gradients
-    return largest + block_gradients
+        live = min(total(sizes), _ZERO_LIVE_WEIGHTS * skeleton.dtype.itemsize)
+        return bucket + largest + max(live, max(sizes.values()) + 2 * block)
+    return bucket + largest + min(gradients, bucket) * (shard == "zero2")

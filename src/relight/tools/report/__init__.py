@@ -11,6 +11,7 @@ from torch import nn
 
 from relight.model.forward import manager_of
 from relight.model.manager import Manager
+from relight.tools.report import lightning_logs
 from relight.tools.report.figures import Figures
 from relight.tools.report.picture import draw_frontier
 from relight.tools.report.rows import fold_names, kinds_of, rows_of, tape_of
@@ -28,14 +29,18 @@ def report(model: nn.Module) -> "Report":
 
 
 def log_to(trainer: Any) -> None:
-    """Add the peak, the budget and the extra compute to a transformers or TRL trainer's logs.
+    """Add the peak, the budget and the extra compute to the logs of a trainer.
 
-    Call it on every rank. `relight run` and `relight.install` do it by themselves.
+    That is one of transformers, TRL or Lightning. Call it on every rank.
+    `relight run` and `relight.install` do it by themselves.
     """
+    if lightning_logs.package_of(trainer):
+        lightning_logs.attach(trainer, lambda: None)
+        return
     if not hasattr(trainer, "callback_handler"):
         raise TypeError(
-            f"relight.log_to takes a transformers or TRL trainer, not {type(trainer).__name__}. "
-            "In a loop of your own, log relight.report(model).to_dict()."
+            "relight.log_to takes a trainer of transformers, TRL or Lightning, not "
+            f"{type(trainer).__name__}. In a loop of your own, log relight.report(model).to_dict()."
         )
     from relight.tools.report.trainer_logs import attach  # it imports transformers
 

@@ -67,7 +67,10 @@ class Figures:
     def curve(self) -> list[Point]:
         """What other budgets would give. Estimates that this very step refutes are left out."""
         own, (least, _) = self.point, self.floor
-        estimates = frontier.frontier(self.links, self._least_head_bytes)[1:] if self.links else []
+        heads = [(worth, size + self.log.beside_head) for worth, size in self.log.larger_heads]
+        estimates = (
+            frontier.frontier(self.links, self._least_head_bytes, heads)[1:] if self.links else []
+        )
         below = [p for p in estimates if least < p[0] < own[0] and p[1] >= own[1]]
         above = [p for p in estimates if p[0] > own[0] and p[1] < own[1]]
         points = [self.floor, *sorted(below), own, *sorted(above)]

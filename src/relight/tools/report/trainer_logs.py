@@ -10,43 +10,7 @@ from transformers import DefaultFlowCallback, TrainerCallback
 from relight.model.forward import manager_of
 from relight.model.manager import Manager
 from relight.sizes import format_size
-from relight.tools.report.figures import Figures
-
-_GIB = 2**30
-_KEYS = (
-    "peak_gib",
-    "budget_gib",
-    "extra_compute",
-    "steps_over_budget",
-    "stock_peak_gib",
-    "stock_extra_compute",
-    "plain_peak_gib",
-)
-
-
-class _Span:
-    """Some steps of one rank: their highest peaks, and their compute in all."""
-
-    def __init__(self) -> None:
-        self.peak = self.budget = self.stock_peak = self.plain_peak = 0
-        self.flops = self.replayed_flops = self.stock_flops = 0.0
-
-    def add(self, step: Figures) -> None:
-        self.peak = max(self.peak, step.point.peak_bytes)
-        self.budget = max(self.budget, step.log.budget)
-        self.flops += step.plain_flops
-        self.replayed_flops += step.replayed_flops
-        if step.stock and step.plain:
-            self.stock_peak = max(self.stock_peak, step.stock.peak_bytes)
-            self.plain_peak = max(self.plain_peak, step.plain.peak_bytes)
-            self.stock_flops += step.stock.extra_compute * step.plain_flops
-
-    def values(self, steps_over: int) -> list[float]:
-        """In the order of the keys. At the floor, that is the budget."""
-        flops = self.flops or 1.0
-        own = self.peak / _GIB, (self.budget or self.peak) / _GIB, self.replayed_flops / flops
-        stock = self.stock_peak / _GIB, self.stock_flops / flops
-        return [*own, steps_over, *stock, self.plain_peak / _GIB]
+from relight.tools.report.spans import GIB, Span, last_step, named
 
 
 class RelightLogs(TrainerCallback):
@@ -60,7 +24,7 @@ class RelightLogs(TrainerCallback):
         self.on_train_begin()
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self._recent, self._run, self._steps_over, self._ranks = _Span(), _Span(), 0, 1
+        self._recent, self._run, self._steps_over, self._ranks = Span(), Span(), 0, 1
         other = self._other_manager()  # whose last step belongs to an earlier run
         self._last_counted: object = other and other.books.logbook.last
         self._agreed: list[list[float]] | None = None  # of all ranks, until the next step
@@ -71,8 +35,7 @@ class RelightLogs(TrainerCallback):
         if logbook is None or logbook.last is self._last_counted:
             return
         self._last_counted, self._steps_over, self._agreed = logbook.last, logbook.steps_over, None
-        if logbook.last.entries:
-            step = Figures(logbook.last, logbook.last_measured)
+        if (step := last_step(manager)) is not None:
             self._recent.add(step)
             self._run.add(step)
 
@@ -98,10 +61,9 @@ class RelightLogs(TrainerCallback):
         if not (is_final or "loss" in (logs or ())):
             return
         values = (self._agreed or self._own())[is_final]
-        self._recent = _Span()
+        self._recent = Span()
         if values[0]:
-            ours = {f"relight/{key}": value for key, value in zip(_KEYS, values, strict=True)}
-            ours["relight/steps_over_budget"] = int(ours["relight/steps_over_budget"])
+            ours = named(values)
             logs.update(ours)
             for copy in state.log_history[-1:]:  # made before any callback is called
                 copy.update(ours)
@@ -109,7 +71,7 @@ class RelightLogs(TrainerCallback):
     def whole_run(self) -> str:
         peak, _, extra, over, _, stock_extra, _ = (self._agreed or self._own())[1]
         memory = (
-            f", worst of {self._ranks} ranks: peak {format_size(peak * _GIB)}, {over:.0f} steps "
+            f", worst of {self._ranks} ranks: peak {format_size(peak * GIB)}, {over:.0f} steps "
             "over budget,"
         )
         return bool(peak) * (

@@ -10,24 +10,26 @@ import wrapt
 
 from relight.tools.takeover.state import Takeover
 
-# Each integration, and the module that it patches once that is imported.
+# Each module, and the integration that patches it once it is imported.
 # startup/sitecustomize.py lists their packages.
-PATCHES = {
-    "transformers_switch": "transformers.modeling_utils",
-    "trainer": "transformers.trainer",
-    "accelerate": "accelerate.accelerator",
-    "diffusers": "diffusers.models.modeling_utils",
-    "timm": "timm.models",
-    "scalers": "torch",
-    "torch_checkpoint": "torch",
-    "deepspeed": "deepspeed",
-}
+PATCHES = [
+    ("transformers.modeling_utils", "transformers_switch"),
+    ("transformers.trainer", "trainer"),
+    ("accelerate.accelerator", "accelerate"),
+    ("diffusers.models.modeling_utils", "diffusers"),
+    ("timm.models", "timm"),
+    ("torch", "scalers"),
+    ("torch", "torch_checkpoint"),
+    ("deepspeed", "deepspeed"),
+    ("lightning.pytorch.trainer.trainer", "lightning"),
+    ("pytorch_lightning.trainer.trainer", "lightning"),
+]
 # `make test-oldest` runs these.
 OLDEST = {"transformers": (4, 51), "accelerate": (1, 6), "diffusers": (0, 33)}
 
 
 def patch_on_import(takeover: Takeover) -> None:
-    for integration, module in PATCHES.items():
+    for module, integration in PATCHES:
         wrapt.register_post_import_hook(partial(_patch, integration, takeover), module)
     # A script may use relight by itself, too.
     wrapt.register_post_import_hook(

@@ -172,6 +172,11 @@ class Takeover:
         if on:
             self._open(f"{len(on)} blocks of {type(model).__name__}", on[0], f"; {facts}")
 
+    def lightning_begins(self, trainer: Any) -> None:
+        from relight.tools.report.lightning_logs import attach
+
+        attach(trainer, lambda: self.last_manager)
+
     def check_and_say(self, model: Any, loss_fn: Any, owners: Any, but_not: Any) -> None:
         """`owners` are put back afterwards too, as the model is."""
         from relight.tools.check import check

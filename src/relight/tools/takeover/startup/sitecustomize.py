@@ -11,7 +11,16 @@ TYPE_CHECKING = False  # importing `typing` would slow every start
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
-LIBRARIES = ("torch", "transformers", "accelerate", "diffusers", "timm", "deepspeed")
+LIBRARIES = (
+    "torch",
+    "transformers",
+    "accelerate",
+    "diffusers",
+    "timm",
+    "deepspeed",
+    "lightning",
+    "pytorch_lightning",
+)
 
 
 def _join() -> None:

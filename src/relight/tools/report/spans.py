@@ -1,0 +1,52 @@
+"""The figures that a trainer's logs get, over the steps since its last log."""
+
+from relight.model.manager import Manager
+from relight.tools.report.figures import Figures
+
+GIB = 2**30
+_KEYS = (
+    "peak_gib",
+    "budget_gib",
+    "extra_compute",
+    "steps_over_budget",
+    "stock_peak_gib",
+    "stock_extra_compute",
+    "plain_peak_gib",
+)
+
+
+class Span:
+    """Some steps of one rank: their highest peaks, and their compute in all."""
+
+    def __init__(self) -> None:
+        self.peak = self.budget = self.stock_peak = self.plain_peak = 0
+        self.flops = self.replayed_flops = self.stock_flops = 0.0
+
+    def add(self, step: Figures) -> None:
+        self.peak = max(self.peak, step.point.peak_bytes)
+        self.budget = max(self.budget, step.log.budget)
+        self.flops += step.plain_flops
+        self.replayed_flops += step.replayed_flops
+        if step.stock and step.plain:
+            self.stock_peak = max(self.stock_peak, step.stock.peak_bytes)
+            self.plain_peak = max(self.plain_peak, step.plain.peak_bytes)
+            self.stock_flops += step.stock.extra_compute * step.plain_flops
+
+    def values(self, steps_over: int) -> list[float]:
+        """In the order of the keys. At the floor, that is the budget."""
+        flops = self.flops or 1.0
+        own = self.peak / GIB, (self.budget or self.peak) / GIB, self.replayed_flops / flops
+        stock = self.stock_peak / GIB, self.stock_flops / flops
+        return [*own, steps_over, *stock, self.plain_peak / GIB]
+
+
+def named(values: list[float]) -> dict[str, float]:
+    found = {f"relight/{key}": value for key, value in zip(_KEYS, values, strict=True)}
+    return found | {"relight/steps_over_budget": int(found["relight/steps_over_budget"])}
+
+
+def last_step(manager: Manager | None) -> Figures | None:
+    logbook = None if manager is None or manager.paused else manager.books.logbook
+    return (
+        Figures(logbook.last, logbook.last_measured) if logbook and logbook.last.entries else None
+    )
