@@ -28,7 +28,9 @@ Boxed = Callable[[list[Any]], Sequence[Any]]  # empties its list, so that it can
 
 # Raised before any of the function has run.
 ERRORS = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
+SkipFrame = torch._dynamo.exc.SkipFrame  # from a backend: run this frame eagerly
 
+_KERNELS = "triton_kernel_wrapper_functional", "auto_functionalized", "flex_attention"
 _TRACING = {
     # Without these guards, a block would run what was compiled for one with other hooks.
     "skip_nnmodule_hook_guards": False,
@@ -38,6 +40,8 @@ _TRACING = {
     "optimize_ddp": False,  # it would split the graph, and a block ends often enough for overlap
     "recompile_limit": 256,  # all models share the code. Each has a limit of its own
 }
+# A part that fails runs eagerly, since those before it have run. So does one that keeps changing.
+_IN_PARTS = {"suppress_errors": True, "recompile_limit": 16}
 _PARTITIONING = {
     "enable_autograd_cache": False,  # it holds only what Inductor has compiled whole
     "donated_buffer": False,  # backward must not overwrite what a tape keeps
@@ -64,19 +68,20 @@ class Input(NamedTuple):
 
 
 @contextmanager
-def tracing_settings() -> Iterator[None]:
+def tracing_settings(in_parts: bool = False) -> Iterator[None]:
     # With duck sizing, a length that happens to equal the width would be tied to it.
     shapes = _torch.fx.experimental._config.patch(use_duck_shape=False)
     # That check puts a dispatch mode around the first run, under which all would be pinned.
     unchecked = _torch._functorch.config.patch(check_custom_op_aliasing=False)
-    with _torch._dynamo.config.patch(_TRACING), shapes, unchecked:
+    with _torch._dynamo.config.patch(_TRACING | _IN_PARTS if in_parts else _TRACING), shapes, unchecked:
         yield
 
 
 def compile_training(
     graph: fx.GraphModule,
     examples: Sequence[Any],
-    forward: Callable[[fx.GraphModule, list[Input]], Boxed],
+    forward: Callable[[fx.GraphModule, list[Input], int], Boxed],
+    simplify: Callable[[fx.Graph], None],
     unrepeatable: Callable[[list[fx.Node], list[fx.Node], set[fx.Node]], Iterable[fx.Node]],
     progress: Callable[[], None],
 ) -> Callable[..., Any]:
@@ -89,6 +94,7 @@ def compile_training(
     }
 
     def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+        simplify(joint.graph)
         (output,) = joint.graph.find_nodes(op="output")
         outputs = tree_leaves(output.args)[: options["num_fwd_outputs"]]
         results = [each for each in outputs if isinstance(each, fx.Node)]
@@ -113,7 +119,7 @@ def compile_training(
         metadata.bw_donated_idxs = []  # left unset, it would forbid retain_graph=True
         infos = metadata.input_info
         inputs = [Input(i.requires_grad, i.mutates_data or i.mutates_metadata) for i in infos]
-        boxed = forward(module, inputs)
+        boxed = forward(module, inputs, metadata.num_forward_returns)
         vars(boxed)["_boxed_call"] = True
         return boxed
 
@@ -182,7 +188,7 @@ class _UnusedResults:
         self._thread.used = {place for place, each in enumerate(gradients) if each is not None}
 
 
-def compile_piece(piece: fx.GraphModule) -> Boxed:
+def compile_piece(piece: fx.GraphModule) -> Callable[..., Sequence[Any]]:
     _keep_strides(piece)
     examples = [node.meta["val"] for node in piece.graph.find_nodes(op="placeholder")]
     context = _torch._guards.TracingContext.get()
@@ -191,7 +197,29 @@ def compile_piece(piece: fx.GraphModule) -> Boxed:
         boxed: Boxed = _compile_fx.compile_fx_inner(piece, examples).current_callable
     finally:
         context.output_strides = strides
-    return boxed
+    return lambda *arguments: boxed([*arguments])
+
+
+def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs what has been compiled for it, if the guards hold, and else the function itself."""
+    known: Callable[..., Any] = _torch._dynamo.run(function)
+    return known
+
+
+def is_kernel(target: Any) -> bool:
+    """Whether it wraps a Triton kernel, an operator that writes, or flex attention."""
+    is_wrapper = isinstance(target, _torch._ops.HigherOrderOperator)
+    return is_wrapper and target.name().startswith(_KERNELS)
+
+
+def argument(node: fx.Node, name: str) -> Any:
+    """None if its operator has no such one."""
+    target: Any = node.target
+    for place, each in enumerate(target._schema.arguments):
+        if each.name == name:
+            given = node.args[place : place + 1]
+            return given[0] if given else node.kwargs.get(name, each.default_value)
+    return None
 
 
 def _keep_strides(module: fx.GraphModule) -> None:

@@ -239,6 +239,11 @@ def hide_from_dynamo(*functions: Any) -> None:
         _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
 
 
+def hide_only_its_frame(function: Any) -> None:
+    """dynamo still looks at the frames that it calls."""
+    _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.DEFAULT))
+
+
 def run_while_compiling(function: Callable[[], T]) -> Callable[[], T]:
     """dynamo calls it and does not trace it. `assume_constant_result` would import dynamo."""
     vars(function)["_dynamo_marked_constant"] = True

@@ -10,14 +10,15 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.nn import Parameter
 
 from relight.compat import allocations, inductor, private
 from relight.compiled import forward
 from relight.compiled.cutting import Unfit
-from relight.compiled.redoing import unrepeatable
+from relight.compiled.redoing import unrepeatable, without_round_trips
 from relight.trace import recorder
+from relight.values.kinds import tensors_in
 
 
 @dataclass(slots=True)
@@ -31,6 +32,7 @@ class Attempt:
 
 
 _thread = threading.local()  # .attempt
+_NOT_COMPILED = object()
 
 
 def run(attempt: Attempt, kind: type, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -38,8 +40,15 @@ def run(attempt: Attempt, kind: type, function: Any, args: Any, kwargs: dict[str
     _thread.attempt = attempt
     try:
         # The compiler's guards must not see what depends on the plan.
-        with recorder.paused(), allocations.hidden(True), inductor.tracing_settings():
-            return _entry_for(kind)(function, args, kwargs)
+        with recorder.paused(), allocations.hidden(True):
+            known, compiling = _entries_for(kind)
+            if (result := known(function, args, kwargs)) is not _NOT_COMPILED:
+                return result
+            with inductor.tracing_settings():
+                result = compiling(function, args, kwargs)
+            if result is _NOT_COMPILED:
+                raise Unfit("torch's compiler is switched off")
+            return result
     except inductor.ERRORS as error:
         if attempt.has_begun:
             raise
@@ -48,9 +57,36 @@ def run(attempt: Attempt, kind: type, function: Any, args: Any, kwargs: dict[str
         _thread.attempt = None
 
 
+def run_in_parts(attempt: Attempt, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Compiles what it can. The recorder stays on, for what runs in between."""
+    _thread.attempt = attempt
+    try:
+        with inductor.tracing_settings(in_parts=True):
+            return _entry_for_parts()(function, args, kwargs)
+    finally:
+        _thread.attempt = None
+
+
+@cache
+def _entry_for_parts() -> Callable[..., Any]:
+    def enter(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
+
+    private.hide_only_its_frame(enter)  # so that each class's forward counts its own compilations
+    return torch.compile(enter, backend=relight_parts, dynamic=True)
+
+
+def relight_parts(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    try:
+        with recorder.paused(), allocations.hidden(True):
+            return relight_pieces(graph, examples)
+    except Exception as error:
+        raise inductor.SkipFrame(str(error)) from error
+
+
 def _enter(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not torch.compiler.is_compiling():
-        raise Unfit("torch's compiler is switched off")
+        return _NOT_COMPILED
     _tracing_begins()
     return function(*args, **kwargs)
 
@@ -63,30 +99,42 @@ def _tracing_begins() -> None:
 
 
 @cache
-def _entry_for(kind: type) -> Callable[..., Any]:
+def _entries_for(kind: type) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The compiler keeps its work by code object, so each class of block gets one."""
     entry = FunctionType(_enter.__code__.replace(co_name=kind.__name__), _enter.__globals__)
-    return torch.compile(entry, backend=relight_pieces, fullgraph=True, dynamic=True)
+    compiling = torch.compile(entry, backend=relight_pieces, fullgraph=True, dynamic=True)
+    return inductor.without_compiling(entry), compiling
 
 
 def relight_pieces(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-    for each in examples:
-        if isinstance(each, Tensor) and type(each) not in (Tensor, Parameter):
-            raise Unfit(f"it reads a {type(each).__name__}, which only the eager tape takes apart")
+    wrappers = [at for at, each in enumerate(examples) if _is_wrapped_weight(each)]
     progress = _Progress(_thread.attempt.name)
     build = partial(forward.build, begin=progress.begin, progress=progress.advance)
     try:
-        compiled = inductor.compile_training(graph, examples, build, unrepeatable, progress.advance)
+        passes = without_round_trips, unrepeatable
+        compiled = inductor.compile_training(graph, examples, build, *passes, progress.advance)
     finally:
         progress.end()
 
     def call(*args: Any) -> Any:
         _thread.attempt.has_begun = True
         # The graph already holds what torch function modes made of the block's calls.
-        with allocations.hidden(False), private.without_torch_function():
-            return compiled(*args)
+        with recorder.paused(), allocations.hidden(False), private.without_torch_function():
+            if (present := recorder.current.recorder) is None:
+                return compiled(*args)
+            for place in wrappers:  # the graph gets their parts, which nothing marks as weights
+                for part in tensors_in(args[place]):
+                    present.writer.tracker.read(part, args[place])
+            try:
+                return compiled(*args)
+            finally:
+                present.writer.ready.clear()
 
     return call
+
+
+def _is_wrapped_weight(argument: Any) -> bool:
+    return isinstance(argument, Parameter) and private.is_wrapper_subclass(argument)
 
 
 class _Progress:

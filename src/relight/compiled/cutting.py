@@ -1,5 +1,6 @@
 """Cuts a traced forward into pieces: costly calls stand alone, and the work between is fused."""
 
+import math
 import operator
 from collections.abc import Iterator
 from enum import Enum
@@ -12,9 +13,11 @@ from torch.fx import Graph, Node
 
 from relight.compat import inductor, private
 from relight.ir import ops
-from relight.ir.op import Kind, Op
+from relight.ir.op import Op
 
 Piece = list[Node]
+
+_TRIFLE = 8  # times smaller than the largest weight
 
 
 class Unfit(Exception):
@@ -30,7 +33,7 @@ class Role(Enum):
 
 def op_of(node: Node) -> Op:
     target: Any = node.target
-    return ops.describe(target)
+    return Op(target.__name__) if is_opaque(node) else ops.describe(target)
 
 
 def roles_in(graph: Graph) -> dict[Node, Role]:
@@ -52,19 +55,31 @@ def _role_of_call(node: Node) -> Role:
         raise Unfit(f"the size of what {target} gives depends on the data")
     if isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool):
         return Role.FREE
-    if not isinstance(target, private.OPERATOR_TYPES):
-        raise Unfit(f"it calls {target}, which a tape cannot look into")
+    if is_opaque(node):
+        if not inductor.is_kernel(target):
+            raise Unfit(f"it calls {target}, which a tape cannot look into")
+        return Role.FUSED  # with the allocations that it fills
     if target.is_view:
         return Role.FREE
     if node.meta.get("val") is None and target.namespace == "aten":
         return Role.CHECK
     op = op_of(node)
-    if op.kind in (Kind.PINNED, Kind.COLLECTIVE):
-        raise Unfit(f"it calls {op.name}: {op.reason}")
-    # The recorder has rules for these: it rewinds generators, and pins what may not repeat.
+    # The recorder has rules for these: it rewinds generators, and checks what may not repeat.
     has_rule = op.discrete or op.adds or op.names_twice or op.pinned_if or op.raw or op.writes
-    draws = torch.Tag.nondeterministic_seeded in target.tags
-    return Role.ALONE if op.flops or has_rule or draws else Role.FUSED
+    is_alone = op.flops or has_rule or not op.kind.replayable or draws(node)
+    return Role.ALONE if is_alone else Role.FUSED
+
+
+def is_opaque(node: Node) -> bool:
+    return not isinstance(node.target, private.OPERATOR_TYPES)
+
+
+def draws(node: Node) -> bool:
+    target: Any = node.target
+    if target.namespace not in ("aten", "prims"):
+        return True
+    is_seeded = torch.Tag.nondeterministic_seeded in target.tags
+    return is_seeded and inductor.argument(node, "dropout_p") != 0
 
 
 def cut(graph: Graph, roles: dict[Node, Role]) -> Iterator[Piece]:
@@ -87,8 +102,30 @@ def cut(graph: Graph, roles: dict[Node, Role]) -> Iterator[Piece]:
                 (node, each) for each in sources if each in joined and due[each] == due[node]
             )
     pieces = [sorted(part, key=place.__getitem__) for part in nx.connected_components(joined)]
+    pieces = _with_trifles_joined(graph, pieces, roles)
     pieces += [[node] for node in graph.nodes if roles[node] in (Role.ALONE, Role.CHECK)]
-    yield from sorted(pieces, key=lambda piece: (due[piece[0]], place[piece[-1]]))
+    yield from sorted(pieces, key=lambda x: (min(map(due.__getitem__, x)), place[x[-1]]))
+
+
+def _with_trifles_joined(graph: Graph, pieces: list[Piece], roles: dict[Node, Role]) -> list[Piece]:
+    """Small work on weights, such as the casts of all adapters, is one piece."""
+    sizes = [_fixed_bytes(each) for each in graph.find_nodes(op="placeholder")]
+    most = max([each for each in sizes if each < math.inf], default=0) / _TRIFLE
+    trifles, others = list[Node](), []
+    for piece in pieces:
+        sources = {each for node in piece for each in _sources(node, roles)}
+        if sources.issubset(piece) and all(_fixed_bytes(node) <= most for node in piece):
+            trifles += piece
+        else:
+            others.append(piece)
+    return [trifles, *others] if trifles else others
+
+
+def _fixed_bytes(node: Node) -> float:
+    """Infinite if they depend on the batch."""
+    value = node.meta.get("val")
+    is_fixed = isinstance(value, Tensor) and all(type(each) is int for each in value.shape)
+    return value.nbytes if isinstance(value, Tensor) and is_fixed else math.inf
 
 
 def _sources(node: Node, roles: dict[Node, Role]) -> Iterator[Node]:

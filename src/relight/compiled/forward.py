@@ -6,25 +6,44 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+import torch
 from torch import SymInt
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from relight.compat import inductor
-from relight.compiled.cutting import Piece, Role, Unfit, cut, op_of, roles_in, wanting_gradients
+from relight.compat import inductor, private
+from relight.compiled import static
+from relight.compiled.cutting import (
+    Piece,
+    Role,
+    Unfit,
+    cut,
+    draws,
+    is_opaque,
+    op_of,
+    roles_in,
+    wanting_gradients,
+)
 from relight.ir.op import Kind, Op
 from relight.trace import recorder
+from relight.trace.kernels import Kernel
+from relight.trace.recorder import Recorder
+
+_aten = torch.ops.aten
+# These take half the host's time that the operators do.
+_BINDINGS = {_aten.mm.default: torch.mm, _aten.bmm.default: torch.bmm}
 
 
 def build(
     module: GraphModule,
     inputs: list[inductor.Input],
+    results: int,
     begin: Callable[[int], None],
     progress: Callable[[], None],
 ) -> inductor.Boxed:
     """`begin` is told how many pieces there are to compile, and `progress` of each."""
     if any(each.is_written for each in inputs):
         raise Unfit("it writes to an argument, a buffer or a weight")
-    builder = _Builder(module.graph)
+    builder = _Builder(module)
     pieces = list(cut(module.graph, builder.roles))
     trained = wanting_gradients(module.graph, inputs)
     begin(sum(builder.roles[piece[0]] is Role.FUSED for piece in pieces))
@@ -36,22 +55,51 @@ def build(
             builder.add_alone(first, len(trained.intersection(first.all_input_nodes)))
         else:
             builder.copy(first)
+            builder.is_regular = False
     builder.copy(*module.graph.find_nodes(op="output"))
-    run = GraphModule(module, builder.graph).forward
+    return _Forward(module, builder, len(pieces), results)
 
-    def forward(arguments: list[Any]) -> Sequence[Any]:
-        results: Sequence[Any] = run(*arguments)
+
+class _Forward:
+    """One graph's: as it is, as a repeat of the last recorded run, or call by call on a tape."""
+
+    def __init__(self, module: GraphModule, builder: "_Builder", calls: int, results: int) -> None:
+        self._calls, self._results, self._is_regular = calls, results, builder.is_regular
+        self._plainly = GraphModule(module, builder.graph).forward
+        for node, recorded in builder.recorded.items():
+            node.target = recorded
+        self._on_tape = GraphModule(module, builder.graph).forward
+        self._last: static.Precedent | None = None
+
+    def __call__(self, arguments: list[Any]) -> Sequence[Any]:
+        present = recorder.current.recorder
+        outputs = self._plainly(*arguments) if present is None else self._taped(present, arguments)
         arguments.clear()
-        return results
+        return outputs
 
-    return forward
+    def _taped(self, present: Recorder, arguments: list[Any]) -> Sequence[Any]:
+        writer, tracker = present.writer, present.writer.tracker
+        tracker.compiled_graphs += 1
+        is_first = self._is_regular and not (tracker.sizes or tracker.storages or writer.follower)
+        outputs: Sequence[Any] | None
+        if is_first and self._last and (outputs := static.repeat(self._last, writer, arguments)):
+            return outputs
+        outputs = self._on_tape(*arguments)
+        assert outputs is not None
+        if is_first and writer is present.writer:
+            present.take_over()
+            if len(tracker.calls) == self._calls:
+                self._last = static.precedent_of(tracker, arguments, outputs, self._results)
+        return outputs
 
 
 class _Builder:
-    def __init__(self, traced: Graph) -> None:
-        self.roles = roles_in(traced)
+    def __init__(self, traced: GraphModule) -> None:
+        self.roles, self._traced = roles_in(traced.graph), traced
         self.graph = Graph()
-        placeholders = traced.find_nodes(op="placeholder")
+        self.recorded: dict[Node, Callable[..., Any]] = {}  # what each call becomes on a tape
+        self.is_regular = True  # nothing in it is checked or pinned
+        placeholders = traced.graph.find_nodes(op="placeholder")
         self._copies = {node: self.graph.placeholder(node.name) for node in placeholders}
         self._sizes = [node for node in placeholders if isinstance(node.meta["val"], SymInt)]
 
@@ -62,14 +110,19 @@ class _Builder:
         return self._copies[node]
 
     def add_alone(self, node: Node, gradients: int) -> None:
-        call = _recorded(_compiled(op_of(node), gradients), node.target, node)
+        op, func = op_of(node), _BINDINGS.get(node.target, node.target)
+        has_rule = op.discrete or op.adds or op.names_twice or op.pinned_if
+        self.is_regular &= op.kind.replayable and not has_rule
+        op = _compiled(op, gradients, draws(node)) if op.kind.replayable else op
         args, kwargs = map_arg(node.args, self.copy), map_arg(node.kwargs, self.copy)
-        self._copies[node] = self.graph.call_function(call, args, kwargs)
+        call = self._copies[node] = self.graph.call_function(func, args, kwargs)
+        self.recorded[call] = _recorded(op, func, node)
 
     def add_fused(self, piece: Piece) -> None:
         inside = self._with_views(piece)
         reads = [each for node in inside for each in node.all_input_nodes if each not in inside]
-        reads = list(dict.fromkeys([*self._sizes, *reads]))
+        inside = {**{each: None for each in reads if _is_subgraph(each)}, **inside}
+        reads = [each for each in dict.fromkeys([*self._sizes, *reads]) if each not in inside]
         makes = [node for node in piece if self._leaves(node, inside)]
         graph, copies = Graph(), {}
         for index, node in enumerate(reads):
@@ -78,13 +131,18 @@ class _Builder:
         for node in inside:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in makes))
-        boxed = inductor.compile_piece(GraphModule({}, graph))
+        func = inductor.compile_piece(GraphModule(self._traced, graph))
 
-        fused = [op_of(node) for node in piece if node.target is not operator.getitem]
+        calls = [node for node in piece if node.target is not operator.getitem]
+        fused = [op_of(node) for node in calls]
         names = ", ".join(dict.fromkeys(each.name for each in fused))
         op = _fused(names, any(each.leaves_gaps for each in fused))
-        call = _recorded(op, lambda *args: boxed(list(args)), piece[-1])
-        results = self.graph.call_function(call, tuple(map(self.copy, reads)))
+        kernel = None
+        if any(map(is_opaque, calls)):
+            op, self.is_regular = Op(op.name, Kind.PINNED), False
+            kernel = Kernel(op.name, private.custom_operator_kernels, __name__)
+        results = self.graph.call_function(func, tuple(map(self.copy, reads)))
+        self.recorded[results] = _recorded(op, func, piece[-1], kernel)
         for place, node in enumerate(makes):
             self._copies[node] = self.graph.call_function(operator.getitem, (results, place))
 
@@ -111,21 +169,26 @@ class _Builder:
         )
 
 
-def _recorded(op: Op, func: Any, node: Node) -> Callable[..., Any]:
+def _is_subgraph(node: Node) -> bool:
+    """Such as the function that flex attention applies to its scores."""
+    return node.op == "get_attr" and not isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def _recorded(op: Op, func: Any, node: Node, kernel: Kernel | None = None) -> Callable[..., Any]:
     module = inductor.module_of(node)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if (present := recorder.current.recorder) is None:
-            return func(*args, **kwargs)
-        return present.compiled_call(op, func, args, kwargs, module)
+        present = recorder.current.recorder
+        assert present is not None
+        return present.compiled_call(op, func, args, kwargs, module, kernel)
 
     return call
 
 
 # Traces compare ops by identity.
 @lru_cache(maxsize=1024)
-def _compiled(op: Op, gradients: int) -> Op:
-    return replace(op, gradients=gradients)
+def _compiled(op: Op, gradients: int, draws: bool) -> Op:
+    return replace(op, gradients=gradients, draws=draws)
 
 
 @lru_cache(maxsize=1024)

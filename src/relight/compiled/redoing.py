@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from relight.compat import inductor, private
 
@@ -39,6 +39,28 @@ def unrepeatable(
             each in constants or _input_of(each) in unread for each in reads
         ):
             yield node
+
+
+def without_round_trips(graph: Graph) -> None:
+    """PEFT casts an adapter's input to float32, and autocast casts it back. Read the original."""
+    for node in list(graph.nodes):
+        if node.target not in _CASTS or (wide := node.all_input_nodes[0]).target not in _CASTS:
+            continue
+        source = wide.all_input_nodes[0]
+        first, middle, last = (each.meta["val"] for each in (source, wide, node))
+        is_exact = first.dtype.is_floating_point and first.dtype.itemsize == 2
+        is_exact &= middle.dtype is torch.float32 and last.dtype is first.dtype
+        is_like = first.device == last.device and str(first.stride()) == str(last.stride())
+        # An input may be written before backward, and a result must not come to be an alias.
+        if is_exact and is_like and _base_of(source).op != "placeholder" and not _is_given(node):
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+            if not wide.users:
+                graph.erase_node(wide)
+
+
+def _is_given(node: Node) -> bool:
+    return any(x.op == "output" or (_is_view(x) and _is_given(x)) for x in node.users)
 
 
 def _makes_tensors(node: Node) -> bool:

@@ -42,7 +42,7 @@ class Layout:
     @property
     def is_compiled(self) -> bool:
         """Then autograd sees one call, which saves all at its end and has one backward."""
-        return bool(self.calls) and self.calls[-1].op.gradients is not None
+        return any(call.op.gradients is not None for call in self.calls)
 
     @cached_property
     def gradless(self) -> list[tuple[int] | None]:

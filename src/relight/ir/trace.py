@@ -112,6 +112,14 @@ class Trace:
         return Unsure().after(self.wiring.calls).wobbling
 
     @cached_property
+    def is_straight(self) -> bool:
+        """Whether all its calls are a compiled block's, and only give results."""
+        return all(
+            op.gradients is not None and all(make.origin is RESULT for make in makes)
+            for op, _, makes in self.wiring.calls
+        )
+
+    @cached_property
     def tiled(self) -> dict[int, Tiles]:
         """By the place of each call that runs in tiles."""
         return {at: call.op.tiles for at, call in enumerate(self.wiring.calls) if call.op.tiles}

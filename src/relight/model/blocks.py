@@ -121,7 +121,7 @@ class BlockVisit(Visit):
         if history.kind < 0:
             history.look_at(self.module, manager.expectations)
         self.casts = self._choose_casts() if private.any_autocast() else None
-        form, self.shapes = form_and_shapes(self.module, self.args, self.kwargs)
+        form, self.shapes = form_and_shapes(self.module, self.args, self.kwargs, self._compiles)
         self.form = Form(history.kind, form, self.casts, self._compiles, step.log.is_tiled)
         last = history.traces.get(self.form)
         self.expected = manager.expectations.look_up(self.form, last, self.shapes)
@@ -186,6 +186,8 @@ class BlockVisit(Visit):
             and not hidden.is_nested
             # Off a tape, those checkpoints would be torch's again.
             and not expected.latest.layout.graph.nested
+            # The guards of its parts would find no recorder, and compile them again.
+            and self.name not in self.manager.compiler.in_parts
             # Ranks must make their collectives in one order, whatever their plans.
             and not (self.history.talks or engines.gathers_by_hand(self.module))
             # Plain autograd would read a weight's old place, where replay looks for its values.

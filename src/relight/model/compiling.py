@@ -4,15 +4,20 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from relight.compat import private
 from relight.trace import recorder
 from relight.values import engines
+from relight.values.kinds import is_dense
 
 _MOST_COMPILATIONS = 8  # for one class of block, as in torch
 _MOST_FAILURES = 2  # the first may be due to one block alone, as with a hook on it
+_GATHERED = "its weights are gathered one module at a time"
 
 
 class _Around(threading.local):
@@ -35,6 +40,7 @@ def eagerly() -> Iterator[None]:
 class Compiler:
     def __init__(self, warn_once: Callable[[str, str], None]) -> None:
         self.failures: dict[str, str] = {}  # by the name of the block, which stays eager
+        self.in_parts: dict[str, str] = {}  # the same for those that cannot be compiled whole
         self.user_backend = ""  # of the last `torch.compile` around the model
         self._warn_once = warn_once
         self._compilations: Counter[type] = Counter()
@@ -45,26 +51,36 @@ class Compiler:
         from relight.compiled import block
         from relight.compiled.cutting import Unfit
 
-        kind = type(module)
+        kind, present = type(module), recorder.current.recorder
         attempt = block.Attempt(name or "the model", self._refusal(kind))
-        try:
-            if engines.gathers_by_hand(module):
-                raise Unfit("its weights are gathered one module at a time")
-            result = block.run(attempt, kind, forward, args, kwargs)
-        except Unfit as error:
-            why = str(error)
-        else:
-            self._compilations[kind] += attempt.was_traced
-            if (present := recorder.current.recorder) is not None:
-                present.writer.tracker.tape.runs_once = "it is compiled"
-            return result
-        result = forward(*args, **kwargs)  # if the fault is the caller's, this raises it plainly
+        if present is not None:
+            present.writer.tracker.tape.runs_once = "it is compiled"
+        if engines.gathers_by_hand(module):
+            return self._eagerly(name, _GATHERED, partial(forward, *args, **kwargs))
+        if not (why := self.in_parts.get(name, "")):
+            try:
+                result = block.run(attempt, kind, forward, _as_later_layers(module, args), kwargs)
+            except Unfit as error:
+                why = str(error)
+            else:
+                self._compilations[kind] += attempt.was_traced
+                return result
+        if self._compilations[kind] >= _MOST_COMPILATIONS:
+            return self._eagerly(name, why, partial(forward, *args, **kwargs))
+        result = block.run_in_parts(attempt, forward, args, kwargs)
+        if name not in self.in_parts:  # had the fault been the caller's, that would have raised it
+            self._reasons.setdefault(kind, []).append(why)
+        self.in_parts[name] = why
+        return result if attempt.has_begun else self._eagerly(name, why, lambda: result)
+
+    def _eagerly(self, name: str, why: str, run: Callable[[], Any]) -> Any:
+        result = run()
         self.failures[name] = why
-        self._reasons.setdefault(kind, []).append(why)
+        self.in_parts.pop(name, None)
         self._warn_once(
             f"not compiled: {why}",
-            f"{attempt.name} is not compiled, and runs on the eager tape: {why}. The numbers and "
-            "the budget hold, and relight.report(model) lists such blocks.",
+            f"{name or 'the model'} is not compiled, and runs eagerly: {why}. The numbers and the "
+            "budget hold, and relight.report(model) lists such blocks.",
         )
         return result
 
@@ -76,3 +92,30 @@ class Compiler:
             )
         reasons = self._reasons.get(kind, [])
         return reasons[-1] if len(reasons) >= _MOST_FAILURES else ""
+
+
+def _as_later_layers(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Above frozen embeddings, the first layer's input needs no gradient.
+
+    To work one out for nothing costs less than another compilation.
+    """
+    with private.without_torch_function():
+        if not args or type(hidden := args[0]) is not Tensor or hidden.requires_grad:
+            return args
+        is_own = is_dense(hidden) and hidden.untyped_storage().nbytes() == hidden.nbytes
+        if not (is_own and hidden.is_floating_point() and not hidden.is_inference()):
+            return args
+        if not any(each.requires_grad for each in module.parameters()):
+            return args
+    with recorder.paused():
+        return _WantsGradient.apply(hidden, torch.empty(0, requires_grad=True)), *args[1:]
+
+
+class _WantsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, _: Tensor) -> Tensor:
+        return hidden.detach()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, None]:
+        return None, None

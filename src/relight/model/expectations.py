@@ -33,14 +33,14 @@ class Form(NamedTuple):
     is_tiled: bool
 
 
-def form_and_shapes(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Shapes]:
+def form_and_shapes(module: nn.Module, args: Any, kwargs: dict[str, Any], compiles: bool) -> tuple[Any, Shapes]:
     """A call's arguments without their shapes, and those shapes."""
     form: list[Any] = [module.training]
     shapes = []
     for name, each in (*enumerate(args), *kwargs.items()):
         if isinstance(each, Tensor):
             shapes.append(torch.Size([each.numel()]) if each.is_nested else each.shape)
-            form += name, each.dtype, each.requires_grad, len(shapes[-1])
+            form += name, each.dtype, compiles or each.requires_grad, len(shapes[-1])
     return tuple(form), shapes
 
 

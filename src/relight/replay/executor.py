@@ -15,6 +15,7 @@ from relight.ir.layout import Layout
 from relight.ir.op import Op
 from relight.ir.records import NO_BYTES, RESULT, SAVED, SENT, WRITTEN, Call, Geometry, Make, Saving
 from relight.replay.audit import Fingerprints
+from relight.replay.straight import Straight
 from relight.values.kinds import Positional, is_dense, tensors_in, writable
 from relight.values.views import copy_of_storage, geometry_of, view
 
@@ -99,6 +100,22 @@ def run(
     finally:
         private.pop_saved_hooks()
         saved.clear()
+
+
+def run_straight(
+    layout: Layout,
+    invocations: Sequence[Invocation],
+    code: Straight,
+    values: dict[int, Tensor],
+) -> None:
+    """The same for a compiled block, whose calls all have the same settings."""
+
+    def drawing(place: int, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return generators.rewound(invocations[place].draws, func, *args, **kwargs)
+
+    with settings.LOCK, settings.Switcher() as switcher:
+        switcher.set(max([each.settings for each in invocations], key=len))
+        code(values, invocations, layout.views, drawing)
 
 
 def _fill_as_in_forward(

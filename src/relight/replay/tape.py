@@ -21,6 +21,7 @@ from relight.replay import checks, executor
 from relight.replay.audit import Fingerprints
 from relight.replay.checks import Doubt
 from relight.replay.executor import Invocation
+from relight.replay.straight import straight
 from relight.values.arming import StorageRef, disarm, may_share, own_copy
 from relight.values.snapshots import Snapshot
 from relight.values.store import Place, SavedStorage, Store
@@ -77,6 +78,7 @@ class Tape:
         self.fetched: list[Any] = []  # what an engine has gathered for during the recording
         self.inner_units: dict[int, Callable[[], None]] = {}  # each gathers its weights again
         self.depth = 0
+        self.is_straight = False  # it is one compiled graph, which generated code can replay
         self.opaque_bytes = 0  # that autograd holds, in tensors of kinds that are not known
         self.let_out: set[StorageRef] = set()  # that it made; known if a second run may follow
         self.has_new_kernel = False  # whose pins later tapes will not have
@@ -269,7 +271,11 @@ class Tape:
             if self.stream is not None:
                 self._enter_stream(self.stream, stack)
             proved = [each for each in self.read_raw if each.watch and each.is_untouched()]
-            executor.run(self.layout, self.invocations, program, values, self.audit)
+            if self.is_straight and not self.audit:
+                code = straight(self.layout.trace, wanted, optional)
+                executor.run_straight(self.layout, self.invocations, code, values)
+            else:
+                executor.run(self.layout, self.invocations, program, values, self.audit)
             for weight in proved:
                 weight.rearm()
             if doubted := self.doubts_if_replayed:

@@ -63,6 +63,7 @@ def close(tracker: SavingTracker, returned: list[Tensor]) -> Tape:
     layout = Layout(trace, tracker.sizes, tracker.geometries, tracker.views)
     tape.layout = expected if expected and expected.is_like(layout) else layout
     tape.modules = tracker.modules
+    tape.is_straight = tracker.compiled_graphs == 1 and trace.is_straight
     if trace.wobbling:
         tape.runs_once = "it adds in an order that need not repeat"
     _prune(tracker, exports)

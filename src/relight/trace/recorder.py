@@ -303,12 +303,18 @@ class Recorder(TorchFunctionMode):
         return result
 
     def compiled_call(
-        self, op: Op, func: Any, args: Arguments, kwargs: Keywords, module: str
+        self, op: Op, func: Any, args: Arguments, kwargs: Keywords, module: str, kernel: Any = None
     ) -> Any:
-        """A piece of a compiled block, which comes while the recorder is paused."""
+        """A call of a compiled block, which comes while the recorder is paused."""
         modules = self.writer.tracker.modules
         before = len(modules)
-        result = self.write(op, func, args, kwargs or NO_KEYWORDS)
+        if kernel is not None:
+            self.take_over()
+            result = foreign.call(self.writer, kernel, op, func, args, kwargs)
+        elif op.kind.replayable:
+            result = self.write(op, func, args, kwargs or NO_KEYWORDS)
+        else:
+            result = Recorder.__torch_function__(self, func, (), args, kwargs)
         if len(modules) > before:
             modules[-1] = module
         return result
@@ -327,6 +333,9 @@ class Recorder(TorchFunctionMode):
 
     def pack(self, tensor: Tensor) -> Saved:
         writer = self.writer
+        if writer.ready and (ready := writer.ready.get(id(tensor))):
+            writer.tracker.followed_saves += ready[2]
+            return ready[1]  # type: ignore[no-any-return]
         handles, pending = writer.handles, writer.pending
         saved = handles[-1] if handles else Saved()
         if sent := writer.tracker.sent:
