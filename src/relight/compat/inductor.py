@@ -18,7 +18,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils.checkpoint import CheckpointPolicy
 
-from relight.compat.private import next_node_number, number_of, tree_leaves
+from relight.compat.private import dispatch_modes, next_node_number, number_of, tree_leaves
 
 _torch: Any = torch
 _compile_fx: Any = compile_fx
@@ -30,6 +30,7 @@ Boxed = Callable[[list[Any]], Sequence[Any]]  # empties its list, so that it can
 ERRORS = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
 SkipFrame = torch._dynamo.exc.SkipFrame  # from a backend: run this frame eagerly
 
+_WATCHER = "_AnalyzeCustomOpInputOutputMode"
 _KERNELS = "triton_kernel_wrapper_functional", "auto_functionalized", "flex_attention"
 _TRACING = {
     # Without these guards, a block would run what was compiled for one with other hooks.
@@ -71,9 +72,7 @@ class Input(NamedTuple):
 def tracing_settings(in_parts: bool = False) -> Iterator[None]:
     # With duck sizing, a length that happens to equal the width would be tied to it.
     shapes = _torch.fx.experimental._config.patch(use_duck_shape=False)
-    # That check puts a dispatch mode around the first run, under which all would be pinned.
-    unchecked = _torch._functorch.config.patch(check_custom_op_aliasing=False)
-    with _torch._dynamo.config.patch(_TRACING | _IN_PARTS if in_parts else _TRACING), shapes, unchecked:
+    with _torch._dynamo.config.patch(_TRACING | _IN_PARTS if in_parts else _TRACING), shapes:
         yield
 
 
@@ -119,7 +118,7 @@ def compile_training(
         metadata.bw_donated_idxs = []  # left unset, it would forbid retain_graph=True
         infos = metadata.input_info
         inputs = [Input(i.requires_grad, i.mutates_data or i.mutates_metadata) for i in infos]
-        boxed = forward(module, inputs, metadata.num_forward_returns)
+        boxed = _unwatched(forward(module, inputs, metadata.num_forward_returns))
         vars(boxed)["_boxed_call"] = True
         return boxed
 
@@ -139,6 +138,19 @@ def compile_training(
         )
         compiled: Callable[..., Any] = backend(graph, examples)
     return partial(unused.forward, compiled) if unused.matter else compiled
+
+
+def _unwatched(forward: Boxed) -> Boxed:
+    """torch checks a first run under a dispatch mode, where a tape would pin everything."""
+    modes = _torch.utils._python_dispatch
+
+    def run(arguments: list[Any]) -> Sequence[Any]:
+        if dispatch_modes() and type(modes._get_current_dispatch_mode()).__name__ == _WATCHER:
+            with modes._pop_mode_temporarily():
+                return forward(arguments)
+        return forward(arguments)
+
+    return run
 
 
 class _UnusedResults:

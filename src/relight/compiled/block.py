@@ -78,7 +78,7 @@ def _entry_for_parts() -> Callable[..., Any]:
 
 def relight_parts(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     try:
-        with recorder.paused(), allocations.hidden(True):
+        with allocations.hidden(True):
             return relight_pieces(graph, examples)
     except Exception as error:
         raise inductor.SkipFrame(str(error)) from error

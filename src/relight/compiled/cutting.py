@@ -125,7 +125,9 @@ def _fixed_bytes(node: Node) -> float:
     """Infinite if they depend on the batch."""
     value = node.meta.get("val")
     is_fixed = isinstance(value, Tensor) and all(type(each) is int for each in value.shape)
-    return value.nbytes if isinstance(value, Tensor) and is_fixed else math.inf
+    if not (isinstance(value, Tensor) and is_fixed):
+        return math.inf
+    return math.prod(value.shape) * value.dtype.itemsize
 
 
 def _sources(node: Node, roles: dict[Node, Role]) -> Iterator[Node]:

@@ -30,7 +30,7 @@ from relight.trace.recorder import Recorder
 
 _aten = torch.ops.aten
 # These take half the host's time that the operators do.
-_BINDINGS = {_aten.mm.default: torch.mm, _aten.bmm.default: torch.bmm}
+_BINDINGS: dict[Any, Any] = {_aten.mm.default: torch.mm, _aten.bmm.default: torch.bmm}
 
 
 def build(
@@ -81,11 +81,9 @@ class _Forward:
         writer, tracker = present.writer, present.writer.tracker
         tracker.compiled_graphs += 1
         is_first = self._is_regular and not (tracker.sizes or tracker.storages or writer.follower)
-        outputs: Sequence[Any] | None
-        if is_first and self._last and (outputs := static.repeat(self._last, writer, arguments)):
-            return outputs
-        outputs = self._on_tape(*arguments)
-        assert outputs is not None
+        if is_first and self._last and (found := static.repeat(self._last, writer, arguments)):
+            return found
+        outputs: Sequence[Any] = self._on_tape(*arguments)
         if is_first and writer is present.writer:
             present.take_over()
             if len(tracker.calls) == self._calls:

@@ -33,11 +33,13 @@ class _Input(NamedTuple):
     place: int  # among the arguments
     value: int
     is_raw: bool  # a kernel takes a pointer to it
+    view: Geometry | None  # as it was first read, unless that is as it was given
 
 
 class _Output(NamedTuple):
     value: int  # -1 for what is no tensor
     view: Any  # None for the value as it is. Or else that constant
+    place: int = -1  # among the arguments, if it is one of them
 
 
 @dataclass(slots=True)
@@ -68,28 +70,29 @@ def precedent_of(
     """After a run that is all of the tape so far. None unless its arguments explain all of it."""
     calls, store = tracker.calls, tracker.store
     raw = {read.value for call in calls if call.op.raw for read in call.reads}
-    weights, pins = list[_Input](), list[_Input]()
+    weights, pins, described = list[_Input](), list[_Input](), _described(arguments)
     for place, tensor in enumerate(arguments):
-        if isinstance(tensor, Tensor) and (tracked := tracker.check(tensor)):
-            weight = store.weights.get(tracked.value)
+        if isinstance(tensor, Tensor) and (tracked := tracker.check(tensor)) and tracked.value >= 0:
+            weight, first = store.weights.get(tracked.value), tracker.geometries[tracked.value]
+            seen = None if first == described[place] else first
+            own = _Input(place, tracked.value, tracked.value in raw, seen)
             if weight and weight.parameter is tensor and not (weight.sharded or weight.is_copy):
-                weights.append(_Input(place, tracked.value, tracked.value in raw))
+                weights.append(own)
             elif tracked.state == PINNED and tracked.cause is OUTSIDE:
-                pins.append(_Input(place, tracked.value, tracked.value in raw))
+                pins.append(own)
     made = {make.value for call in calls for make in call.makes}
     known = [*made, *[each.value for each in (*weights, *pins)]]
     if sorted(known) != list(range(len(tracker.sizes))) or engines.gathering:
         return None
-    described, found = _described(arguments), list[_Output]()
-    given = {each.value: described[each.place] for each in (*weights, *pins)}
+    found, places = list[_Output](), {id(each): place for place, each in enumerate(arguments)}
     for each in outputs:
         if not isinstance(each, Tensor):
             found.append(_Output(-1, each))
         elif (tracked := tracker.check(each)) is None or tracked.value not in known:
             return None
         else:
-            own, whole = geometry_of(each), given.get(tracked.value, tracked.geometry)
-            found.append(_Output(tracked.value, None if own == whole else own))
+            seen = None if geometry_of(each) == tracked.geometry else geometry_of(each)
+            found.append(_Output(tracked.value, seen, places.get(id(each), -1)))
     drawn = [make.value for call in calls if call.op.draws for make in call.makes]
     return Precedent(
         described,
@@ -109,13 +112,17 @@ def precedent_of(
 def repeat(last: Precedent, writer: Writer, arguments: list[Any]) -> list[Any] | None:
     """The graph's outputs, on a tape that is still empty. None if the run must be recorded."""
     tracker = writer.tracker
-    layout = _layout_for(last, tracker, arguments)
-    pins = None if layout is None else _snapshots(last, layout, arguments)
-    if layout is None or pins is None:
+    if (layout := _layout_for(last, tracker, arguments)) is None:
+        return None
+    inputs = {
+        value: arguments[place] if seen is None else view(arguments[place], seen)
+        for place, value, _, seen in (*last.weights, *last.pins)
+    }
+    if (pins := _snapshots(last, layout, inputs)) is None:
         return None
     keeps = layout.graph.producer.keys() & (tracker.keeps or ())
     invocations = last.invocations.copy()
-    if (values := _run(last, layout, last.wanted | keeps, invocations, arguments, pins)) is None:
+    if (values := _run(last, layout, last.wanted | keeps, invocations, inputs, pins)) is None:
         return None
     tracker.calls, tracker.tape.invocations = list(layout.calls), invocations
     tracker.sizes, tracker.geometries = list(layout.sizes), list(layout.geometries)
@@ -123,9 +130,8 @@ def repeat(last: Precedent, writer: Writer, arguments: list[Any]) -> list[Any] |
     for value in keeps:
         lazy_clone(values[value])  # arms it
         tracker.keep(value, values[value], layout.sizes[value])
-    _take_inputs(last, tracker, arguments, pins)
-    values.update({value: arguments[place] for place, value, _ in (*last.weights, *last.pins)})
-    return _outputs(last, writer, values)
+    _take_inputs(last, tracker, arguments, inputs, pins)
+    return _outputs(last, writer, arguments, values | inputs)
 
 
 def _layout_for(last: Precedent, tracker: Tracker, arguments: list[Any]) -> Layout | None:
@@ -142,10 +148,10 @@ def _layout_for(last: Precedent, tracker: Tracker, arguments: list[Any]) -> Layo
     return None if engines.gathering else last.layout
 
 
-def _snapshots(last: Precedent, layout: Layout, arguments: list[Any]) -> list[Snapshot] | None:
+def _snapshots(last: Precedent, layout: Layout, inputs: dict[int, Tensor]) -> list[Snapshot] | None:
     found = []
-    for place, value, _ in last.pins:
-        snapshot = snapshot_of(arguments[place], arguments[place].untyped_storage(), outside=True)
+    for _, value, _, _ in last.pins:
+        snapshot = snapshot_of(inputs[value], inputs[value].untyped_storage(), outside=True)
         is_like = snapshot.geometry == layout.geometries[value] and not snapshot.is_copy
         if not is_like or snapshot.nbytes != layout.sizes[value] or snapshot in found:
             return None
@@ -158,7 +164,7 @@ def _run(
     layout: Layout,
     wanted: frozenset[int],
     invocations: list[Invocation],
-    arguments: list[Any],
+    inputs: dict[int, Tensor],
     pins: list[Snapshot],
 ) -> dict[int, Tensor] | None:
     """None for lack of memory, which the recorder deals with."""
@@ -171,12 +177,12 @@ def _run(
             invocations[place] = invocations[place]._replace(draws=generators.moved(states[-1]))
         return result
 
-    inputs = [*last.weights, *last.pins]
-    values = {value: arguments[place] for place, value, _ in inputs}
+    values = inputs.copy()
     # Kernels take pointers that only read. Those end the arming, and would copy shared memory.
-    armed = [values[x.value] for x in inputs if x.is_raw and is_copy_on_write(values[x.value])]
+    raw = [values[each.value] for each in (*last.weights, *last.pins) if each.is_raw]
+    armed = list(filter(is_copy_on_write, raw))
     pairs = zip(pins, last.pins, strict=True)
-    shared = [(x, values[value]) for x, (_, value, is_raw) in pairs if is_raw and x.shares]
+    shared = [(x, values[own.value]) for x, own in pairs if own.is_raw and x.shares]
     try:
         for snapshot, _ in shared:
             snapshot.tensor = None
@@ -196,16 +202,21 @@ def _run(
 
 
 def _take_inputs(
-    last: Precedent, tracker: Tracker, arguments: list[Any], pins: list[Snapshot]
+    last: Precedent,
+    tracker: Tracker,
+    arguments: list[Any],
+    inputs: dict[int, Tensor],
+    pins: list[Snapshot],
 ) -> None:
     tape, store = tracker.tape, tracker.store
-    for snapshot, (_, value, _) in zip(pins, last.pins, strict=True):
+    for snapshot, (_, value, _, _) in zip(pins, last.pins, strict=True):
         store.pin(value, snapshot, OUTSIDE)
         tracker.storages[snapshot.storage] = Tracked(PINNED, value, snapshot.geometry, OUTSIDE)
     shares, trusts = arming.may_share_on(tape.device), tracker.request.trusts_weights
-    for place, value, is_raw in last.weights:
-        tensor, span = arguments[place], None if trusts else last.arguments[place]
-        weight = Weight(tensor, tensor, ref(tensor.untyped_storage()), span, not shares, shares)
+    for place, value, is_raw, _ in last.weights:
+        tensor, span = inputs[value], None if trusts else last.arguments[place]
+        key = ref(tensor.untyped_storage())
+        weight = Weight(arguments[place], tensor, key, span, not shares, shares)
         store.add_weight(value, weight)
         if weight.twin is not None:
             tape.twinned.append(weight)
@@ -213,24 +224,34 @@ def _take_inputs(
             tape.read_raw.append(weight)
 
 
-def _outputs(last: Precedent, writer: Writer, values: dict[int, Tensor]) -> list[Any]:
+def _outputs(
+    last: Precedent, writer: Writer, arguments: list[Any], values: dict[int, Tensor]
+) -> list[Any]:
     """With a handle ready for each that is only saved. The tracker follows the others."""
     tracker, cells, outputs = writer.tracker, dict[int, SavedStorage](), []
     tape, weights, count = tracker.tape, tracker.store.weights, len(last.calls)
-    followed = {each.value for each in (*last.pins, *last.outputs[: last.results])}
-    for value, geometry in last.outputs:
+    followed = {each.value for each in last.pins}
+    followed.update(each.value for each in last.outputs[: last.results])
+    for value, geometry, place in last.outputs:
         if value < 0:
             outputs.append(geometry)
             continue
         whole = values[value]
-        outputs.append(tensor := whole if geometry is None else view(whole, geometry).detach())
+        if place >= 0:
+            tensor = arguments[place]
+        else:
+            tensor = whole if geometry is None else view(whole, geometry).detach()
+        outputs.append(tensor)
         if value in followed:
             _follow(tracker, value, whole)
             continue
         saved = Saved()
         saved.tape, saved.version = tape, tensor._version
         if value in weights:
-            saved.counter, saved.parameter = tensor, None if geometry is None else whole
+            saved.counter, saved.parameter = (
+                tensor,
+                None if place >= 0 else weights[value].parameter,
+            )
             writer.ready[id(tensor)] = tensor, saved, ()
         else:
             cell = saved.storage = cells.get(value) or cells.setdefault(value, SavedStorage())

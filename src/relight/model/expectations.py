@@ -33,7 +33,9 @@ class Form(NamedTuple):
     is_tiled: bool
 
 
-def form_and_shapes(module: nn.Module, args: Any, kwargs: dict[str, Any], compiles: bool) -> tuple[Any, Shapes]:
+def form_and_shapes(
+    module: nn.Module, args: Any, kwargs: dict[str, Any], compiles: bool
+) -> tuple[Any, Shapes]:
     """A call's arguments without their shapes, and those shapes."""
     form: list[Any] = [module.training]
     shapes = []
