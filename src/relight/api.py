@@ -23,6 +23,7 @@ from relight.integrations import (  # noqa: F401  (importing registers their rul
     switches,
     timm,
     transformers,
+    transformers_outputs,
 )
 from relight.ir import ops, rules
 from relight.model import discovery, regions

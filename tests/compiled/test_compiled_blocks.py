@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from agreement import assert_all_budgets_agree, assert_compiled
 from support import (
     BUDGETS,
     ROWS,
@@ -41,30 +42,6 @@ def compiled(budget="min", make=dropping):
     return relight.enable(make(), budget, compile=True)
 
 
-def assert_compiled(model):
-    facts = relight.report(model).to_dict()
-    assert facts["not_compiled"] == {}
-    assert all("compiled" in row["notes"] for row in facts["rows"])
-
-
-def assert_all_budgets_agree(make, step, budgets=BUDGETS, tolerance=2e-5):
-    def run(budget):
-        def checked(model):
-            loss = step(model)
-            assert_compiled(model)
-            return loss
-
-        return history(make, checked, lambda m: relight.enable(m, budget, compile=True), 4)
-
-    first, *others = map(run, budgets)
-    for other in others:
-        torch.testing.assert_close(other, first, rtol=0, atol=0)
-    for got, want in zip(first, history(make, step, lambda model: None, 4), strict=True):
-        assert torch.equal(got["generator"], want["generator"])
-        for name, gradient in want["gradients"].items():
-            assert (got["gradients"][name] - gradient).norm() <= tolerance * gradient.norm(), name
-
-
 def test_every_budget_gives_the_same_bits_and_eager_dropout():
     assert_all_budgets_agree(dropping, one_step)
 
@@ -77,22 +54,6 @@ def test_two_forwards_and_a_graph_that_is_kept():
         return loss
 
     assert_all_budgets_agree(dropping, step)
-
-
-def lora_llama():
-    model = with_lora(causal_model(), target_modules=["q_proj", "down_proj"])
-    model.enable_input_require_grads()  # or the first layer would be compiled apart
-    return model
-
-
-def test_lora_under_autocast_on_changing_lengths():
-    def step(model):
-        with torch.autocast("cpu", torch.bfloat16):
-            loss = model(**tokens(length=int(torch.randint(8, 40, ())))).loss
-        loss.backward()
-        return loss
-
-    assert_all_budgets_agree(lora_llama, step, ("min", 400_000, 2**30), tolerance=0.05)
 
 
 class Fresh(Block):

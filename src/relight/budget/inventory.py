@@ -1,10 +1,12 @@
 """The tensors that belong to a model, and not to its steps."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from weakref import ReferenceType, WeakSet, ref
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+
+_DEPTH = 3
 
 
 class Inventory:
@@ -28,6 +30,7 @@ class Inventory:
         found = {id(p): p for module in modules for p in module.parameters()}
         self._parameters = list(map(ref, found.values()))
         buffers = [b for module in modules for b in module.buffers() if b.layout is torch.strided]
+        buffers += [x for each in found.values() for x in _hanging_on(each, _DEPTH)]
         self._buffers = {ref(each.untyped_storage()) for each in buffers}
         leaves = [each for each in modules if next(each.children(), None) is None]
         self.shared_weights = {id(p) for each in leaves for p in each.parameters()}
@@ -49,3 +52,12 @@ class Inventory:
         if self._parameters is None:
             self.look_again()
         return ref(storage) in self._buffers
+
+
+def _hanging_on(owner: object, depth: int) -> Iterator[Tensor]:
+    """Such as the scales of a quantised weight, which are inputs of a compiled block."""
+    for each in getattr(owner, "__dict__", {}).values():
+        if type(each) is Tensor and each.layout is torch.strided:
+            yield each
+        elif depth > 1 and not isinstance(each, nn.Module | type):
+            yield from _hanging_on(each, depth - 1)

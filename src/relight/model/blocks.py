@@ -82,7 +82,7 @@ class BlockVisit(Visit):
         if not self._compiles:
             return self.function(*self.args, **self.kwargs)
         compiler = self.manager.compiler
-        return compiler.run(self.name, self.module, self.function, *self.args, **self.kwargs)
+        return compiler.run(self.name, self.module, self.function, self.args, self.kwargs)
 
     def situation(self) -> Situation:
         manager, history, args = self.manager, self.history, self.args

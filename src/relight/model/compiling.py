@@ -26,6 +26,8 @@ class _Around(threading.local):
 
 
 around = _Around()
+# Each makes a compiled block's call, with a library's state fit to trace. Filled by integrations/.
+surroundings: list[Callable[[Callable[[], Any]], Any]] = []
 
 
 @contextmanager
@@ -46,7 +48,13 @@ class Compiler:
         self._compilations: Counter[type] = Counter()
         self._reasons: dict[type, list[str]] = {}
 
-    def run(self, name: str, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        call = partial(self._run, name, module, forward, args, kwargs)
+        for each in surroundings:
+            call = partial(each, call)
+        return call()
+
+    def _run(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         # Importing torch's compiler takes seconds.
         from relight.compiled import block
         from relight.compiled.cutting import Unfit

@@ -25,7 +25,8 @@ def summary_of(figures: Figures, manager: Manager) -> list[str]:
         f"Extra compute: {figures.point.extra_compute:.1%} of the blocks' FLOPs.{chunks}",
         _peers("Estimates for this batch", figures),
         _largest(figures, manager),
-        *_not_compiled(manager.compiler.failures),
+        *_by_reason("Not compiled", manager.compiler.failures),
+        *_by_reason("Compiled in parts", manager.compiler.in_parts),
         *_tiled(figures.entries),
         best_change(figures, manager),
     ]
@@ -53,11 +54,11 @@ def _peers(opening: str, figures: Figures) -> str:
     )
 
 
-def _not_compiled(failures: dict[str, str]) -> list[str]:
+def _by_reason(what: str, failures: dict[str, str]) -> list[str]:
     blocks: dict[str, list[str]] = {}
     for name, why in failures.items():
         blocks.setdefault(why, []).append(name)
-    return [f"Not compiled: {fold_names(names)}: {why}." for why, names in blocks.items()]
+    return [f"{what}: {fold_names(names)}: {why}." for why, names in blocks.items()]
 
 
 def _tiled(entries: list[BlockLog]) -> list[str]:
