@@ -135,6 +135,17 @@ def causal_model(kind="llama", **changes):
     return transformers.AutoModelForCausalLM.from_config(config).train()
 
 
+def quantised(dtype=torch.float32, **changes):
+    import transformers
+
+    model = causal_model(**changes)
+    packing = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_compute_dtype=dtype, bnb_4bit_use_double_quant=True
+    )
+    given = {"config": model.config, "state_dict": model.state_dict(), "device_map": "cpu"}
+    return model.from_pretrained(None, quantization_config=packing, dtype=dtype, **given).train()
+
+
 def with_lora(model, **changes):
     import peft
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from relight.budget.options import Options
 from relight.compat import private
-from relight.errors import refuse_tiles_with_compile, warn
+from relight.errors import warn
 from relight.integrations import (  # noqa: F401  (importing registers their rules)
     bitsandbytes,
     deepspeed,
@@ -98,7 +98,6 @@ def enable(
     for name, flag in flags.items():
         if flag not in (True, False):
             raise TypeError(f"{name} takes True or False, not {flag!r}")
-    refuse_tiles_with_compile(tile, compile)
     options = Options(parse_budget(budget), *map(bool, flags.values()))
     found = discovery.find_blocks(model, blocks)
     if options.chunk_loss and not has_head(model):
@@ -258,19 +257,23 @@ def pin(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def replayable(function: T, *, writes: Iterable[int] = ()) -> T:
+def replayable(function: T, *, writes: Iterable[int] = (), rows: Iterable[int] = ()) -> T:
     """Declare that an `autograd.Function`, or a `torch.ops` operator, may be run again.
 
     You promise that the same arguments and generator state give the same results, and that it has
     no other effect than to overwrite the arguments at the places in `writes`. An operator's
     schema says that already. Returns `function`, so it works as a class decorator.
+
+    `rows` lets `tile=True` go through a Function with one result. You promise that, forward and
+    backward, it mixes only the last axis of the arguments at these places.
     """
-    places = tuple(writes)
-    if not all(type(place) is int and place >= 0 for place in places):
-        raise ValueError(f"writes takes places of arguments, counted from 0, not {places!r}")
+    rule = rules.Rule(tuple(writes), tuple(rows))
+    for name, places in (("writes", rule.writes), ("rows", rule.rows)):
+        if not all(type(place) is int and place >= 0 for place in places):
+            raise ValueError(f"{name} takes places of arguments, counted from 0, not {places!r}")
     if isinstance(function, type) and issubclass(function, torch.autograd.Function):
         selftest.failure()  # so that an alias of its `apply`, bound after this, is seen
-        functions.declare(function, rules.Rule(writes=places))
+        functions.declare(function, rule)
     elif (operator := private.as_operator(function)) is not None:
         rules.register_operator(private.operator_name(operator), rules.Rule())
         ops.known.clear()

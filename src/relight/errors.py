@@ -41,11 +41,3 @@ def add_note(error: BaseException, note: str) -> None:
 def is_out_of_memory(error: BaseException) -> bool:
     """By name, so that the command line can answer without importing torch."""
     return type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
-
-
-def refuse_tiles_with_compile(tile: bool, compile: bool) -> None:
-    if tile and compile:
-        raise ValueError(
-            "tile and compile cannot be combined: a compiled block's backward is one call, which "
-            "needs all its rows at once. Take tile for the longest sequences, or compile for speed."
-        )

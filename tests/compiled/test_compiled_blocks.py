@@ -93,6 +93,17 @@ def test_what_the_floor_measures_holds_for_a_block_that_keeps_everything():
         assert max(peak(step) for _ in range(2)) <= budget
 
 
+def test_with_tiles_a_batch_that_fits_is_compiled_and_one_that_does_not_is_tiled():
+    model = stack(depth=4)
+    budget = peak(lambda: loss_of(model, 4096).backward()) // 5
+    relight.enable(model, budget, compile=True, tile=True)
+    one_step(model)
+    for rows in (ROWS, 4096, ROWS, 4096):
+        assert peak(lambda n=rows: loss_of(model, n).backward()) <= budget
+        facts = relight.report(model).to_dict()
+        assert bool(facts["tiled"]) == (rows > ROWS) != ("compiled" in facts["rows"][0]["notes"])
+
+
 def test_the_very_first_run_saves_memory_too():
     class First(Block):
         pass

@@ -3,9 +3,8 @@
 import diffusers
 import pytest
 import torch
-import transformers
 from agreement import assert_all_budgets_agree, assert_compiled
-from support import causal_model, peak, tokens, with_lora
+from support import causal_model, peak, quantised, tokens, with_lora
 
 import relight
 
@@ -13,14 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*below this batch's floor")
 
 
 def qlora():
-    model = causal_model(hidden_size=64, head_dim=16, intermediate_size=128)
-    packing = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16, bnb_4bit_use_double_quant=True
-    )
-    options = {"config": model.config, "state_dict": model.state_dict(), "device_map": "cpu"}
-    model = type(model).from_pretrained(
-        None, quantization_config=packing, dtype=torch.bfloat16, **options
-    )
+    model = quantised(torch.bfloat16, hidden_size=64, head_dim=16, intermediate_size=128)
     return with_lora(model, target_modules=["q_proj", "down_proj"]).train()
 
 
@@ -34,8 +26,8 @@ def experts():
 def flux():
     return diffusers.FluxTransformer2DModel(
         in_channels=8,
-        num_layers=0,
-        num_single_layers=4,
+        num_layers=4,
+        num_single_layers=0,
         attention_head_dim=16,
         num_attention_heads=2,
         joint_attention_dim=8,

@@ -12,6 +12,7 @@ from relight.plan.profile import Profile
 from relight.plan.transfers import choose_shipment
 from relight.replay.tape import Tape
 from relight.values.host import HostCopy, HostLink
+from relight.values.kinds import bytes_of
 
 HOST_SHARE = 0.5  # of the host memory that is free to this rank when offloading starts
 DEVICE_TYPES = {"cuda"}
@@ -45,7 +46,11 @@ def send(
     }
     nbytes = sum(store.snapshots[value].nbytes for value in inputs)
     rungs = profile.rungs[: rung + 1] if rung else ()
-    shipment = choose_shipment(nbytes, rungs, profile.forward_seconds, link.book.room())
+    sample = max([*inputs.values(), *store.kept.values()], key=bytes_of, default=None)
+    if sample is None:
+        return {}, 0
+    room, speed = link.book.room(), link.speed(sample)
+    shipment = choose_shipment(nbytes, rungs, profile.forward_seconds, room, speed)
     sent = {v: made for v, tensor in inputs.items() if shipment.inputs and (made := copy(tensor))}
     for value in rungs[shipment.rung].keeps & store.kept.keys() if rungs else ():
         if made := copy(store.kept[value]):

@@ -25,7 +25,10 @@ def _forget_activation(ctx: Any) -> None:
         ctx.tensors = (None, None, None)
 
 
-register_named("bitsandbytes", "MatMul4Bit", Rule(kind=Kind.PRODUCT, applies=_has_no_out))
+register_named(
+    "bitsandbytes", "MatMul4Bit", Rule(rows=(0,), kind=Kind.PRODUCT, applies=_has_no_out)
+)
+# These mix rows: an outlier in one decides how its column is multiplied in all.
 for _name in ("MatMul8bitLt", "MatMul8bitFp"):
     _rule = Rule(kind=Kind.PRODUCT, applies=_is_frozen_int8, tidy=_forget_activation)
     register_named("bitsandbytes", _name, _rule)

@@ -4,15 +4,15 @@ from relight.ir.op import Kind
 from relight.ir.rules import Rule, register_named
 
 # Several of these overwrite what they saved in backward, which replay is ordered for.
-for _name in (
-    "LigerRMSNormFunction",
-    "LigerFusedAddRMSNormFunction",
-    "LigerLayerNormFunction",
-    "LigerSiLUMulFunction",
-    "LigerGELUMulFunction",
-    "LigerFusedGateUpSiLUMulFunction",
-):
-    register_named("liger_kernel", _name, Rule())
+for _name, _rows in {
+    "LigerRMSNormFunction": (0,),
+    "LigerLayerNormFunction": (0,),
+    "LigerSiLUMulFunction": (0, 1),
+    "LigerGELUMulFunction": (0, 1),
+    "LigerFusedAddRMSNormFunction": (),
+    "LigerFusedGateUpSiLUMulFunction": (),
+}.items():
+    register_named("liger_kernel", _name, Rule(rows=_rows))
 
 # The rotary kernels rotate query and key where they lie.
 for _name in ("LigerRopeFunction", "LigerQwen2VLMRopeFunction"):

@@ -13,6 +13,7 @@ class Rule:
     """A promise that a second call with the same arguments gives the same results."""
 
     writes: tuple[int, ...] = ()  # places of the arguments that it overwrites
+    rows: tuple[int, ...] = ()  # places of those whose rows it keeps apart, forward and backward
     kind: Kind = Kind.OTHER  # which prices it
     flops: Callable[..., float] | None = None  # if not the usual formula of its kind
     leaves_gaps: bool = False  # an operator's first result may be uninitialised in part

@@ -30,10 +30,6 @@ from relight.trace.request import Casts
 from relight.values import engines
 from relight.values.kinds import bytes_of, tensors_in
 
-_NOT_WITH_TILES = (
-    "with tile=True, blocks run on the eager tape, and your torch.compile does not reach them. "
-    "Turn tile off to have them compiled."
-)
 _NOT_WITH_GLOBAL_HOOKS = (
     "Blocks are not compiled while a global module hook is registered, and run on the eager tape. "
     "Remove the hook, or register it on the modules that need it."
@@ -117,7 +113,9 @@ class BlockVisit(Visit):
         if nbytes and hidden is not None and not (step.log.batch or hidden.is_nested):
             step.log.batch = tuple(hidden.shape)
         self._tiles = self._tile_choice() if manager.options.tile and nbytes else None
-        step.block_begins(self.name, nbytes, may_tile=self._tiles is not None)
+        self._may_tile = self._tiles is not None and self._tiles.may_tile(self.module)
+        self._compiles &= not self._may_tile  # a compiled backward needs all its rows at once
+        step.block_begins(self.name, nbytes, may_tile=self._may_tile)
         if history.kind < 0:
             history.look_at(self.module, manager.expectations)
         self.casts = self._choose_casts() if private.any_autocast() else None
@@ -132,12 +130,11 @@ class BlockVisit(Visit):
             self._offer = plain.offer(step, *given)
         return self._offer and self._offer[0]
 
-    def _tile_choice(self) -> TileChoice | None:
+    def _tile_choice(self) -> TileChoice:
         manager, history = self.manager, self.history
         drops_inputs = history.may_be_rebuilt_from(manager.books, self.module)
         drops_inputs |= manager.options.offload
-        choice = TileChoice(manager, self.step, history.tiling, self.log, drops_inputs)
-        return choice if choice.may_tile(self.module) else None
+        return TileChoice(manager, self.step, history.tiling, self.log, drops_inputs)
 
     def _choose_casts(self) -> Casts:
         manager, history, step, nbytes = self.manager, self.history, self.step, self.log.input_bytes
@@ -154,9 +151,6 @@ class BlockVisit(Visit):
 
     def _may_compile(self) -> bool:
         manager, hidden = self.manager, self._hidden
-        if manager.options.tile:
-            manager.books.warner.once("tile and compile", _NOT_WITH_TILES)
-            return False
         if around.is_watched or (hidden is not None and hidden.is_meta):
             return False
         if self.name in manager.compiler.failures or obstacle():
@@ -252,14 +246,14 @@ class BlockVisit(Visit):
         run = BlockRun(self.manager, self.history, self.module, self.step, self.log, self.course)
         run.casts, run.may_end_plainly = self.casts or Casts.REPLAYED, self._may_be_plain
         run.prepare(self.form, self.shapes, self.expected and self.expected.latest)
-        kind = partial(TilingRecorder, self._tiles) if self._tiles else None
+        kind = partial(TilingRecorder, self._tiles) if self._tiles and self._may_tile else None
         record = partial(recorder.record, run, self._device, self.run, kind)
         given = run.arguments = self.args, self.kwargs
         try:
             result = last_resort.run_block(run, record, self.module, self.function, *given)
         finally:
             run.arguments = ()  # autograd may hold the request as long as the graph
-        if self._tiles:
+        if self._tiles and (self._may_tile or self._compiles):
             self._tiles.recorded()
         return result
 

@@ -42,11 +42,27 @@ def floor(links: Sequence[Link], head_bytes: int) -> Point:
             held, run = held + link.pinned_bytes, run + link.input_bytes
         else:
             held, run = held + link.pinned_bytes + link.input_bytes, 0
-        # Backward replays the forward, and holds gradients besides.
-        work = profile.backward_peak(staged=True) if graph.saved else profile.least_forward_peak
-        peak = max(peak, held + run + work + link.beside)
+        peak = max(peak, held + run + _work_at_the_floor(link) + link.beside)
     output = links[-1].input_bytes
     return Point(max(peak, held + 2 * output + head_bytes), flops / plain_flops(links))
+
+
+def offloaded_floor(links: Sequence[Link], head_bytes: int) -> Point:
+    """The inputs wait on the host, but for the first, a block's own, and the one on its way."""
+    pins = peak = 0
+    for place, link in enumerate(links):
+        pins += link.pinned_bytes
+        inputs = sum(links[at].input_bytes for at in {0, max(place - 1, 0), place})
+        peak = max(peak, pins + inputs + _work_at_the_floor(link) + link.beside)
+    at_the_head = pins + inputs + 2 * links[-1].input_bytes + head_bytes
+    extra = floor([each._replace(chained=False) for each in links], head_bytes).extra_compute
+    return Point(max(peak, at_the_head), extra)
+
+
+def _work_at_the_floor(link: Link) -> int:
+    """Backward replays the forward, and holds gradients besides."""
+    profile = link.profile
+    return profile.backward_peak(staged=True) if profile.graph.saved else profile.least_forward_peak
 
 
 def frontier(

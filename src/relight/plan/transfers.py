@@ -12,8 +12,6 @@ from typing import NamedTuple
 
 from relight.plan.profile import Rung
 
-LINK_BYTES_PER_SECOND = 25e9  # PCIe 4 x16; a faster link only hides the transfers better
-
 
 class Shipment(NamedTuple):
     inputs: bool
@@ -25,7 +23,7 @@ def choose_shipment(
     rungs: Sequence[Rung],
     forward_seconds: float,
     host_room: int,
-    link: float = LINK_BYTES_PER_SECOND,
+    link: float,  # bytes per second
 ) -> Shipment:
     """Inputs go first, then rungs while they travel for free or faster than they replay."""
     if input_bytes > host_room:
@@ -37,6 +35,11 @@ def choose_shipment(
 
     fitting = [k for k, rung in enumerate(rungs) if input_bytes + rung.nbytes <= host_room]
     return Shipment(inputs=True, rung=min(fitting, key=lambda k: cost(rungs[k]), default=0))
+
+
+def buffer_bytes(nbytes: int) -> int:
+    """As torch's pinned allocator rounds."""
+    return 1 << max(nbytes - 1, 0).bit_length()
 
 
 @dataclass
@@ -53,7 +56,7 @@ class BufferBook:
 
     def take(self, nbytes: int) -> tuple[int, list[int]] | None:
         """A buffer for `nbytes`, and the free ones to destroy first. None if the cap forbids it."""
-        size = 1 << max(nbytes - 1, 0).bit_length()  # as torch's pinned allocator rounds
+        size = buffer_bytes(nbytes)
         for number in self.free:
             if self.sizes[number] == size:
                 self.free.remove(number)

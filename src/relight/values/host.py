@@ -1,5 +1,7 @@
 """Copies of values in pinned host memory, and the stream that they travel on."""
 
+import math
+import time
 from typing import Any
 
 import torch
@@ -7,6 +9,8 @@ from torch import Tensor
 
 from relight.plan.transfers import BufferBook
 from relight.values.views import as_bytes, geometry_of, view
+
+_SATURATING_BYTES = 2**25
 
 
 class HostLink:
@@ -18,6 +22,22 @@ class HostLink:
         self.stream = self.api.Stream(device) if device.type == "cuda" else self.api.Stream()
         self.book = BufferBook(cap)
         self.buffers: dict[int, Tensor] = {}
+        self._timed_bytes, self._speed = 0, math.inf
+
+    def speed(self, sample: Tensor) -> float:
+        """Bytes per second. To time a copy waits for the device, so few of them are timed."""
+        source = as_bytes(sample)
+        is_due = 4 * self._timed_bytes <= len(source) and self._timed_bytes < _SATURATING_BYTES
+        if is_due and (number := self.take(len(source))) is not None:
+            self.api.synchronize(self.device)
+            start = time.perf_counter()
+            self.buffers[number][: len(source)].copy_(source)
+            self._timed_bytes, self._speed = (
+                len(source),
+                len(source) / (time.perf_counter() - start),
+            )
+            self.book.give_back(number)
+        return self._speed
 
     def take(self, nbytes: int) -> int | None:
         if (taken := self.book.take(nbytes)) is None:

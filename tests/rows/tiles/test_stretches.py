@@ -276,6 +276,42 @@ def test_tiles_read_inputs_that_come_back_from_the_host(monkeypatch):
     assert "offloaded to the host" in relight.report(model).to_dict()["rows"][1]["notes"]
 
 
+class Scale:
+    def __init__(self, factor):
+        self.factor = factor
+
+
+@partial(relight.replayable, rows=[0, 1])
+class Gate(torch.autograd.Function):
+    """As Liger's do, its backward overwrites what it saved."""
+
+    @staticmethod
+    def forward(ctx, a, b, weight, scale):
+        ctx.save_for_backward(a, b, weight)
+        ctx.factor = scale.factor
+        return a * b * weight * scale.factor
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (a, b, weight), gradient = ctx.saved_tensors, gradient * ctx.factor
+        of_weight = (gradient * a * b).sum_to_size(weight.shape)
+        return b.data.mul_(gradient * weight), a.data.mul_(gradient * weight), of_weight, None
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.rand(WIDE))
+
+    def forward(self, h):
+        return Gate.apply(h.sin(), h.cos(), self.weight, Scale(float(self.weight[0].detach())))
+
+
+def test_a_function_that_keeps_rows_apart_is_a_part_of_its_stretch():
+    model = assert_agrees(lambda: stack(Gated(), depth=3))
+    assert "Gate" not in relight.report(model).tape("1")
+
+
 def test_a_weight_that_changes_before_backward_raises():
     model = relight.enable(stack(depth=2), "min", tile=True)
     loss = model(torch.randn(2, ROWS, WIDTH)).sum()

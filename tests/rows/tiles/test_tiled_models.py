@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from support import causal_model, flops, peak, tokens, with_lora
+from support import causal_model, flops, peak, quantised, tokens, with_lora
 
 import relight
 
@@ -142,12 +142,14 @@ def test_a_budget_below_the_floor_is_offered_tiles_with_their_figure():
     assert least * 0.9 < relight.sizes.parse_size(figure) < least * 1.35
 
 
-def test_tiles_and_the_compiler_exclude_each_other():
-    model, batch = build()
-    with pytest.raises(ValueError, match="cannot be combined"):
-        enable(model, "min", compile=True)
-    with pytest.raises(ValueError, match="not enabled"):
-        relight.report(model)
-    with pytest.warns(relight.RelightWarning, match="blocks run on the eager tape"):
-        torch.compile(enable(model, "min"))(**batch).loss.backward()
-    assert tiled(model)
+def test_tiles_go_through_4_bit_layers():
+    torch.manual_seed(0)
+    model, batch = with_lora(quantised(**LONG), lora_dropout=0.0), tokens(2, 384)
+    model.enable_input_require_grads()
+    step(model, batch)
+    want = gradients(model)
+    whole = peak(partial(step, enable(model, "min", tile=False), batch))
+    assert peak(partial(step, enable(model, "min"), batch)) < 0.6 * whole
+    assert (gradients(model) - want).norm() < 1e-5 * want.norm()
+    step(enable(relight.disable(model), 2**30, chunk_loss=False), batch)
+    assert torch.equal(gradients(model), want)

@@ -14,17 +14,18 @@ from relight.rows.tiles.program import TileCall, TileProgram
 from relight.rows.tiles.rows import order_of
 
 Gradients = Sequence[Tensor | None]
+Objects = Sequence[Sequence[Any]]  # for each line, what its Function takes besides tensors
 
 
-def run_in_tiles(program: TileProgram, *inputs: Tensor) -> Tensor:
-    output: Tensor = patches.unpatched_apply(_Tiled)(program, *inputs)
+def run_in_tiles(program: TileProgram, objects: Objects, *inputs: Tensor) -> Tensor:
+    output: Tensor = patches.unpatched_apply(_Tiled)(program, objects, *inputs)
     return output
 
 
 class _Tiled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, program: TileProgram, *inputs: Tensor) -> Tensor:
-        ctx.program = program
+    def forward(ctx: Any, program: TileProgram, objects: Objects, *inputs: Tensor) -> Tensor:
+        ctx.program, ctx.objects = program, objects
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
         device = next(each.device for each in inputs if each.ndim)
@@ -33,21 +34,31 @@ class _Tiled(torch.autograd.Function):
         with private.without_torch_function():
             for rows in program.ranges() if device.type != "meta" else ():
                 tiles = _tiles_of(program, inputs, rows)
-                program.rows[program.output].write(output, rows, _run(program, tiles, rows))
+                program.rows[program.output].write(
+                    output, rows, _run(program, objects, tiles, rows)
+                )
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs, program, wanted = ctx.saved_tensors, ctx.program, ctx.needs_input_grad[1:]
+        inputs, program, wanted = ctx.saved_tensors, ctx.program, ctx.needs_input_grad[2:]
         if gradient is None:
-            return (None,) * (1 + len(inputs))
+            return (None,) * (2 + len(inputs))
         # Somebody else's hooks would hold, or count, what each tile saves for a moment.
         own_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
         with private.without_torch_function():
             if torch.is_grad_enabled() or private.batching_active():
-                return None, *_backward_at_once(program, inputs, wanted, gradient)
+                return (
+                    None,
+                    None,
+                    *_backward_at_once(program, ctx.objects, inputs, wanted, gradient),
+                )
             with own_hooks if private.top_saved_hooks() else nullcontext():
-                return None, *_backward_in_tiles(program, inputs, wanted, gradient)
+                return (
+                    None,
+                    None,
+                    *_backward_in_tiles(program, ctx.objects, inputs, wanted, gradient),
+                )
 
 
 def _tiles_of(program: TileProgram, inputs: Sequence[Tensor], rows: range) -> list[Tensor]:
@@ -56,15 +67,19 @@ def _tiles_of(program: TileProgram, inputs: Sequence[Tensor], rows: range) -> li
 
 
 def _run(
-    program: TileProgram, tiles: Sequence[Tensor], tile: range, unread: Container[TileCall] = ()
+    program: TileProgram,
+    objects: Objects,
+    tiles: Sequence[Tensor],
+    tile: range,
+    unread: Container[TileCall] = (),
 ) -> Tensor:
     """On these rows, in the present grad mode, and otherwise under each call's own settings."""
     slots, grad = dict(enumerate(tiles)), torch.is_grad_enabled()
     with settings.LOCK, settings.Switcher() as switcher:
-        for line, frees in zip(program.lines, program.frees, strict=True):
+        for line, frees, others in zip(program.lines, program.frees, objects, strict=True):
             operation, rows, reads, makes = line
             switcher.set((grad, *operation.settings[1:]))
-            tensors = [slots[slot] for slot in reads]
+            tensors = [*[slots[slot] for slot in reads], *others]
             if line in unread:
                 size = rows.size_of_tile(operation.results[0].size, len(tile))
                 slots[makes[0]] = _unread_product(operation, tensors, size)
@@ -76,7 +91,11 @@ def _run(
 
 
 def _backward_in_tiles(
-    program: TileProgram, inputs: Sequence[Tensor], wanted: Sequence[bool], gradient: Tensor
+    program: TileProgram,
+    objects: Objects,
+    inputs: Sequence[Tensor],
+    wanted: Sequence[bool],
+    gradient: Tensor,
 ) -> Gradients:
     totals: list[Tensor | None] = [None] * len(inputs)
 
@@ -106,7 +125,7 @@ def _backward_in_tiles(
                     partial(collect, slot, rows)
                 )
         with torch.enable_grad():
-            result = _run(program, tiles, rows, program.unread)
+            result = _run(program, objects, tiles, rows, program.unread)
         torch.autograd.backward(result, program.rows[program.output].read(gradient, rows))
         del tiles, result
     for slot, total in enumerate(totals):
@@ -115,14 +134,18 @@ def _backward_in_tiles(
 
 
 def _backward_at_once(
-    program: TileProgram, inputs: Sequence[Tensor], wanted: Sequence[bool], gradient: Tensor
+    program: TileProgram,
+    objects: Objects,
+    inputs: Sequence[Tensor],
+    wanted: Sequence[bool],
+    gradient: Tensor,
 ) -> Gradients:
     """For `create_graph`, which would keep every tile anyway, and for a batch of gradients."""
     again = torch.is_grad_enabled()
     with private.without_batching(), torch.enable_grad():
         # One input may come from another, and the way through it is not this node's.
         aliases = [each.view_as(each) for each in inputs]
-        result = _run(program, aliases, range(program.length))
+        result = _run(program, objects, aliases, range(program.length))
     sources = [alias for alias, is_wanted in zip(aliases, wanted, strict=True) if is_wanted]
     found = iter(torch.autograd.grad(result, sources, gradient, create_graph=again))
     return [next(found) if is_wanted else None for is_wanted in wanted]

@@ -33,11 +33,11 @@ def outline_of(tensor: Tensor) -> Outline:
 
 
 class Hole(NamedTuple):
-    place: int
+    place: int  # among the tensors. A Function's other objects follow them, and count from the end
 
 
-def take_out(item: Any, tensors: list[Tensor]) -> Any:
-    """`item`, with holes for its tensors. All else in it must be constant."""
+def take_out(item: Any, tensors: list[Tensor], objects: list[Any] | None = None) -> Any:
+    """`item`, with holes for its tensors. All else in it must be constant, or go to `objects`."""
     kind = type(item)
     if kind in CONSTANT_TYPES:
         return item
@@ -45,11 +45,14 @@ def take_out(item: Any, tensors: list[Tensor]) -> Any:
         tensors.append(item)
         return Hole(len(tensors) - 1)
     if kind is tuple or kind is list:
-        return kind([take_out(each, tensors) for each in item])
+        return kind([take_out(each, tensors, objects) for each in item])
     if kind is dict:
-        return {key: take_out(each, tensors) for key, each in item.items()}
+        return {key: take_out(each, tensors, objects) for key, each in item.items()}
     if kind is slice and {type(item.start), type(item.stop), type(item.step)} <= CONSTANT_TYPES:
         return item
+    if objects is not None:
+        objects.insert(0, item)
+        return Hole(-len(objects))
     raise Unrepeatable(f"it takes a {kind.__name__}")
 
 
@@ -135,6 +138,6 @@ class Operation:
 
     @property
     def flops(self) -> float:
-        if self.rule.form not in PRODUCTS:
+        if self.rule.form not in PRODUCTS and not self.rule.is_product:
             return 0.0
         return 2.0 * prod(self.results[0].size) * self.inputs[self.factors[0]].size[-1]

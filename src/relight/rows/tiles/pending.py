@@ -47,6 +47,7 @@ class Pending:
     operation: Operation
     reads: tuple["Value", ...]
     module: str
+    objects: Sequence[Any] = ()
     caches_casts: bool = field(default_factory=torch.is_autocast_cache_enabled)
     number: int = field(default_factory=count().__next__)
 
@@ -95,7 +96,7 @@ def run_whole(
     with settings.LOCK, settings.Switcher() as switcher, settings.autocast_scope():
         for call in calls:
             _, args, kwargs = call.operation.template
-            tensors = [real_of(read, real) for read in call.reads]
+            tensors = [*[real_of(read, real) for read in call.reads], *call.objects]
             switcher.set(call.operation.settings)
             torch.set_autocast_cache_enabled(call.caches_casts)
             results = as_tuple(caller(call, put_in(args, tensors), put_in(kwargs, tensors)))

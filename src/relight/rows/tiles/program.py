@@ -109,7 +109,8 @@ class TileProgram:
             trained = [x for x in reads if x in self.rows and self.outlines[x].requires_grad]
             new = {self._bases.get(slot, slot): size[slot] for slot in trained}
             held = sum(size[slot] for slot, saver in self._savers.items() if saver <= at)
-            backward = ops.describe(operation.template.func).backward
+            is_kernel = operation.rule.form is Form.KERNEL
+            backward = None if is_kernel else ops.describe(operation.template.func).backward
             rise = 0 if backward is Backward.PASSES_ON else sum(size[slot] for slot in trained)
             if backward is Backward.SCRATCH and not operation.flops and trained:
                 rise += 2 * size[makes[0]]
@@ -155,7 +156,9 @@ class TileProgram:
             count,
             flops=sum(each.flops for each in products),
             backward_flops=sum(
-                x.flops * x.inputs[at].requires_grad for x in products for at in x.factors
+                x.flops * each.requires_grad
+                for x in products
+                for each in x.inputs[x.factors[0] :][:2]
             ),
             repeated_flops=sum(x.operation.flops for x in self.lines if x not in self.unread),
             moved_bytes=sum(x.nbytes for each in working for x in each.inputs + each.results),
@@ -165,8 +168,9 @@ class TileProgram:
             plain_bytes=sum(self._sizes(set(self._savers))),
             whole_bytes=self.whole_bytes,
         )
-        grouped = any(each.rule.form is Form.GROUPED for each in operations)
-        return Op("tiles", pure=True, draws=False, raw=grouped, leaves_gaps=grouped, tiles=facts)
+        forms = {each.rule.form for each in operations}
+        raw, gaps = not forms.isdisjoint((Form.GROUPED, Form.KERNEL)), Form.GROUPED in forms
+        return Op("tiles", pure=True, draws=False, raw=raw, leaves_gaps=gaps, tiles=facts)
 
 
 _programs: Cache[TileProgram] = Cache(512)

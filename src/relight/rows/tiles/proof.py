@@ -15,6 +15,7 @@ from relight.cache import Cache
 from relight.compat import settings
 from relight.errors import is_out_of_memory
 from relight.ir.rowwise import PRODUCTS, RULES, Form, RowRule
+from relight.rows.tiles.lazy import Lazy
 from relight.rows.tiles.operation import (
     Axes,
     Hole,
@@ -53,6 +54,44 @@ def operation_for(name: str, template: Template, tensors: Sequence[Tensor]) -> O
             return None
         found = None  # if the fault is the caller's, the real call raises it again
     return _operations.put(key, (found,))[0]
+
+
+def operation_for_kernel(
+    name: str, rule: RowRule, template: Template, tensors: Sequence[Tensor], objects: Sequence[Any]
+) -> Operation | None:
+    """The same for a Function. Its objects may decide what it gives, so it always has a run."""
+    inputs, present = tuple(map(outline_of, tensors)), settings.all_settings()
+    holes = [each for at, each in enumerate(template.args) if at in rule.rows]
+    places = [each.place for each in holes if type(each) is Hole and each.place >= 0]
+    if len(places) < len(rule.rows) or len({inputs[at].size[:-1] for at in places}) > 1:
+        return None
+    outer = inputs[places[0]].size[:-1]
+    axes: Axes = {
+        axis: tuple(axis if at in places else None for at in range(len(inputs)))
+        for axis, length in enumerate(outer)
+        if length >= _SAMPLE_ROWS
+    }
+    others = [each for at, each in enumerate(tensors) if at not in places]
+    if not axes or 0 in outer or any(type(each) is Lazy for each in others):
+        return None
+    axis, samples = max(axes, key=outer.__getitem__), list(tensors)
+    for at in places:
+        samples[at] = _sample(inputs[at], tensors[at].device, axis)
+    try:
+        with torch.no_grad():
+            result = template([*samples, *objects])
+    except Exception:  # if the fault is the caller's, the real call raises it again
+        return None
+    if type(result) is not Tensor or result.shape[:-1] != samples[places[0]].shape[:-1]:
+        return None
+    if not result.is_floating_point() or any(map(result.is_set_to, samples)):
+        return None
+    size, trains = torch.Size([*outer, result.shape[-1]]), any(x.requires_grad for x in inputs)
+    stride = torch.empty_permuted(size, order_of(result.stride()), device="meta").stride()
+    results = (Outline(size, stride, result.dtype, trains),)
+    key = template.func, repr((template.args, present)), inputs, results
+    made = Operation(name, rule, template, present, inputs, results, axes)
+    return (_operations.get(key) or _operations.put(key, (made,)))[0]
 
 
 def _prove(draft: Operation, devices: Sequence[torch.device]) -> Operation:

@@ -4,10 +4,10 @@ Until a call mixes rows, nobody knows where the stretch ends, and so which of it
 exist in full. Each tiled stretch goes on the tape as one call, like any other to the ladder.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from weakref import ReferenceType, ref
 
 import torch
@@ -18,7 +18,8 @@ from torch.nn import Parameter
 from relight.compat import patches, private
 from relight.ir import ops
 from relight.ir.op import Kind, Op
-from relight.ir.rowwise import RULES, Form
+from relight.ir.rowwise import RULES, Form, RowRule
+from relight.ir.rules import Rule
 from relight.replay.saved import Saved, unpack
 from relight.rows.tiles import stretches
 from relight.rows.tiles.inputs import SavedInputs
@@ -42,8 +43,10 @@ from relight.rows.tiles.pending import (
     run_whole,
 )
 from relight.rows.tiles.program import TileProgram, program_of
-from relight.rows.tiles.proof import operation_for
+from relight.rows.tiles.proof import operation_for, operation_for_kernel
 from relight.rows.tiles.stretches import Stretch
+from relight.trace import functions
+from relight.trace.lines import MISS
 from relight.trace.recorder import Recorder, catch_up
 from relight.trace.request import Request
 from relight.trace.tracker import UNKNOWN, WEIGHT
@@ -69,6 +72,14 @@ class Choice(Protocol):
 
     def bypassed(self) -> None:
         """C++ has read a lazy tensor, which is right but saves nothing."""
+
+
+class _Kernel(NamedTuple):
+    function: type
+    rule: Rule
+
+    def __call__(self, *args: Any) -> Any:
+        return functions.caller(*self)(*args)
 
 
 class TilingRecorder(Recorder):
@@ -127,7 +138,11 @@ class TilingRecorder(Recorder):
             self._is_busy = False
 
     def apply(self, function: type, args: Arguments, kwargs: Keywords) -> Any:
-        """A Function may run raw kernels, on its arguments or on anything else."""
+        if not (self._is_busy or kwargs or private.foreign_modes(Recorder)):
+            with private.without_torch_function():
+                if (lazy := self._put_off_function(function, args)) is not None:
+                    return lazy
+        # It may run raw kernels, on its arguments or on anything else.
         self.catch_up()
         args, kwargs = _without_lazy((args, kwargs))
         return super().apply(function, args, kwargs)
@@ -149,8 +164,7 @@ class TilingRecorder(Recorder):
         rule = RULES.get(op.name)
         if rule is None or op.writes or not (op.kind.replayable or op.kind is Kind.PASS):
             return None
-        is_full = len(self._lazy) >= _MOST_PUT_OFF
-        if is_full or isinstance(func, private.OPERATOR_TYPES) or not self._is_usual():
+        if isinstance(func, private.OPERATOR_TYPES) or not self._may_put_off():
             return None
         if op.name in ("to", "type_as") and len(args) == 2 and isinstance(args[1], Tensor):
             if args[0].device != args[1].device:
@@ -161,28 +175,59 @@ class TilingRecorder(Recorder):
             template = Template(func, take_out(tuple(args), tensors), take_out(kwargs, tensors))
         except Unrepeatable:
             return None
-        tensors = [state_of(x).real if _has_real(x) else x for x in tensors]  # type: ignore[misc]
-        goes_on = any(type(each) is Lazy for each in tensors)
-        if not all(map(self._can_read, tensors)) or (rule.form is Form.RESHAPE and not goes_on):
+        if not self._are_readable(tensors, may_begin=rule.form is not Form.RESHAPE):
             return None
-        if not goes_on and all(each.ndim < 2 or is_weight(each) for each in tensors):
+        return self._results_of(operation_for(op.name, template, tensors), tensors)
+
+    def _put_off_function(self, function: type, args: Arguments) -> Any:
+        rule = (known := functions.facts_of(function)).rule
+        if rule is None or not rule.rows or rule.writes or not self._may_put_off():
             return None
-        if (operation := operation_for(op.name, template, tensors)) is None:
+        if rule.applies and not rule.applies(args):
+            return None
+        tensors, objects = list[Tensor](), list[Any]()
+        template = Template(_Kernel(function, rule), take_out(args, tensors, objects), {})
+        if not self._are_readable(tensors):
+            return None
+        if any(name[0] != "_" for each in tensors for name in vars(each)):  # a tile would lack it
+            return None
+        own = RowRule(Form.KERNEL, rows=rule.rows, is_product=rule.kind is Kind.PRODUCT)
+        self.on_stack = False
+        try:
+            operation = operation_for_kernel(known.name, own, template, tensors, objects)
+        finally:
+            self.on_stack = True
+        return self._results_of(operation, tensors, objects)
+
+    def _are_readable(self, tensors: list[Tensor], may_begin: bool = True) -> bool:
+        """Also puts real tensors in place of the lazy ones that have been computed."""
+        tensors[:] = [state_of(x).real if _has_real(x) else x for x in tensors]  # type: ignore[misc]
+        if not all(map(self._can_read, tensors)):
+            return False
+        if Lazy in map(type, tensors):
+            return True
+        return may_begin and not all(each.ndim < 2 or is_weight(each) for each in tensors)
+
+    def _results_of(
+        self, operation: Operation | None, tensors: list[Tensor], objects: Sequence[Any] = ()
+    ) -> Any:
+        if operation is None:
             return None
         if operation.is_identity:
             return tensors[0]
-        if not (goes_on or self._is_large(operation, tensors)):
+        if not (Lazy in map(type, tensors) or self._is_large(operation, tensors)):
             return None
         if (reads := self._values_of(operation, tensors)) is None:
             return None
-        call = Pending(operation, reads, self.request.locate() if self.request.labels else "")
-        results = [self._lazy_for(each) for each in call.results]
+        module = self.request.locate() if self.request.labels else ""
+        results = [self._lazy_for(x) for x in Pending(operation, reads, module, objects).results]
         return tuple(results) if operation.gives_tuple else results[0]
 
-    def _is_usual(self) -> bool:
+    def _may_put_off(self) -> bool:
         hooks = private.top_saved_hooks()
         return (
-            torch.is_grad_enabled()
+            len(self._lazy) < _MOST_PUT_OFF
+            and torch.is_grad_enabled()
             and hooks is not None
             and hooks[1] is unpack  # or an inner checkpoint would count other saved tensors
             and not (private.dispatch_modes() or private.transforms_active() or is_compiling())
@@ -302,7 +347,7 @@ class TilingRecorder(Recorder):
                 continue
             program, inputs = programs[place]
             tensors = [real_of(each, real) for each in inputs]
-            real[Result(stretch.calls[-1], 0)] = self._record_tiled(program, tensors)
+            real[Result(stretch.calls[-1], 0)] = self._record_tiled(program, stretch, tensors)
             self._label(_common_modules(stretch.calls))
 
     def _label(self, module: str) -> None:
@@ -311,16 +356,25 @@ class TilingRecorder(Recorder):
             modules[-1] = module
 
     def _record_whole(self, call: Pending, args: Arguments, kwargs: Keywords) -> Any:
-        before = len(self.writer.tracker.modules)
-        result = super().__torch_function__(call.operation.template.func, (), args, kwargs)
+        before, func = len(self.writer.tracker.modules), call.operation.template.func
+        if isinstance(func, _Kernel):
+            known, whole = functions.facts_of(func.function), functions.caller(*func)
+            self.on_stack = False
+            try:
+                result = self._apply_whole(known, whole, args)
+                result = whole(*args) if result is MISS else result
+            finally:
+                self.on_stack = True
+        else:
+            result = super().__torch_function__(func, (), args, kwargs)
         if len(self.writer.tracker.modules) > before:
             self._label(call.module)
         return result
 
-    def _record_tiled(self, program: TileProgram, inputs: list[Tensor]) -> Tensor:
+    def _record_tiled(self, program: TileProgram, stretch: Stretch, inputs: list[Tensor]) -> Tensor:
         packed = self._packed = []
         try:
-            call = partial(run_in_tiles, program)
+            call = partial(run_in_tiles, program, [each.objects for each in stretch.calls])
             output: Tensor = self.writer.call(program.op, call, (*inputs,), {})
         finally:
             self._packed = None

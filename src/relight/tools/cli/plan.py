@@ -92,6 +92,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     method = explained(lambda text: _one_of(_METHODS, text))
     add("--method", type=method, default="sft", help="sft (the default), dpo or grpo")
     add("--tile", action="store_true", help="plan for tile=True, which lowers the floor")
+    add("--offload", action="store_true", help="plan for offload=True, which does too")
     add("--effective-batch", type=count, metavar="N", help="give the accumulation that keeps N")
     add("--plot", type=Path, metavar="FILE", help="draw the frontier")
     add("--json", action="store_true", help="print JSON")

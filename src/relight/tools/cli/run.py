@@ -8,7 +8,6 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
-from relight.errors import refuse_tiles_with_compile
 from relight.sizes import parse_budget
 from relight.tools.cli.arguments import explained
 from relight.tools.takeover import install
@@ -52,10 +51,6 @@ def _can_run(module: str) -> bool:
 
 
 def execute(options: argparse.Namespace) -> int:
-    try:
-        refuse_tiles_with_compile(options.tile, options.compile)
-    except ValueError as error:
-        options.fail(str(error))
     is_module = options.module is not None
     # argparse ends a remainder at "--", which belongs to the script all the same.
     command = [*options.module, *options.script] if is_module else options.script

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
+from relight.budget.offload import HOST_SHARE
+from relight.plan.transfers import buffer_bytes
 from relight.sizes import format_size
 from relight.tools.forecast.answer import Answer, Stock
 from relight.tools.forecast.command import command_for
@@ -53,6 +55,8 @@ def forecast(question: Question) -> Answer:
     )
     if question.memory is not None:
         _fit(answer, estimator, sum(state))
+    if question.offload:
+        _add_host_memory(answer, skeleton)
     micro_batch = question.batch if question.memory is None else answer.largest_micro_batch
     if question.effective_batch and micro_batch:
         total = question.effective_batch // question.gpus
@@ -66,7 +70,7 @@ def forecast(question: Question) -> Answer:
 
 
 def _tiles(question: Question) -> bool:
-    return question.tile and not question.quantize and question.shard != "zero3"
+    return question.tile and question.quantize != "8bit" and question.shard != "zero3"
 
 
 def _fit(answer: Answer, estimator: Estimator, state_bytes: int) -> None:
@@ -103,6 +107,20 @@ def _fit(answer: Answer, estimator: Estimator, state_bytes: int) -> None:
             stock.longest_sequence, stock.largest_micro_batch = limits(side, room.for_stock)
 
 
+def _add_host_memory(answer: Answer, skeleton: Skeleton) -> None:
+    def pinned(tokens: int) -> int:
+        links = skeleton.trace(answer.question.rows * answer.question.batch, tokens).links
+        return sum(buffer_bytes(each.input_bytes) for each in links[1:-1])
+
+    answer.host_bytes = pinned(answer.question.tokens)
+    longest = answer.longest_sequence
+    more = f", and {format_size(pinned(longest))} at {longest} tokens" if longest else ""
+    answer.notes.append(
+        f"At the floor, offloading takes {format_size(answer.host_bytes)} of host memory for each "
+        f"device{more}. It uses at most {HOST_SHARE:.0%} of what is free."
+    )
+
+
 def _largest(fits: Callable[[int], bool], guess: int, most: int) -> int:
     """The largest count that fits, to within 1%. 0 if none does."""
     low, high = 0, guess
@@ -119,7 +137,7 @@ def _largest(fits: Callable[[int], bool], guess: int, most: int) -> int:
 def _notes(skeleton: Skeleton, question: Question) -> list[str]:
     notes = []
     if question.tile and not _tiles(question):
-        notes.append("--tile is left out of these figures: quantised or ZeRO-3 layers stay whole.")
+        notes.append("--tile is left out of these figures: 8-bit or ZeRO-3 layers stay whole.")
     if question.quantize and (experts := fused_expert_bytes(skeleton)):
         notes.append(
             f"The experts stay unquantised, {format_size(experts)} in all: they are stacked in "
@@ -127,7 +145,7 @@ def _notes(skeleton: Skeleton, question: Question) -> list[str]:
         )
     if skeleton.config.is_encoder_decoder and not hasattr(skeleton.config, "num_mel_bins"):
         notes.append("The encoder and the decoder each get that many tokens.")
-    if question.quantize and skeleton.dtype.itemsize < 4:
+    if skeleton.is_widened:
         notes.append(
             "All that is not quantised is float32, as prepare_model_for_kbit_training has it."
         )

@@ -42,6 +42,7 @@ class Answer:
     stock_in_trl: Stock | None  # for a causal language model
     counts_tokens: bool
     notes: list[str]
+    host_bytes: int | None = None
     context_bytes: int | None = None
     budget_bytes: int | None = None
     fits: bool | None = None

@@ -25,9 +25,8 @@ class Estimator:
         self._waiting = self._head_gradient * (head is embedding)
         self._width = 0 if head is None else head.shape[0]
         self._on_gpu = question.device == "cuda"
-        # A quantised model's embedding is float32, and so the inputs of its blocks are.
-        self._widening = 4 // skeleton.dtype.itemsize if question.quantize else 1
-        self._head_cast = head.nbytes if head is not None and self._widening > 1 else 0
+        self._head_cast = head.nbytes if head is not None and skeleton.is_widened else 0
+        self._offloads = question.offload
         # Rebuilding a block's input takes the weights of the block before, which are not gathered.
         self._drops_inputs = not shards_weights(question)
 
@@ -46,19 +45,18 @@ class Estimator:
         return self._finish(peers.stock(self._links(shapes), head))
 
     def floor(self, shapes: Shapes) -> Point:
-        return self._finish(frontier.floor(self._links(shapes), self._chunked_head(shapes)))
+        given = self._links(shapes), self._chunked_head(shapes)
+        floor = frontier.floor(*given)
+        return self._finish(
+            min(floor, frontier.offloaded_floor(*given)) if self._offloads else floor
+        )
 
     def frontier(self, shapes: Shapes) -> list[Point]:
         points = frontier.frontier(self._links(shapes), self._chunked_head(shapes))
-        return [self._finish(point) for point in points]
+        return [self.floor(shapes), *map(self._finish, points[1:])]
 
     def _links(self, shapes: Shapes) -> list[Link]:
-        return [
-            x._replace(
-                chained=x.chained and self._drops_inputs, input_bytes=self._widening * x.input_bytes
-            )
-            for x in shapes.links
-        ]
+        return [x._replace(chained=x.chained and self._drops_inputs) for x in shapes.links]
 
     def _whole_head(self, shapes: Shapes) -> int:
         logits = shapes.rows * self._width

@@ -23,6 +23,7 @@ from relight.tools.forecast.config import ModelError, first_line
 from relight.tools.forecast.question import Question
 
 _USUAL_IMAGE = 224
+_AUTOCAST = "linear", "addmm", "matmul", "__matmul__", "bmm", "scaled_dot_product_attention"
 
 
 def _grouped_product(rows: Tensor, experts: Tensor) -> Tensor:
@@ -32,11 +33,16 @@ def _grouped_product(rows: Tensor, experts: Tensor) -> Tensor:
     return torch.bmm(groups, experts).flatten(0, 1)[: len(rows)]
 
 
+def _dtype_of(item: Any) -> torch.dtype | None:
+    return item.dtype if isinstance(item, Tensor) else None
+
+
 class _AsOnDevice(TorchFunctionMode):
     """Makes meta tensors take the paths that a full, unpadded batch takes on the real device."""
 
     def __init__(self, question: Question) -> None:
         self._question = question
+        self.autocast: torch.dtype | None = None  # which torch's own does not do for meta tensors
         self.is_quadratic = False  # some attention has found no fused kernel
 
     def _is_fused(self, query: Tensor, kwargs: dict[str, Any]) -> bool:
@@ -51,6 +57,11 @@ class _AsOnDevice(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if self.autocast and name in _AUTOCAST and torch.float32 in map(_dtype_of, args):
+            narrow = [x.to(self.autocast) if _dtype_of(x) is torch.float32 else x for x in args]
+            result = self.__torch_function__(func, types, narrow, kwargs)
+            is_packed = any(type(x) is nn.Parameter and x.dtype is self.autocast for x in args)
+            return result.float() if is_packed else result  # as bitsandbytes gives it back
         if func is F.scaled_dot_product_attention:
             query, key, value = args[:3]
             if self._is_fused(query, kwargs):
@@ -92,6 +103,11 @@ class Skeleton:
         self.embedding: nn.Embedding | None = (
             None if self.takes_images else base.get_input_embeddings()
         )
+        # `prepare_model_for_kbit_training` makes the embedding float32, and so the hidden states.
+        self.is_widened = bool(question.quantize) and self.dtype.itemsize < 4
+        if self.is_widened and self.embedding is not None:
+            self.embedding.register_forward_hook(lambda _, __, x: x.float().requires_grad_())
+            self._mode.autocast = self.dtype
         # A bias that is added after the head needs the whole logits.
         self.chunks_loss = self.head is not None and not hasattr(base, "final_logits_bias")
         self._stacks = {

@@ -19,6 +19,7 @@ class Question:
     shard: str | None
     optimizer: str
     tile: bool
+    offload: bool
     method: str
 
     @property

@@ -6,7 +6,6 @@ environment variables that a script sets first still take effect.
 
 import atexit
 
-from relight.errors import refuse_tiles_with_compile
 from relight.sizes import parse_budget, warn_of_missing_unit
 from relight.tools.takeover import libraries, workers
 from relight.tools.takeover.state import Takeover
@@ -31,7 +30,6 @@ def install(
     first batch, and `report` adds its table to the summary at exit. The rest is as for `enable`.
     Calling it again changes the settings, except for a model that you have enabled yourself.
     """
-    refuse_tiles_with_compile(tile, compile)
     flags = map(bool, (chunk_loss, offload, check, report, compile, tile))
     settings = RunSettings(parse_budget(budget), *flags)
     warn_of_missing_unit(budget)
