@@ -139,11 +139,17 @@ def test_offloading_moves_parcels_in_the_scheduled_order(monkeypatch):
         return copy(self, target, source)
 
     monkeypatch.setattr(HostLink, "copy", noting)
-    model = relight.enable(stack(), "min", offload=True)
-    for place, block in enumerate(model):
-        block.register_full_backward_hook(lambda *_, place=place: ways.append(place))
+
+    def order(budget):
+        model = relight.enable(stack(), budget, offload=True)
+        for place, block in enumerate(model):
+            block.register_full_backward_hook(lambda *_, place=place: ways.append(place))
+        ways.clear()
+        one_step(model)
+        return ways
+
     buffers = len(link.buffers)
-    one_step(model)
-    # The first input is the caller's, and the last is needed at once.
-    assert ways == ["out"] * 5 + ["back", 5, "back", 4, "back", 3, "back", 2, "back", 1, 0]
+    # The last input is needed at once.
+    assert order("min") == ["out"] * 5 + [5, "back", 4, "back", 3, "back", 2, "back", 1, "back", 0]
     assert len(link.buffers) == buffers
+    assert [each for each in order(200_000) if each != "out"][0] == "back"  # with room, ahead

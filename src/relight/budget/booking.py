@@ -155,13 +155,20 @@ class Booking(Owner):
         step.arrive(BACKWARD, self.log.name, self.log.input_bytes)
         self.log.beside = step.beside
         if self.step.last_offloaded is not None:
-            for each in (*store.on_host(), *_on_host(self._offloaded_before)):
+            for each in store.on_host():
                 ledger.count_storage(each.start_back())
             store.bring_back()
         if self.log.second_run_bytes:
             step.make_room(self.log.second_run_bytes + self.profile.backward_peak())
             self.replayed(self.layout.graph.program(frozenset(self.layout.graph.producer)))
         return self._make_room(tape, step) if tape.invocations else Stages()
+
+    def _fetch_ahead(self, need: float, limit: float) -> None:
+        """Unless that takes a step over its budget. Then the next block waits for its own."""
+        coming = [each for each in _on_host(self._offloaded_before) if each.moving is None]
+        if coming and self.ledger.evict(need + sum(each.nbytes for each in coming), limit):
+            for each in coming:
+                self.ledger.count_storage(each.start_back())
 
     def _make_room(self, tape: Tape, step: Step) -> Stages:
         ledger, profile, store = self.ledger, self.profile, tape.store
@@ -180,6 +187,7 @@ class Booking(Owner):
             while self.rung > self.lowest:  # with nothing kept, stages have more to spare
                 self.step_down()
             return self._make_room(tape, step)
+        self._fetch_ahead(need, limit)
         step.make_room(need)
         return profile.stages if self.log.staged else Stages()
 

@@ -39,6 +39,10 @@ class TileChoice:
         least, most = sorted(int(history.work_bytes * each) for each in (ratio, ratio**2))
         return self._settle(least) or not history.work_bytes or not self._fits(most)
 
+    @property
+    def is_tiled(self) -> bool:
+        return self._step.log.is_tiled
+
     def tiles(self, whole_bytes: int) -> bool:
         return self._learn(whole_bytes + self.block_bytes)  # with what the stretch reads
 

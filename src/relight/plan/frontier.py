@@ -48,11 +48,11 @@ def floor(links: Sequence[Link], head_bytes: int) -> Point:
 
 
 def offloaded_floor(links: Sequence[Link], head_bytes: int) -> Point:
-    """The inputs wait on the host, but for the first, a block's own, and the one on its way."""
+    """The inputs wait on the host, but for the first and a block's own."""
     pins = peak = 0
     for place, link in enumerate(links):
         pins += link.pinned_bytes
-        inputs = sum(links[at].input_bytes for at in {0, max(place - 1, 0), place})
+        inputs = sum(links[at].input_bytes for at in {0, place})
         peak = max(peak, pins + inputs + _work_at_the_floor(link) + link.beside)
     at_the_head = pins + inputs + 2 * links[-1].input_bytes + head_bytes
     extra = floor([each._replace(chained=False) for each in links], head_bytes).extra_compute

@@ -12,15 +12,19 @@ from relight.ir.trace import trace_of
 
 _FEWEST_ROWS = 16  # in a tile: below that, reading the weights is all that a product does
 _MOST_TILES = 64
+_AMPLE_ROWS = 1024  # with these, a GPU's products run at nearly their full speed
 
 
 def count(work_bytes: int, block_bytes: int, length: int, rows: int) -> int:
     """Enough that one tile takes no more than twice the block's input. Only shapes decide it.
 
+    Where tiles stay long, it goes on to an eighth of that input.
     `length` is that of the tiled axis, and `rows` counts those of the whole batch.
     """
     tiles, most = 1, min(length, rows // _FEWEST_ROWS, _MOST_TILES)
     while work_bytes > 2 * tiles * block_bytes and 2 * tiles <= most:
+        tiles *= 2
+    while 8 * work_bytes > tiles * block_bytes and 2 * tiles <= min(length, rows // _AMPLE_ROWS):
         tiles *= 2
     return tiles
 

@@ -4,6 +4,7 @@ Until a call mixes rows, nobody knows where the stretch ends, and so which of it
 exist in full. Each tiled stretch goes on the tape as one call, like any other to the ladder.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -66,6 +67,10 @@ class Choice(Protocol):
     """What the budget says about one run of a block."""
 
     block_bytes: int
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether the batch is known to need tiles."""
 
     def tiles(self, whole_bytes: int) -> bool:
         """Whether to tile stretches, of which the largest takes this much when whole."""
@@ -285,8 +290,11 @@ class TilingRecorder(Recorder):
         if op.raw or not (op.kind.replayable or op.kind in (Kind.PASS, Kind.ALIAS)):
             return True
         only_views = op.name in RULES and RULES[op.name].form in _VIEWS
+        # If nothing is tiled after all, another order of the large calls may raise the floor.
+        large = math.inf if only_views or self._choice.is_tiled else self._choice.block_bytes / 2
         return any(
             ref(each.untyped_storage()) in self._read_storages
+            or (each.nbytes >= large and each.grad_fn is not None)
             for each in tensors_in((args, kwargs))
             if each.requires_grad or not only_views
         )
