@@ -19,7 +19,6 @@ from support import (
     causal_model,
     flops,
     held_bytes,
-    history,
     loss_of,
     one_step,
     peak,
@@ -30,6 +29,7 @@ from support import (
 from torch import nn
 
 import relight
+from relight.trace.recorder import Recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*below this batch's floor")
 
@@ -67,6 +67,15 @@ def test_no_length_rung_or_further_layer_compiles_again(capsys):
         for rows in (WIDTH, 7, 300, ROWS, ROWS, ROWS):
             loss_of(model, rows).backward()
     assert capsys.readouterr().err.count("relight: compiling") == 1
+
+
+def test_in_a_steady_step_only_the_first_of_like_blocks_is_recorded(monkeypatch):
+    model, calls, record = compiled(), [], Recorder.compiled_call
+    for _ in range(4):
+        one_step(model)
+    monkeypatch.setattr(Recorder, "compiled_call", lambda *x: (calls.append(x[1]), record(*x))[1])
+    loss_of(model, ROWS - 3).backward()
+    assert 0 < len(calls) == len(set(calls)) + 1  # its two products share an op
 
 
 def test_the_budget_holds_and_buys_compute():
@@ -279,59 +288,6 @@ def test_a_weight_that_changes_before_backward_is_refused():
     model[3].up.weight.data.mul_(2)
     with pytest.raises(relight.ReplayError, match="modified"):
         loss.backward()
-
-
-@torch.library.custom_op("tests::doubled", mutates_args=())
-def doubled(x: torch.Tensor) -> torch.Tensor:
-    return 2 * x
-
-
-doubled.register_fake(torch.empty_like)
-doubled.register_autograd(lambda _, gradient: 2 * gradient)
-runs = []
-
-
-@torch.compiler.disable
-def counted(hidden):
-    runs.append(None)
-    return hidden.cos()
-
-
-@pytest.mark.filterwarnings("ignore:.*more than twice its")
-@pytest.mark.parametrize(
-    ("middle", "reason"),
-    [
-        (counted, "disable"),
-        (nn.BatchNorm1d(64), "it writes to an argument, a buffer or a weight"),
-        (lambda hidden: doubled(hidden), "a custom operator with no rule"),
-        (lambda hidden: hidden * hidden[hidden > 0].mean(), "depends on the data"),
-    ],
-)
-def test_a_block_that_does_not_compile_runs_on_the_eager_tape(middle, reason):
-    want = history(lambda: stack(middle, 4), one_step, lambda model: None, 2)
-    models = []
-    runs.clear()
-    with pytest.warns(relight.RelightWarning, match="is not compiled"):
-        got = history(
-            lambda: stack(middle, 4),
-            one_step,
-            lambda model: models.append(relight.enable(model, 2**20, compile=True)),
-            2,
-        )
-    torch.testing.assert_close(got, want, rtol=0, atol=0)
-    assert len(runs) == 8 * (middle is counted)
-    report = relight.report(models[0])
-    assert list(report.to_dict()["not_compiled"]) == list("0123")
-    assert "Not compiled: 0-3" in report.summary()
-    assert reason in report.summary()
-
-
-def test_one_block_that_does_not_compile_leaves_the_others_compiled():
-    model = compiled()
-    model[0].middle.register_forward_hook(lambda _, __, result: counted(result))
-    with pytest.warns(relight.RelightWarning, match="0 is not compiled"):
-        one_step(model)
-    assert list(relight.report(model).to_dict()["not_compiled"]) == ["0"]
 
 
 def test_the_callers_own_mistake_raises_as_it_does_in_eager_mode():

@@ -144,6 +144,7 @@ def test_offloading_moves_parcels_in_the_scheduled_order(monkeypatch):
         model = relight.enable(stack(), budget, offload=True)
         for place, block in enumerate(model):
             block.register_full_backward_hook(lambda *_, place=place: ways.append(place))
+        one_step(model)
         ways.clear()
         one_step(model)
         return ways
@@ -152,4 +153,4 @@ def test_offloading_moves_parcels_in_the_scheduled_order(monkeypatch):
     # The last input is needed at once.
     assert order("min") == ["out"] * 5 + [5, "back", 4, "back", 3, "back", 2, "back", 1, "back", 0]
     assert len(link.buffers) == buffers
-    assert [each for each in order(200_000) if each != "out"][0] == "back"  # with room, ahead
+    assert next(each for each in order(200_000) if each != "out") == "back"  # with room, ahead

@@ -1,0 +1,104 @@
+"""Blocks that the compiler cannot take whole."""
+
+import pytest
+import torch
+from agreement import assert_all_budgets_agree, assert_compiled
+from support import WIDE, WIDTH, held_bytes, loss_of, one_step, stack
+from torch import nn
+
+import relight
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(below this batch's floor|more than twice its)")
+runs = []
+
+
+class Short(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, WIDE, bias=False), nn.Linear(WIDE, WIDTH, bias=False)
+        self.middle = nn.BatchNorm1d(WIDE) if middle is nn.BatchNorm1d else middle
+
+    def forward(self, x):
+        return self.down(self.middle(self.up(x)).tanh())
+
+
+@torch.compiler.disable
+def counted(hidden):
+    runs.append(None)
+    return hidden.cos()
+
+
+def selects(hidden):
+    return hidden * hidden[hidden > 0].mean()
+
+
+@pytest.mark.parametrize(
+    ("middle", "reason"),
+    [
+        (counted, "disable"),
+        (nn.BatchNorm1d, "it writes to an argument, a buffer or a weight"),
+        (selects, "depends on the data"),
+    ],
+)
+def test_a_block_with_a_break_is_compiled_in_parts(middle, reason):
+    def make():
+        return stack(middle, 8, Short)
+
+    def check(model):
+        report = relight.report(model)
+        assert report.to_dict()["not_compiled"] == {}
+        assert "Compiled in parts: 0-7" in report.summary() and reason in report.summary()
+
+    runs.clear()
+    assert_all_budgets_agree(make, one_step, ("min", 2**30), 1e-3, check)
+    assert len(runs) == 3 * 4 * 8 * (middle is counted)
+    model = make()
+    plain = held_bytes(lambda: loss_of(model))
+    relight.enable(model, "min", compile=True)
+    assert [held_bytes(lambda: loss_of(model)) for _ in range(3)][-1] < plain / 4
+
+
+def test_a_break_in_one_block_leaves_the_others_whole():
+    model = relight.enable(stack(nn.Identity(), 3, Short), "min", compile=True)
+    model[0].up.register_forward_hook(lambda _, __, result: counted(result))
+    one_step(model)
+    assert list(relight.report(model).to_dict()["compiled_in_parts"]) == ["0"]
+
+
+@torch.library.custom_op("tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+doubled.register_fake(torch.empty_like)
+doubled.register_autograd(lambda _, gradient: 2 * gradient)
+
+
+@torch.library.custom_op("tests::filled", mutates_args=["out"])
+def filled(x: torch.Tensor, out: torch.Tensor) -> None:
+    torch.mul(x, 3, out=out)
+
+
+class Tripled(torch.autograd.Function):
+    """As around a Triton kernel, which fills a tensor that it is given."""
+
+    @staticmethod
+    def forward(ctx, x):
+        filled(x, out := torch.empty_like(x))
+        return out
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * gradient
+
+
+def test_kernels_with_no_rule_are_no_break():
+    def make():
+        return stack(lambda hidden: doubled(Tripled.apply(hidden)), 8, Short)
+
+    assert_all_budgets_agree(make, one_step, ("min", 2**30))
+    model = make()
+    plain = held_bytes(lambda: loss_of(model))
+    relight.enable(model, "min", compile=True)
+    assert [held_bytes(lambda: loss_of(model)) for _ in range(3)][-1] < plain / 4
+    assert_compiled(model)
