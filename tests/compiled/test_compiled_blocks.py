@@ -69,13 +69,16 @@ def test_no_length_rung_or_further_layer_compiles_again(capsys):
     assert capsys.readouterr().err.count("relight: compiling") == 1
 
 
-def test_in_a_steady_step_only_the_first_of_like_blocks_is_recorded(monkeypatch):
+def test_in_a_steady_step_on_a_new_length_no_call_is_recorded(monkeypatch):
     model, calls, record = compiled(), [], Recorder.compiled_call
     for _ in range(4):
         one_step(model)
     monkeypatch.setattr(Recorder, "compiled_call", lambda *x: (calls.append(x[1]), record(*x))[1])
     loss_of(model, ROWS - 3).backward()
-    assert 0 < len(calls) == len(set(calls)) + 1  # its two products share an op
+    assert not calls
+    for _ in range(3):  # the last of these is audited
+        one_step(model)
+    assert calls
 
 
 def test_the_budget_holds_and_buys_compute():

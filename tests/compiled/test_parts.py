@@ -1,9 +1,11 @@
 """Blocks that the compiler cannot take whole."""
 
+from functools import partial
+
 import pytest
 import torch
 from agreement import assert_all_budgets_agree, assert_compiled
-from support import WIDE, WIDTH, held_bytes, loss_of, one_step, stack
+from support import WIDE, WIDTH, Block, assert_same_as_plain, held_bytes, loss_of, one_step, stack
 from torch import nn
 
 import relight
@@ -16,7 +18,7 @@ class Short(nn.Module):
     def __init__(self, middle):
         super().__init__()
         self.up, self.down = nn.Linear(WIDTH, WIDE, bias=False), nn.Linear(WIDE, WIDTH, bias=False)
-        self.middle = nn.BatchNorm1d(WIDE) if middle is nn.BatchNorm1d else middle
+        self.middle = middle
 
     def forward(self, x):
         return self.down(self.middle(self.up(x)).tanh())
@@ -36,7 +38,6 @@ def selects(hidden):
     ("middle", "reason"),
     [
         (counted, "disable"),
-        (nn.BatchNorm1d, "it writes to an argument, a buffer or a weight"),
         (selects, "depends on the data"),
     ],
 )
@@ -56,6 +57,12 @@ def test_a_block_with_a_break_is_compiled_in_parts(middle, reason):
     plain = held_bytes(lambda: loss_of(model))
     relight.enable(model, "min", compile=True)
     assert [held_bytes(lambda: loss_of(model)) for _ in range(3)][-1] < plain / 4
+
+
+def test_a_block_that_writes_a_buffer_runs_on_the_eager_tape():
+    make = partial(stack, nn.BatchNorm1d(WIDE), 3, type("Normed", (Block,), {}))
+    with pytest.warns(relight.RelightWarning, match="it writes to an argument, a buffer or a"):
+        assert_same_as_plain(make, budgets=["min"], compile=True)
 
 
 def test_a_break_in_one_block_leaves_the_others_whole():

@@ -27,6 +27,15 @@ def through_numpy(h, scale=1.0):
     return h * torch.from_numpy(np.cos(h.detach().numpy()) * np.float32(scale))
 
 
+TICKS = itertools.count(1)
+
+
+@torch.library.custom_op("tests::ticks", mutates_args=())
+def ticks(h: torch.Tensor) -> torch.Tensor:
+    """It keeps no block from running again but those that call it."""
+    return torch.full_like(h, next(TICKS) % 6)
+
+
 def blocked_layout(h):
     return h.to_mkldnn().relu().relu().relu().to_dense()
 

@@ -150,16 +150,15 @@ def filled(fill: Callable[[Any], object]) -> AbstractContextManager[None]:
     return found.filled(fill) if (found := observer()) else nullcontext()
 
 
-@contextmanager
-def hidden(is_hidden: bool) -> Iterator[None]:
+def hidden(is_hidden: bool) -> AbstractContextManager[None]:
     """The compiler's guards take a dispatch key that is switched on for a part of each tensor."""
-    key = _C._dispatch_key_parse(_OUTER)
-    before = _C._dispatch_tls_is_dispatch_key_excluded(key)
-    _C._dispatch_tls_set_dispatch_key_excluded(key, is_hidden)
-    try:
-        yield
-    finally:
-        _C._dispatch_tls_set_dispatch_key_excluded(key, before)
+    guard: AbstractContextManager[None] = _C._SetExcludeDispatchKeyGuard(_outer_key(), is_hidden)
+    return guard
+
+
+@cache
+def _outer_key() -> Any:
+    return _C._dispatch_key_parse(_OUTER)
 
 
 @cache

@@ -102,13 +102,16 @@ def cut(graph: Graph, roles: dict[Node, Role]) -> Iterator[Piece]:
                 (node, each) for each in sources if each in joined and due[each] == due[node]
             )
     pieces = [sorted(part, key=place.__getitem__) for part in nx.connected_components(joined)]
-    pieces = _with_trifles_joined(graph, pieces, roles)
+    trifles, pieces = _trifles_among(graph, pieces, roles)
+    yield from [trifles] if trifles else []
     pieces += [[node] for node in graph.nodes if roles[node] in (Role.ALONE, Role.CHECK)]
     yield from sorted(pieces, key=lambda x: (min(map(due.__getitem__, x)), place[x[-1]]))
 
 
-def _with_trifles_joined(graph: Graph, pieces: list[Piece], roles: dict[Node, Role]) -> list[Piece]:
-    """Small work on weights, such as the casts of all adapters, is one piece."""
+def _trifles_among(
+    graph: Graph, pieces: list[Piece], roles: dict[Node, Role]
+) -> tuple[Piece, list[Piece]]:
+    """Small work on weights, such as the casts of all adapters, is one piece. And the others."""
     sizes = [_fixed_bytes(each) for each in graph.find_nodes(op="placeholder")]
     most = max([each for each in sizes if each < math.inf], default=0) / _TRIFLE
     trifles, others = list[Node](), []
@@ -118,7 +121,7 @@ def _with_trifles_joined(graph: Graph, pieces: list[Piece], roles: dict[Node, Ro
             trifles += piece
         else:
             others.append(piece)
-    return [trifles, *others] if trifles else others
+    return trifles, others
 
 
 def _fixed_bytes(node: Node) -> float:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import SymInt
@@ -23,10 +23,12 @@ from relight.compiled.cutting import (
     roles_in,
     wanting_gradients,
 )
+from relight.compiled.precedent import Precedent, precedent_of
 from relight.ir.op import Kind, Op
 from relight.trace import recorder
 from relight.trace.kernels import Kernel
 from relight.trace.recorder import Recorder
+from relight.values.kinds import is_dense
 
 _aten = torch.ops.aten
 # These take half the host's time that the operators do.
@@ -55,21 +57,37 @@ def build(
             builder.add_alone(first, len(trained.intersection(first.all_input_nodes)))
         else:
             builder.copy(first)
-            builder.is_regular = False
+            builder.is_regular = False  # straight code would leave the check out
     builder.copy(*module.graph.find_nodes(op="output"))
-    return _Forward(module, builder, len(pieces), results)
+    return _Forward(module, builder, results)
+
+
+class _Call(NamedTuple):
+    """As a tape knows it."""
+
+    op: Op
+    func: Any
+    module: str
+    kernel: Kernel | None = None
 
 
 class _Forward:
     """One graph's: as it is, as a repeat of the last recorded run, or call by call on a tape."""
 
-    def __init__(self, module: GraphModule, builder: "_Builder", calls: int, results: int) -> None:
-        self._calls, self._results, self._is_regular = calls, results, builder.is_regular
+    def __init__(self, module: GraphModule, builder: "_Builder", results: int) -> None:
+        self._results, self._is_regular = results, builder.is_regular
         self._plainly = GraphModule(module, builder.graph).forward
-        for node, recorded in builder.recorded.items():
-            node.target = recorded
-        self._on_tape = GraphModule(module, builder.graph).forward
-        self._last: static.Precedent | None = None
+        self._calls = list(builder.calls.values())
+        with builder.graph.inserting_before():
+            caller = builder.graph.placeholder("caller")
+        for place, node in enumerate(builder.calls):
+            node.target, node.args, node.kwargs = (
+                _through,
+                (caller, place, node.args, node.kwargs),
+                {},
+            )
+        self._by_calls = GraphModule(module, builder.graph).forward
+        self._last: Precedent | None = None
 
     def __call__(self, arguments: list[Any]) -> Sequence[Any]:
         present = recorder.current.recorder
@@ -81,13 +99,23 @@ class _Forward:
         writer, tracker = present.writer, present.writer.tracker
         tracker.compiled_graphs += 1
         is_first = self._is_regular and not (tracker.sizes or tracker.storages or writer.follower)
-        if is_first and self._last and (found := static.repeat(self._last, writer, arguments)):
-            return found
-        outputs: Sequence[Any] = self._on_tape(*arguments)
+        last = self._last if is_first else None
+        if last and (found := static.repeat(last, self._by_calls, writer, arguments)):
+            self._last = found[0]
+            return found[1]
+
+        def record(place: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            op, func, module, kernel = self._calls[place]
+            return present.compiled_call(op, func, args, kwargs, module, kernel)
+
+        for each in arguments if is_first else ():  # as they are given, whatever view is read first
+            if isinstance(each, torch.Tensor) and is_dense(each):
+                tracker.read(each)
+        outputs: Sequence[Any] = self._by_calls(record, *arguments)
         if is_first and writer is present.writer:
             present.take_over()
-            if len(tracker.calls) == self._calls:
-                self._last = static.precedent_of(tracker, arguments, outputs, self._results)
+            if len(tracker.calls) == len(self._calls):
+                self._last = precedent_of(tracker, arguments, outputs, self._results)
         return outputs
 
 
@@ -95,7 +123,7 @@ class _Builder:
     def __init__(self, traced: GraphModule) -> None:
         self.roles, self._traced = roles_in(traced.graph), traced
         self.graph = Graph()
-        self.recorded: dict[Node, Callable[..., Any]] = {}  # what each call becomes on a tape
+        self.calls: dict[Node, _Call] = {}
         self.is_regular = True  # nothing in it is checked or pinned
         placeholders = traced.graph.find_nodes(op="placeholder")
         self._copies = {node: self.graph.placeholder(node.name) for node in placeholders}
@@ -114,7 +142,7 @@ class _Builder:
         op = _compiled(op, gradients, draws(node)) if op.kind.replayable else op
         args, kwargs = map_arg(node.args, self.copy), map_arg(node.kwargs, self.copy)
         call = self._copies[node] = self.graph.call_function(func, args, kwargs)
-        self.recorded[call] = _recorded(op, func, node)
+        self.calls[call] = _Call(op, func, inductor.module_of(node))
 
     def add_fused(self, piece: Piece) -> None:
         inside = self._with_views(piece)
@@ -140,7 +168,7 @@ class _Builder:
             op, self.is_regular = Op(op.name, Kind.PINNED), False
             kernel = Kernel(op.name, private.custom_operator_kernels, __name__)
         results = self.graph.call_function(func, tuple(map(self.copy, reads)))
-        self.recorded[results] = _recorded(op, func, piece[-1], kernel)
+        self.calls[results] = _Call(op, func, inductor.module_of(piece[-1]), kernel)
         for place, node in enumerate(makes):
             self._copies[node] = self.graph.call_function(operator.getitem, (results, place))
 
@@ -172,15 +200,8 @@ def _is_subgraph(node: Node) -> bool:
     return node.op == "get_attr" and not isinstance(node.meta.get("val"), torch.Tensor)
 
 
-def _recorded(op: Op, func: Any, node: Node, kernel: Kernel | None = None) -> Callable[..., Any]:
-    module = inductor.module_of(node)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        present = recorder.current.recorder
-        assert present is not None
-        return present.compiled_call(op, func, args, kwargs, module, kernel)
-
-    return call
+def _through(caller: Callable[..., Any], place: int, args: Any, kwargs: Any) -> Any:
+    return caller(place, args, kwargs)
 
 
 # Traces compare ops by identity.

@@ -23,7 +23,9 @@ def _with_traceable_outputs(run: Callable[[], Any]) -> Any:
     _make_traceable(collector)
     outer = collector.get() or {}
     # With the lists of earlier layers in sight, each layer would be compiled for their lengths.
-    own = {key: [] for key, x in outer.items() if type(x) is list and key != "hidden_states"}
+    own: dict[str, list[Any]] = {
+        key: [] for key, x in outer.items() if type(x) is list and key != "hidden_states"
+    }
     _thread.collected = outer | own
     token = collector.context_var.set(_thread.collected)
     try:

@@ -70,7 +70,9 @@ def _with_narrower_tiles(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...
     words = len(weight)
     tile = 4 * tokens * min(words, given["chunk_size"])
     if not step.books.options.chunk_loss:
-        step.log.logits_bytes = max(step.log.logits_bytes, tile)  # so that the advice is right
+        step.log.logits_bytes = max(
+            step.log.logits_bytes, tile * (1 if hidden.is_cuda else 3)
+        )  # so that the advice is right
         return args
     step.log.own_tiles_bytes = tile * (1 if hidden.is_cuda else _USUAL_COPIES)
     trained = [each for each in (hidden, weight) if each.requires_grad and torch.is_grad_enabled()]

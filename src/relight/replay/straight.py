@@ -46,12 +46,12 @@ def _write(calls: Sequence[Call], program: Program, wanted: frozenset[int]) -> S
         body.append(", ".join(["del made, args", *[f"v{value}" for value in frees]]))
     body += [f"values[{value}] = v{value}" for value in wanted]
     source = "def run(values, calls, views, drawing):\n" + indent("\n".join([*body, "pass"]), " ")
-    scope: dict[str, Any] = {"view": view, "tensors": _tensors}
+    scope: dict[str, Any] = {"view": view, "tensors": tensors_of}
     exec(compile(source, "<relight straight>", "exec"), scope)
     private.hide_from_dynamo(scope["run"])
     code: Straight = scope["run"]
     return code
 
 
-def _tensors(result: Any) -> Sequence[Tensor]:
+def tensors_of(result: Any) -> Sequence[Tensor]:
     return (result,) if type(result) is Tensor else [x for x in result if type(x) is Tensor]

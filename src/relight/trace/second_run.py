@@ -50,6 +50,13 @@ class _Guarded(NamedTuple):
     geometry: Geometry | None  # None if the snapshot is a copy of this very tensor
 
 
+def _mendable_kernels() -> list[Any]:
+    """Any custom operator may be called. One of the others says so to its tape, if it is."""
+    every = private.custom_operator_kernels()
+    with private.without_torch_function():
+        return [each for each in every if StateOfCode([each], most_items=_MOST_ITEMS).can_mend]
+
+
 class SecondRun:
     """Made just before the first run."""
 
@@ -58,7 +65,7 @@ class SecondRun:
         self._args, self._kwargs = _off_the_graph((args, kwargs), {})
         self._roots = [module, forward, self._args, self._kwargs]
         self._context = copy_context()
-        self._roots += [*private.custom_operator_kernels(), *self._context.values()]
+        self._roots += [*_mendable_kernels(), *self._context.values()]
         self._collectives = groups.count()
         self._settings = settings.all_settings()
         with private.without_torch_function():

@@ -168,6 +168,7 @@ def test_a_loss_that_cannot_be_chunked_says_so_once_with_its_cost(tmp_path):
 
 def test_trls_offloading_becomes_relights(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cpu"))
+    monkeypatch.setattr(torch.cpu, "empty_cache", lambda: None, raising=False)
     model = relight.enable(causal_model(), "min")
     offloading = trl.models.get_act_offloading_ctx_manager(model, False, False)
     with (

@@ -7,8 +7,9 @@ exist in full. Each tiled stretch goes on the tape as one call, like any other t
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 from weakref import ReferenceType, ref
 
 import torch
@@ -79,12 +80,13 @@ class Choice(Protocol):
         """C++ has read a lazy tensor, which is right but saves nothing."""
 
 
-class _Kernel(NamedTuple):
+@dataclass(frozen=True)
+class _Kernel:
     function: type
     rule: Rule
 
     def __call__(self, *args: Any) -> Any:
-        return functions.caller(*self)(*args)
+        return functions.caller(self.function, self.rule)(*args)
 
 
 class TilingRecorder(Recorder):
@@ -366,7 +368,10 @@ class TilingRecorder(Recorder):
     def _record_whole(self, call: Pending, args: Arguments, kwargs: Keywords) -> Any:
         before, func = len(self.writer.tracker.modules), call.operation.template.func
         if isinstance(func, _Kernel):
-            known, whole = functions.facts_of(func.function), functions.caller(*func)
+            known, whole = (
+                functions.facts_of(func.function),
+                functions.caller(func.function, func.rule),
+            )
             self.on_stack = False
             try:
                 result = self._apply_whole(known, whole, args)
