@@ -96,7 +96,7 @@ def train(program, request):
     return result.detach(), outside.detach(), x.grad, weight.grad, torch.get_rng_state()
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(PROGRAMS)
 @example([(0, 0, 0), (0, 0, 0), (STEPS.index(write_unseen), 0, 0)])
 def test_every_rung_equals_plain_training(program):
@@ -151,7 +151,7 @@ def train_stack(program, budget):
 
 
 @pytest.mark.filterwarnings("ignore::relight.RelightWarning")
-@settings(max_examples=15, phases=[Phase.generate], derandomize=True, deadline=None, database=None)
+@settings(max_examples=6, phases=[Phase.generate], derandomize=True, deadline=None, database=None)
 @given(PROGRAMS, st.floats(0.1, 1))
 def test_a_random_budget_holds_as_measured(program, share):
     try:

@@ -231,6 +231,10 @@ def test_a_hook_on_the_input_is_not_added_twice():
         (RawState(), "in a trial it wrote outside state"),
         (Touchy(), "its state cannot be put back"),
         (Iterates(), "its state cannot be put back"),
+        (
+            lambda h: through_numpy(h) + 0 * ticks(h.detach()),
+            "the state of tests::ticks cannot be put back",
+        ),
         (nn.Sequential(nn.BatchNorm1d(WIDE), Counts()), "it writes outside state"),
         (lambda h: relight.pin(through_numpy(h)), "it calls relight.pin"),
     ],

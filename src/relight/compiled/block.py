@@ -10,11 +10,12 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 from torch.nn import Parameter
 
 from relight.compat import allocations, inductor, private
 from relight.compiled import forward
+from relight.compiled.arguments import wanting_gradient, without_bases
 from relight.compiled.cutting import Unfit
 from relight.compiled.redoing import unrepeatable, without_round_trips
 from relight.trace import recorder
@@ -35,17 +36,21 @@ _thread = threading.local()  # .attempt
 _NOT_COMPILED = object()
 
 
-def run(attempt: Attempt, kind: type, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def run(
+    attempt: Attempt, module: nn.Module, function: Any, args: Any, kwargs: dict[str, Any]
+) -> Any:
     """Raises `Unfit` only while nothing of `function` has run."""
+    kind: type = type(module)
     _thread.attempt = attempt
     try:
         # The compiler's guards must not see what depends on the plan.
         with recorder.paused(), allocations.hidden(True):
             known, compiling = _entries_for(kind)
+            args = wanting_gradient(module, args)
             if (result := known(function, args, kwargs)) is not _NOT_COMPILED:
                 return result
             with inductor.tracing_settings():
-                result = compiling(function, args, kwargs)
+                result = compiling(function, *without_bases(args, kwargs))
             if result is _NOT_COMPILED:
                 raise Unfit("torch's compiler is switched off")
             return result

@@ -32,7 +32,10 @@ from relight.values.kinds import is_dense
 
 _aten = torch.ops.aten
 # These take half the host's time that the operators do.
-_BINDINGS: dict[Any, Any] = {_aten.mm.default: torch.mm, _aten.bmm.default: torch.bmm}
+_BINDINGS: dict[Any, Any] = {
+    getattr(_aten, name).default: getattr(torch, name, None) or getattr(torch.Tensor, name)
+    for name in ("mm", "bmm", "addmm", "view", "permute", "unsqueeze", "expand")
+}
 
 
 def build(
@@ -132,7 +135,8 @@ class _Builder:
     def copy(self, node: Node) -> Node:
         """Views and sizes are made when they are first needed."""
         if node not in self._copies:
-            self._copies[node] = self.graph.node_copy(node, self.copy)
+            made = self._copies[node] = self.graph.node_copy(node, self.copy)
+            made.target = _BINDINGS.get(node.target, node.target)
         return self._copies[node]
 
     def add_alone(self, node: Node, gradients: int) -> None:

@@ -7,13 +7,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from relight.compat import private
 from relight.trace import recorder
 from relight.values import engines
-from relight.values.kinds import is_dense
 
 _MOST_COMPILATIONS = 8  # for one class of block, as in torch
 _MOST_FAILURES = 2  # the first may be due to one block alone, as with a hook on it
@@ -67,7 +64,7 @@ class Compiler:
             return self._eagerly(name, _GATHERED, partial(forward, *args, **kwargs))
         if not (why := self.in_parts.get(name, "")):
             try:
-                result = block.run(attempt, kind, forward, _as_later_layers(module, args), kwargs)
+                result = block.run(attempt, module, forward, args, kwargs)
             except Unfit as error:
                 why = str(error)
             else:
@@ -100,30 +97,3 @@ class Compiler:
             )
         reasons = self._reasons.get(kind, [])
         return reasons[-1] if len(reasons) >= _MOST_FAILURES else ""
-
-
-def _as_later_layers(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Above frozen embeddings, the first layer's input needs no gradient.
-
-    To work one out for nothing costs less than another compilation.
-    """
-    with private.without_torch_function():
-        if not args or type(hidden := args[0]) is not Tensor or hidden.requires_grad:
-            return args
-        is_own = is_dense(hidden) and hidden.untyped_storage().nbytes() == hidden.nbytes
-        if not (is_own and hidden.is_floating_point() and not hidden.is_inference()):
-            return args
-        if not any(each.requires_grad for each in module.parameters()):
-            return args
-    with recorder.paused():
-        return _WantsGradient.apply(hidden, torch.empty(0, requires_grad=True)), *args[1:]
-
-
-class _WantsGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, _: Tensor) -> Tensor:
-        return hidden.detach()
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[None, None]:
-        return None, None

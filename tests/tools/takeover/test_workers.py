@@ -164,6 +164,8 @@ def test_the_flag_to_tile_reaches_a_worker(tmp_path):
 def test_the_flag_to_compile_reaches_a_worker(tmp_path):
     worker = (
         "from support import causal_model, tokens; model = causal_model(); "
+        "layer = type(model.model.layers[0]); "
+        "layer.forward = lambda self, x, *_, **__: self.self_attn.q_proj(x); "
         "model.gradient_checkpointing_enable(); model(**tokens()).loss.backward()"
     )
     result, _ = run(tmp_path, starting(worker), "--compile")
