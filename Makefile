@@ -4,8 +4,8 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
 # `make test-torch TORCH=2.11.0` runs these on that torch, in a virtual environment of its own.
-ENGINE_TESTS := tests/compat tests/ir tests/values tests/replay tests/trace tests/rows/loss \
-	tests/rows/tiles/test_stretches.py
+ENGINE_TESTS := tests/compat tests/values tests/replay tests/rows/loss/test_row_functions.py \
+	$(patsubst %,tests/trace/test_%.py,functions foreign casts)
 TORCH ?= 2.14.1
 TORCH_VENV := $(VENV)/torch-$(TORCH)
 

@@ -20,14 +20,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=reason))
 
 
-def pytest_collection_finish():
-    gc.collect()
-    gc.freeze()  # so that each later collection skips all that was imported
-
-
 @pytest.fixture(autouse=True)
 def seeded():
     gc.collect()  # an earlier test's graphs would still be on the ledger
+    gc.freeze()  # so that each later collection skips all that was imported
     ledger._thread.ledgers.clear()  # and its constants
     torch.manual_seed(0)
 

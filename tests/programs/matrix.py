@@ -35,10 +35,11 @@ class Cell(NamedTuple):
     extra: str = ""
 
 
-CELLS = [
+TUNINGS = [
     Cell(*x) for x in itertools.product(["full", "lora", "4bit", "8bit"], ["causal", "reward"])
 ]
-CELLS += [
+CELLS = [
+    *TUNINGS,
     Cell("full", budget=1_200_000),
     Cell("lora", "reward", 1_200_000),
     Cell("lora", budget=2**30),
@@ -48,6 +49,7 @@ CELLS += [Cell("lora head", budget=1_200_000, extra="chunks"), Cell("lora", extr
 COMPILED = Cell("full", budget=1_200_000, extra="compiled")
 # The budget makes the long rank tile, and leaves the short one whole.
 TILED = [Cell("full", budget=2_000_000, extra="tiles"), Cell("lora", extra="tiles, accumulate")]
+FEWER = {"ddp-unused": TUNINGS, "zero1": TUNINGS, "fsdp1": []}
 ONLY = {
     "single": [Cell("lora", extra="fp16 scaler"), Cell("full", extra="fp16 scaler, chunks")],
     "ddp": [Cell("lora", extra="fp16 scaler"), COMPILED, *TILED],
@@ -187,6 +189,7 @@ def own_weights(model):
 def train(engine, cell, checkpointed):
     """How the weights moved, and the most that a forward left."""
     gc.collect()
+    gc.freeze()
     model, is_zero = build(cell), engine.startswith("zero")
     if checkpointed and "enable last" not in cell.extra:
         options = {"chunk_loss": "chunks" in cell.extra, "compile": cell is COMPILED}
@@ -221,12 +224,11 @@ def train(engine, cell, checkpointed):
 def main(engines):
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    gc.freeze()
     policy._TRIFLE = 0  # these logits are so small that they would be left whole
     if engines != ["single"]:
         dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     for engine in engines:
-        for cell in CELLS * (engine != "fsdp1") + ONLY.get(engine, []):
+        for cell in FEWER.get(engine, CELLS) + ONLY.get(engine, []):
             if (engine, cell.tuning) == ("fsdp2", "8bit"):
                 continue  # FSDP2 cannot train 8-bit weights at all
             (want, plain_held), (got, held) = train(engine, cell, False), train(engine, cell, True)

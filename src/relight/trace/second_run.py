@@ -54,6 +54,8 @@ def _mendable_kernels() -> list[Any]:
     """Any custom operator may be called. One of the others says so to its tape, if it is."""
     every = private.custom_operator_kernels()
     with private.without_torch_function():
+        if StateOfCode(every, most_items=_MOST_ITEMS).can_mend:
+            return every
         return [each for each in every if StateOfCode([each], most_items=_MOST_ITEMS).can_mend]
 
 
