@@ -11,7 +11,7 @@ import trl
 with tempfile.TemporaryDirectory() as folder:
     settings = trl.SFTConfig(
         folder,
-        gradient_checkpointing=True,
+        activation_checkpointing=True,
         max_steps=4,
         max_length=256,
         per_device_train_batch_size=1,

@@ -9,6 +9,7 @@ from support import causal_model, peak, quantised, tokens, with_lora
 import relight
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*below this batch's floor")
+LAYER = "base_model.model.model.layers.1"
 
 
 def qlora():
@@ -69,4 +70,7 @@ def test_a_job_compiles_once_and_holds_its_budget(make, loss_of, tolerance, caps
     for length in (256, 100, 256, 250, 256):
         assert peak(lambda n=length: step(model, n)) <= budget
     assert_compiled(model)
+    if make is qlora:  # whose adapters are float32
+        assert "f32[2,256,64]" not in (tape := relight.report(model).tape(LAYER))
+        assert "bf16[2,256,64]" in tape
     assert capsys.readouterr().err.count("relight: compiling") == 1

@@ -176,3 +176,12 @@ def test_advice_does_what_it_says():
         assert parse_size(budget) > 1.1 * chunked["peak_bytes"]
         chunked, advice = after(budget, chunk_loss=True)
         assert chunked["extra_compute"] <= int(percent) / 100 + 0.03
+
+
+def test_a_long_run_is_told_of_the_compiler(monkeypatch):
+    monkeypatch.setattr("relight.tools.report.advice.LONG_RUN", 2)
+    model, told = relight.enable(stack(), "min"), []
+    for _ in range(2):
+        one_step(model)
+        told.append("compile=True" in relight.report(model).summary())
+    assert told == [False, True]

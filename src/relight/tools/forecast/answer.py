@@ -7,6 +7,7 @@ from typing import Any
 from relight.plan.frontier import Point
 from relight.sizes import format_size
 from relight.tools.forecast.question import Question
+from relight.tools.report.advice import LONG_RUN
 from relight.tools.report.picture import draw_frontier
 from relight.tools.report.text import Table
 
@@ -185,6 +186,8 @@ class Answer:
                     f"Try {self._ways_to_shrink()}."
                 )
         if self.command:
+            if asked.shard != "zero3" and asked.quantize != "8bit" and not asked.tile:
+                lines.append(f"For a run of {LONG_RUN} steps or more, add --compile.")
             lines += ["With checkpointing turned on in train.py, run:", self.command]
         return lines
 

@@ -4,7 +4,7 @@ from relight.budget.log import BlockLog
 from relight.model.manager import Manager
 from relight.plan.frontier import Point
 from relight.sizes import Budget, format_size
-from relight.tools.report.advice import best_change
+from relight.tools.report.advice import about_compiling, best_change
 from relight.tools.report.figures import Figures
 from relight.tools.report.rows import fold_names
 from relight.tools.report.text import printable
@@ -15,12 +15,13 @@ def summary_of(figures: Figures, manager: Manager) -> list[str]:
     log, worst = figures.log, logbook.worst
     how = "measured" if figures.measured_in else "estimated"
     chunks = f" Loss chunks: {log.loss_chunks}." if log.loss_chunks else ""
+    among = ", of those that were measured" * (figures.point.peak_bytes > worst.peak)
     lines = [
         f"relight report: peak {format_size(figures.point.peak_bytes)} ({how}), "
         f"budget {_budget(manager.options.budget, log.budget)}, "
         f"floor {format_size(figures.floor.peak_bytes)}, "
         "all beyond weights, gradients and optimizer state.",
-        f"Worst step: {format_size(worst.peak)} in step {worst.step}. Over budget: "
+        f"Worst step: {format_size(worst.peak)} in step {worst.step}{among}. Over budget: "
         f"{logbook.steps_over} of {logbook.steps} steps." * bool(worst.step),
         f"Extra compute: {figures.point.extra_compute:.1%} of the blocks' FLOPs.{chunks}",
         _peers("Estimates for this batch", figures),
@@ -29,6 +30,7 @@ def summary_of(figures: Figures, manager: Manager) -> list[str]:
         *_by_reason("Compiled in parts", manager.compiler.in_parts),
         *_tiled(figures.entries),
         best_change(figures, manager),
+        about_compiling(figures, manager),
     ]
     return [printable(line) for line in lines if line]
 
