@@ -55,6 +55,7 @@ def defer(caller: Wrapper, head: nn.Module, forward: Any, /, *args: Any, **kwarg
     if torch.is_grad_enabled():
         step = caller.manager.account.step(hidden.device, caller)
         call = HeadCall(LossRoom(step, hidden.nbytes), is_sharded)
+        call.kernel = _compiled_loss() if caller.manager.options.compile else None
         is_whole = call.may_choose and policy.leaves_logits_whole(step.memory, 4 * logits)
     else:
         call = HeadCall(Room(hidden.nbytes), is_sharded)
@@ -67,6 +68,12 @@ def defer(caller: Wrapper, head: nn.Module, forward: Any, /, *args: Any, **kwarg
         call.room.hold(result)
         call.room.goes_whole(result.numel(), 0, cause)
     return result
+
+
+def _compiled_loss() -> Any:
+    from relight.compiled import loss  # importing torch's compiler takes seconds
+
+    return loss.cross_entropy
 
 
 def _cost_of_keeping(head: nn.Module) -> int:

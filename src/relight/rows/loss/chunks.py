@@ -42,10 +42,17 @@ class SummedCrossEntropy:
             reduction="sum",
         )
 
+    def _counted(self, rows: slice) -> tuple[Tensor, Tensor]:
+        counts = (self.target[rows] != self.ignore_index)[:, None]
+        return self.target[rows, None].where(counts, 0), counts
+
+    def fused(self, kernel: Any, logits: Tensor, rows: slice, factor: Tensor) -> Tensor | None:
+        loss: Tensor | None = kernel(logits, *self._counted(rows), factor)
+        return loss
+
     def in_place(self, logits: Tensor, rows: slice, factor: Tensor) -> tuple[Tensor, Tensor]:
         """The loss, and its gradient where the logits were. Autograd would make two more copies."""
-        counts = (self.target[rows] != self.ignore_index)[:, None]
-        target = self.target[rows, None].where(counts, 0)
+        target, counts = self._counted(rows)
         picked = logits.sub_(logits.amax(-1, keepdim=True)).gather(-1, target)
         total = logits.exp_().sum(-1, keepdim=True)
         share = (counts * factor).to(logits.dtype)
@@ -64,6 +71,7 @@ class Job:
     steps: int  # of the formula, that autograd saves something for
     divisor: Tensor | None = None  # of a summed loss. None: a result for each row
     works_in_place: bool = False  # the logits end up in float32, and autograd has not saved them
+    is_bare: bool = False  # they are the one product's result, and at most cast to float32
     state: settings.Settings = field(default_factory=settings.all_settings)
     count: int = 1
 
@@ -99,16 +107,23 @@ class Job:
         with _unbatched():
             results = {each.product: each.product_of(indices, switcher) for each in sums}
         switcher.set(self.state)
-        root = self.formula(results)
-        del results
-        if scale is None:
-            return self.finish(root, rows).detach()
-        is_in_place = self.works_in_place and not sums[0].graph
-        if is_in_place and isinstance(self.finish, SummedCrossEntropy):
-            result, seed = self.finish.in_place(root.detach(), rows, scale)
-        else:
-            root = self.finish(root, rows)
-            result, seed = root.detach(), (scale if self.divisor is not None else scale[rows])
+        is_in_place = self.works_in_place and scale is not None and not sums[0].graph
+        entropy = (
+            self.finish if is_in_place and isinstance(self.finish, SummedCrossEntropy) else None
+        )
+        result, root = None, results[self.products[0]]
+        if entropy and scale is not None and self.is_bare and self.head.kernel:
+            result = entropy.fused(self.head.kernel, seed := root.detach(), rows, scale)
+        if result is None:
+            root = self.formula(results)
+            del results
+            if scale is None:
+                return self.finish(root, rows).detach()
+            if entropy:
+                result, seed = entropy.in_place(root.detach(), rows, scale)
+            else:
+                root = self.finish(root, rows)
+                result, seed = root.detach(), (scale if self.divisor is not None else scale[rows])
         inputs = [tensor for each in sums for tensor in each.asked.values()]
         options = {"create_graph": graph, "allow_unused": True}
         with torch.autocast(root.device.type, enabled=False):  # as around an ordinary backward

@@ -33,6 +33,7 @@ _TOO_LATE = (
 class HeadCall:
     room: Room
     is_sharded: bool  # its engine may free the weights, and fetch them when backward comes by
+    kernel: Any = None  # a compiled cross-entropy, if one is wanted
     has_engine_nodes: bool = False  # on its lazy tensors, and every backward must run them
     saved_hooks: Any = field(default_factory=private.top_saved_hooks)
     went_into_loss: bool = False

@@ -38,6 +38,7 @@ class Recipe:
         self.sample = sample  # no rows, but its width, dtype and device
         self.real: Tensor | None = None
         self.saves_nothing: bool = all(each.saves_nothing for each in parents)
+        self.is_bare = False  # one product's result, at most cast to float32
         self.steps: int = sum(each.steps for each in parents)  # each takes memory in a chunk
         self.memory = object()  # the same for all that may be views of each other
         self.settings, self.number = settings.core_settings(), next(_numbers)
@@ -104,7 +105,9 @@ def of_product(head: HeadCall, product: Product) -> Recipe:
         head.rows = torch.arange(hidden.shape[:-1].numel(), device=hidden.device)
         head.rows = head.rows.view(hidden.shape[:-1])
     sample = hidden.new_empty((0, len(weight)), dtype=product.dtype)
-    return Recipe(head, head.rows, sample, [product], lambda results: results[product])
+    made = Recipe(head, head.rows, sample, [product], lambda results: results[product])
+    made.is_bare = True
+    return made
 
 
 def noted(
@@ -179,6 +182,8 @@ def on_values(
     made = Recipe(first.head, rows, sample, products, formula, operands, step)
     is_linear = op.rows is RowEffect.LINEAR
     made.saves_nothing &= is_linear and (len(operands) == 1 or op.backward is Backward.PASSES_ON)
+    is_widened = op.name in ("float", "to") and sample.dtype is torch.float32
+    made.is_bare = first.is_bare and is_widened and len(operands) == 1 and not detached
     made.steps += not made.saves_nothing
     return made
 
@@ -207,7 +212,7 @@ def of_operand(tensor: Tensor, like: Recipe) -> Recipe:
 
 def _on_rows(parent: Recipe, rows: Tensor, step: Transform) -> Recipe:
     made = Recipe(parent.head, rows, parent.sample, parent.products, parent.formula, [parent], step)
-    made.memory = parent.memory
+    made.memory, made.is_bare = parent.memory, parent.is_bare
     return made
 
 

@@ -153,7 +153,7 @@ def _cross_entropy(logits: Any, target: Tensor, given: dict[str, Any]) -> Tensor
         target, rows = target[places], rows[places]
     finish = SummedCrossEntropy(target, given["ignore_index"], given["label_smoothing"])
     job = _job(recipe, finish)
-    job.rows = rows
+    job.rows, job.is_bare = rows, recipe.is_bare
     counted = counts.sum()
     job.divisor = counted if reduction == "mean" else torch.ones_like(counted)
     job.works_in_place = (
