@@ -88,7 +88,7 @@ def enable(
         compile: Fuse each block's pointwise work with torch's compiler. It changes rounding, in
             the same way at every budget.
         tile: Where a batch does not fit otherwise, do each block's row-wise work, such as its MLP,
-            a few rows at a time. That changes rounding. Not together with `compile`.
+            a few rows at a time. That changes rounding.
 
     Calling it again changes the settings. An option that the new call leaves out is turned off.
     """

@@ -319,6 +319,28 @@ def test_a_result_that_the_loss_leaves_unused_gives_no_gradient():
     assert_compiled(model)
 
 
+class GivesItsInputBack(nn.Linear):
+    def forward(self, x):
+        return super().forward(x), x
+
+
+class GivesAFigure(nn.Linear):
+    def forward(self, x):
+        return super().forward(x), x.mean()
+
+
+@pytest.mark.parametrize("kind", [GivesItsInputBack, GivesAFigure])
+def test_the_first_layers_input_stays_what_it_was(kind):
+    model = nn.ModuleList([kind(WIDTH, WIDTH, bias=False) for _ in "12"])
+    relight.enable(model, "min", compile=True)
+    for x in (torch.randn(ROWS, WIDTH), (2 * batch())[1:]):
+        result, other = model[0](x)
+        assert other.requires_grad == x.requires_grad
+        assert (other is x) == (kind is GivesItsInputBack)
+        result.sum().backward()
+    assert_compiled(model)
+
+
 def test_check_leaves_the_blocks_compiled():
     model = compiled()
     assert relight.check(model, loss_of).ok

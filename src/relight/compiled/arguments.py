@@ -3,42 +3,55 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from relight.values.kinds import is_dense
 
 
-def wanting_gradient(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Above frozen embeddings the input needs none. To work one out for nothing costs little."""
+def wanting_gradient(module: nn.Module, args: tuple[Any, ...]) -> Tensor | None:
+    """A copy of an input that needs none, as above frozen embeddings. None for any other."""
     if not args or type(hidden := args[0]) is not Tensor or hidden.requires_grad:
-        return args
-    is_own = is_dense(hidden) and hidden.untyped_storage().nbytes() == hidden.nbytes
-    if not (is_own and hidden.is_floating_point() and not hidden.is_inference()):
-        return args
+        return None
+    if not (is_dense(hidden) and hidden.is_floating_point() and hidden.is_contiguous()):
+        return None
     if not any(each.requires_grad for each in module.parameters()):
-        return args
-    return _Alias.apply(hidden, torch.empty(0, requires_grad=True)), *args[1:]
+        return None
+    copy: Tensor = _Alias.apply(hidden.clone(), torch.empty(0, requires_grad=True))
+    return copy
+
+
+def would_show(graph: fx.Graph) -> bool:
+    """Whether some result needs a gradient for no weight's sake, and so maybe for that copy's."""
+    trained: set[fx.Node] = set()
+    for node in graph.nodes:
+        value = node.meta.get("example_value")
+        is_weight = node.op == "placeholder" and isinstance(value, nn.Parameter)
+        if (is_weight and value.requires_grad) or not trained.isdisjoint(node.all_input_nodes):
+            trained.add(node)
+    (output,) = graph.find_nodes(op="output")
+    others = [each.meta.get("example_value") for each in set(output.all_input_nodes) - trained]
+    return any(getattr(each, "requires_grad", False) for each in others)
 
 
 def without_bases(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """What is compiled for a view serves only views. What is compiled for an alias serves all."""
+    """Only to compile for: what is compiled for a view serves views alone."""
     aliases: dict[int, Tensor] = {}
 
-    def alias_of(each: Tensor) -> Tensor:
+    def alias_of(each: Any) -> Any:
         if type(each) is not Tensor or each._base is None or each.grad_fn is None:
             return each
         return aliases.setdefault(id(each), _Alias.apply(each, None))
 
-    own = [alias_of(x) if isinstance(x, Tensor) else x for x in (*args, *kwargs.values())]
-    return tuple(own[: len(args)]), dict(zip(kwargs, own[len(args) :], strict=True))
+    return tuple(map(alias_of, args)), {name: alias_of(each) for name, each in kwargs.items()}
 
 
 class _Alias(torch.autograd.Function):
+    """Its result needs a gradient, which goes nowhere."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, _: Tensor | None) -> Tensor:
-        ctx.set_materialize_grads(False)
         return tensor.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
-        return gradient if ctx.needs_input_grad[0] else None, None
+    def backward(ctx: Any, _: Tensor) -> tuple[None, None]:
+        return None, None

@@ -4,18 +4,19 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.nn import Parameter
 
 from relight.compat import allocations, inductor, private
 from relight.compiled import forward
-from relight.compiled.arguments import wanting_gradient, without_bases
+from relight.compiled.arguments import wanting_gradient, without_bases, would_show
 from relight.compiled.cutting import Unfit
 from relight.compiled.redoing import unrepeatable, without_round_trips
 from relight.trace import recorder
@@ -30,6 +31,12 @@ class Attempt:
     refusal: str  # why it must not be traced, if nothing that was compiled before will do
     was_traced: bool = False
     has_begun: bool = False
+    only_compiles: bool = False
+    has_copy: bool = False  # of its input, which needs a gradient where the input does not
+
+
+class _NotRun(Exception):
+    """The graph is compiled, but must not run on these arguments."""
 
 
 _thread = threading.local()  # .attempt
@@ -40,18 +47,23 @@ def run(
     attempt: Attempt, module: nn.Module, function: Any, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """Raises `Unfit` only while nothing of `function` has run."""
-    kind: type = type(module)
     _thread.attempt = attempt
     try:
         # The compiler's guards must not see what depends on the plan.
         with recorder.paused(), allocations.hidden(True):
-            known, compiling = _entries_for(kind)
-            args = wanting_gradient(module, args)
-            if (result := known(function, args, kwargs)) is not _NOT_COMPILED:
-                return result
-            with inductor.tracing_settings():
-                result = compiling(function, *without_bases(args, kwargs))
-            if result is _NOT_COMPILED:
+            if (copy := wanting_gradient(module, args)) is not None:
+                attempt.has_copy = True
+                with suppress(_NotRun):
+                    result = _run(attempt, module, function, (copy, *args[1:]), kwargs)
+                    if result is _NOT_COMPILED:
+                        raise _NotRun
+                    if any(each is copy for each in private.tree_leaves(result)):
+                        return private.tree_map_only(
+                            Tensor, lambda x: args[0] if x is copy else x, result
+                        )
+                    return result
+                attempt.has_copy = False
+            if (result := _run(attempt, module, function, args, kwargs)) is _NOT_COMPILED:
                 raise Unfit("torch's compiler is switched off")
             return result
     except inductor.ERRORS as error:
@@ -60,6 +72,23 @@ def run(
         raise Unfit(attempt.refusal or inductor.first_line_of(error)) from None
     finally:
         _thread.attempt = None
+
+
+def _run(attempt: Attempt, module: nn.Module, function: Any, args: Any, kwargs: Any) -> Any:
+    kind: type = type(module)
+    known, compiling = _entries_for(kind)
+    if (result := known(function, args, kwargs)) is not _NOT_COMPILED:
+        return result
+    with inductor.tracing_settings():
+        if next(module.parameters(), None) is not None:  # or there may be no graph to stop at
+            attempt.only_compiles = True
+            try:
+                return compiling(function, *without_bases(args, kwargs))
+            except _NotRun:
+                pass
+            finally:
+                attempt.only_compiles = False
+        return compiling(function, args, kwargs)
 
 
 def run_in_parts(attempt: Attempt, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -113,7 +142,7 @@ def _entries_for(kind: type) -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 def relight_pieces(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     wrappers = [at for at, each in enumerate(examples) if _is_wrapped_weight(each)]
-    progress = _Progress(_thread.attempt.name)
+    progress, shows_copy = _Progress(_thread.attempt.name), would_show(graph.graph)
     build = partial(forward.build, begin=progress.begin, progress=progress.advance)
     try:
         passes = without_round_trips, unrepeatable
@@ -122,6 +151,8 @@ def relight_pieces(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[.
         progress.end()
 
     def call(*args: Any) -> Any:
+        if _thread.attempt.only_compiles or (_thread.attempt.has_copy and shows_copy):
+            raise _NotRun
         _thread.attempt.has_begun = True
         # The graph already holds what torch function modes made of the block's calls.
         with recorder.paused(), allocations.hidden(False), private.without_torch_function():

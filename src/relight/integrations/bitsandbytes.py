@@ -25,9 +25,8 @@ def _forget_activation(ctx: Any) -> None:
         ctx.tensors = (None, None, None)
 
 
-register_named(
-    "bitsandbytes", "MatMul4Bit", Rule(rows=(0,), kind=Kind.PRODUCT, applies=_has_no_out)
-)
+_4BIT = Rule(rows=(0,), has_fixed_objects=True, kind=Kind.PRODUCT, applies=_has_no_out)
+register_named("bitsandbytes", "MatMul4Bit", _4BIT)
 # These mix rows: an outlier in one decides how its column is multiplied in all.
 for _name in ("MatMul8bitLt", "MatMul8bitFp"):
     _rule = Rule(kind=Kind.PRODUCT, applies=_is_frozen_int8, tidy=_forget_activation)

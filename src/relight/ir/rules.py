@@ -14,6 +14,7 @@ class Rule:
 
     writes: tuple[int, ...] = ()  # places of the arguments that it overwrites
     rows: tuple[int, ...] = ()  # places of those whose rows it keeps apart, forward and backward
+    has_fixed_objects: bool = False  # among its arguments, so that tiles may read them later
     kind: Kind = Kind.OTHER  # which prices it
     flops: Callable[..., float] | None = None  # if not the usual formula of its kind
     leaves_gaps: bool = False  # an operator's first result may be uninitialised in part

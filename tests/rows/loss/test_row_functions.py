@@ -152,3 +152,24 @@ def test_a_frozen_heads_logits_can_be_read_after_the_optimizers_step():
         return result.logits.argmax(-1)
 
     assert_same_as_plain(small, step, ["min"], 1, 1e-4, chunk_loss=True)
+
+
+@pytest.mark.parametrize("starts_in_graph", [False, True])
+def test_an_operand_that_is_written_afterwards_keeps_its_history(starts_in_graph, never_whole):
+    def use(logits, model):
+        shift = model.shift * 1 if starts_in_graph else torch.zeros(WORDS)
+        shifted = logits + shift
+        shift.mul_(3).add_(model.shift)
+        return shifted.logsumexp(-1).mean() + shift.mean()
+
+    assert_matches(use)
+
+
+def test_the_gradient_of_a_narrow_operand_is_summed_in_float32():
+    model, ids, found = small().bfloat16(), tokens(8, 128)["input_ids"], []
+    for _ in range(2):
+        model.zero_grad()
+        (model(input_ids=ids).logits * model.scale).float().logsumexp(-1).mean().backward()
+        found.append(model.scale.grad.float())
+        relight.enable(model, "min", chunk_loss=True)
+    torch.testing.assert_close(*found, rtol=0.01, atol=0)

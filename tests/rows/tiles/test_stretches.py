@@ -276,11 +276,6 @@ def test_tiles_read_inputs_that_come_back_from_the_host(monkeypatch):
     assert "offloaded to the host" in relight.report(model).to_dict()["rows"][1]["notes"]
 
 
-class Scale:
-    def __init__(self, factor):
-        self.factor = factor
-
-
 @partial(relight.replayable, rows=[0, 1])
 class Gate(torch.autograd.Function):
     """As Liger's do, its backward overwrites what it saved."""
@@ -288,8 +283,8 @@ class Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx, a, b, weight, scale):
         ctx.save_for_backward(a, b, weight)
-        ctx.factor = scale.factor
-        return a * b * weight * scale.factor
+        ctx.factor = scale() if callable(scale) else scale
+        return a * b * weight * ctx.factor
 
     @staticmethod
     def backward(ctx, gradient):
@@ -299,17 +294,34 @@ class Gate(torch.autograd.Function):
 
 
 class Gated(nn.Module):
-    def __init__(self):
+    def __init__(self, scale=2.0):
         super().__init__()
-        self.weight = nn.Parameter(torch.rand(WIDE))
+        self.weight, self.scale = nn.Parameter(torch.rand(WIDE)), scale
 
     def forward(self, h):
-        return Gate.apply(h.sin(), h.cos(), self.weight, Scale(float(self.weight[0].detach())))
+        return Gate.apply(h.sin(), h.cos(), self.weight, self.scale)
 
 
-def test_a_function_that_keeps_rows_apart_is_a_part_of_its_stretch():
-    model = assert_agrees(lambda: stack(Gated(), depth=3))
-    assert "Gate" not in relight.report(model).tape("1")
+@pytest.mark.parametrize("scale", [2.0, lambda: 2.0], ids=["constant", "object"])
+def test_a_function_that_keeps_rows_apart_is_tiled_unless_an_object_may_change(scale):
+    model = assert_agrees(lambda: stack(Gated(scale), depth=3))
+    assert ("Gate" in relight.report(model).tape("1")) == callable(scale)
+
+
+@partial(relight.replayable, rows=[0])
+class Drops(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(mask := torch.rand_like(x) < 0.5)
+        return x * mask
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0]
+
+
+def test_a_function_that_draws_stays_whole():
+    assert_agrees(lambda: stack(lambda h: Drops.apply(h.sin().cos()), depth=3))
 
 
 def test_a_weight_that_changes_before_backward_raises():

@@ -147,7 +147,9 @@ class _Gradients:
         self.totals: list[Any] = [None] * len(self.inputs)
         self.asked: dict[int, Tensor] = {}  # by place, what autograd gives a chunk's gradient of
         if self.wanted[0]:
-            self.totals[0] = self.inputs[0].new_zeros(self.inputs[0].shape)
+            first, is_sum = self.inputs[0], type(product) is Operand and not graph
+            dtype = torch.promote_types(first.dtype, torch.float32) if is_sum else first.dtype
+            self.totals[0] = first.new_zeros(first.shape, dtype=dtype)
         if any(self.wanted[1:2]) and not graph:
             self.totals[1] = torch.zeros_like(self.inputs[1])
 
@@ -181,11 +183,12 @@ class _Gradients:
                 flat = total.reshape(-1, total.shape[-1]).index_add(0, indices, gradient)
                 self.totals[0] = flat.reshape(total.shape)
             elif place == 0 and type(self.product) is Operand:
-                total.view(-1, total.shape[-1]).index_add_(0, indices, gradient)
+                total.view(-1, total.shape[-1]).index_add_(0, indices, gradient.to(total.dtype))
             elif place == 0:  # slices, views and masks repeat no row
                 total.view(-1, total.shape[-1]).index_put_((indices,), gradient)
             else:
-                self.totals[place] = gradient if total is None else total + gradient
+                wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+                self.totals[place] = wide if total is None else total + wide
 
 
 def _rows_of(tensor: Tensor, indices: Tensor) -> Tensor:

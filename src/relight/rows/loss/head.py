@@ -87,7 +87,7 @@ class Product:
     def __init__(self, *inputs: Tensor) -> None:
         self.settings = settings.all_settings()
         # An engine may shrink a parameter after the call, and a gradient must keep its shape.
-        self.edges = [each.view_as(each) if self.settings[0] else each.detach() for each in inputs]
+        self.edges = list(map(_edge_of, inputs))
         self._held = [_hold(each) for each in inputs]
         self.inputs_of_whole: list[Tensor] = []
         device = inputs[0].device.type
@@ -161,6 +161,16 @@ class Operand(Product):
         with torch.enable_grad():
             self.inputs_of_whole[:] = self.in_graph()
             return self.inputs_of_whole[0].view(self._shape)
+
+
+def _edge_of(tensor: Tensor) -> Tensor:
+    """Its place in the graph as it is now. A view's would follow a later write."""
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return tensor.detach()
+    edge: Tensor = (
+        tensor.view_as(tensor) if weights.is_weight(tensor) else _Graft.apply(tensor, [tensor])
+    )
+    return edge
 
 
 def _hold(tensor: Tensor) -> Weight:

@@ -8,13 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from relight.compat import patches, private, settings
+from relight.compat import generators, patches, private, settings
+from relight.errors import ReplayError
 from relight.rows.tiles.operation import Operation
 from relight.rows.tiles.program import TileCall, TileProgram
 from relight.rows.tiles.rows import order_of
 
 Gradients = Sequence[Tensor | None]
 Objects = Sequence[Sequence[Any]]  # for each line, what its Function takes besides tensors
+
+_DRAWS = (
+    "relight: a Function that is declared with rows= has drawn random numbers in a tile, which its "
+    "backward could not draw again. Declare it without rows=."
+)
 
 
 def run_in_tiles(program: TileProgram, objects: Objects, *inputs: Tensor) -> Tensor:
@@ -31,12 +37,19 @@ class _Tiled(torch.autograd.Function):
         device = next(each.device for each in inputs if each.ndim)
         size, stride, dtype, _ = program.outlines[program.output]
         output = torch.empty_strided(size, stride, dtype=dtype, device=device)
-        with private.without_torch_function():
+        with private.without_torch_function(), settings.LOCK:
+            before = (
+                generators.states_of(generators.generators_for(inputs, {}))
+                if program.has_kernel
+                else ()
+            )
             for rows in program.ranges() if device.type != "meta" else ():
                 tiles = _tiles_of(program, inputs, rows)
                 program.rows[program.output].write(
                     output, rows, _run(program, objects, tiles, rows)
                 )
+            if generators.moved(before):
+                raise ReplayError(_DRAWS)
         return output
 
     @staticmethod

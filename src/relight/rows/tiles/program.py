@@ -35,6 +35,10 @@ class TileProgram:
     def length(self) -> int:
         return self.lines[0].rows.length
 
+    @cached_property
+    def has_kernel(self) -> bool:
+        return any(line.operation.rule.form is Form.KERNEL for line in self.lines)
+
     @property
     def output(self) -> int:
         return self.lines[-1].makes[0]
@@ -168,8 +172,8 @@ class TileProgram:
             plain_bytes=sum(self._sizes(set(self._savers))),
             whole_bytes=self.whole_bytes,
         )
-        forms = {each.rule.form for each in operations}
-        raw, gaps = not forms.isdisjoint((Form.GROUPED, Form.KERNEL)), Form.GROUPED in forms
+        gaps = any(each.rule.form is Form.GROUPED for each in operations)
+        raw = gaps or self.has_kernel
         return Op("tiles", pure=True, draws=False, raw=raw, leaves_gaps=gaps, tiles=facts)
 
 

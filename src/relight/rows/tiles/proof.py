@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from relight.cache import Cache
-from relight.compat import settings
+from relight.compat import generators, settings
 from relight.errors import is_out_of_memory
 from relight.ir.rowwise import PRODUCTS, RULES, Form, RowRule
 from relight.rows.tiles.lazy import Lazy
@@ -77,12 +77,15 @@ def operation_for_kernel(
     axis, samples = max(axes, key=outer.__getitem__), list(tensors)
     for at in places:
         samples[at] = _sample(inputs[at], tensors[at].device, axis)
+    before = generators.states_of(generators.generators_for(samples, {}))
     try:
         with torch.no_grad():
             result = template([*samples, *objects])
     except Exception:  # if the fault is the caller's, the real call raises it again
         return None
-    if type(result) is not Tensor or result.shape[:-1] != samples[places[0]].shape[:-1]:
+    finally:
+        generators.restore(drawn := generators.moved(before))
+    if drawn or type(result) is not Tensor or result.shape[:-1] != samples[places[0]].shape[:-1]:
         return None
     if not result.is_floating_point() or any(map(result.is_set_to, samples)):
         return None

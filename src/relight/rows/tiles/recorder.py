@@ -194,7 +194,7 @@ class TilingRecorder(Recorder):
             return None
         tensors, objects = list[Tensor](), list[Any]()
         template = Template(_Kernel(function, rule), take_out(args, tensors, objects), {})
-        if not self._are_readable(tensors):
+        if (objects and not rule.has_fixed_objects) or not self._are_readable(tensors):
             return None
         if any(name[0] != "_" for each in tensors for name in vars(each)):  # a tile would lack it
             return None
