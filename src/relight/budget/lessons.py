@@ -41,5 +41,6 @@ class Lessons:
     gradients: dict[torch.device, Gradients] = field(default_factory=dict)
     steps_to_follow: int = 1
     most_forwards: int = 1  # before one backward
+    largest_pass: tuple[int, int] = 0, 0  # without gradients: its input's elements, and its peak
     untiled_excess: float = 0.0  # beyond the estimate for whole stretches, per byte of input
     weights_move: bool = False  # between forward and backward, as when blocks are swapped

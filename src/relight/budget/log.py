@@ -63,6 +63,7 @@ class StepLog:
     budget: int = 0  # in force; 0 is the floor
     peak: int = 0  # estimated, with what the gauge has found on earlier steps
     measured: int | None = None  # None unless the gauge has followed all of the step
+    pass_peak: int = 0  # of a pass without gradients, if that was the step's
     floor: int = 0  # known only if the step ran at it
     is_careful: bool = False  # it ran at the floor, because the gauge had not seen its like
     logits_bytes: int = 0  # of a head that gave whole logits
@@ -112,6 +113,7 @@ class Logbook:
         self.last_largest = self.last_measured = self.last
         self.measured = self.worst = Measured()
         self.steps = self.steps_over = 0
+        self.pass_peak = 0  # of those without gradients, since the last backward
 
     def turn_page(self) -> None:
         self.steps += 1

@@ -27,6 +27,18 @@ def went_over(budget: int, peak: int, place: str) -> str:
     )
 
 
+def pass_went_over(budget: int, log: StepLog, options: Options) -> str:
+    return f"a step went over its budget of {format_size(budget)}. {about_pass(log, options)}"
+
+
+def about_pass(log: StepLog, options: Options) -> str:
+    cure = "a smaller batch" if options.chunk_loss else "chunk_loss=True"
+    return (
+        f"A pass without gradients takes {format_size(log.pass_peak)}, which recomputing cannot "
+        f"lower. Try {cure}."
+    )
+
+
 def allocation_failed(ceiling: float) -> str:
     return (
         "an allocation failed, so optional tensors were dropped and the budget lowered "

@@ -415,6 +415,11 @@ class Step:
         if peak is None:
             is_over = 0 < self.budget < log.peak
             peak = max(highest, is_over and ((log.repeats(like) and like.measured) or log.peak))
+        room = max(gauge.gradient_bytes, self.gradient_room) * self._makes_gradients
+        aside, books.logbook.pass_peak = books.logbook.pass_peak - room, 0
+        if aside > max(peak, log.measured or log.peak):
+            peak = log.pass_peak = aside
+            log.measured = log.measured and aside
         books.logbook.close(log, peak)
         self._judge(peak)
 
@@ -444,6 +449,10 @@ class Step:
         if self.budget and not self._is_over:
             self._is_over = True
             books.logbook.steps_over += 1
+        if log.pass_peak:
+            if self.budget:
+                books.warner.once("pass", messages.pass_went_over(self.budget, log, books.options))
+            return
         if log.untiled_need and log.floor and self._highest_at.phase in (FORWARD, BACKWARD):
             excess = (peak - log.untiled_need) / max(self._known.input_bytes, 1)
             books.lessons.untiled_excess = max(books.lessons.untiled_excess, excess)

@@ -9,12 +9,14 @@ from typing import Any
 from torch import nn
 
 from relight import runtime
+from relight.budget import passes
+from relight.compat.guard import guarded
 from relight.integrations import trl
 from relight.integrations.transformers_switch import take_over_switches
 from relight.ir.op import Kind
 from relight.ir.rules import Rule, register_operator
 from relight.model.fallbacks import obstacle
-from relight.model.forward import Wrapper, swapped_forward
+from relight.model.forward import Wrapper, first_tensor, swapped_forward
 from relight.model.head import decided, defer
 from relight.model.manager import Manager
 from relight.trace import recorder
@@ -63,10 +65,12 @@ class PretrainedWrapper(Wrapper):
 
     def without_gradients(self, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
         """A pass in the middle of training, as for a reference policy. `generate` has a cache."""
-        if not self.manager.options.chunk_loss:
-            return forward(*args, **kwargs)
         generates = kwargs.get("use_cache") or any(kwargs.get(x) is not None for x in _CACHES)
-        return self._with_head(module, forward, args, kwargs, module.training and not generates)
+        trains, given = module.training and not generates, first_tensor((args, kwargs))
+        run = partial(self._with_head, module, forward, args, kwargs, trains)
+        if not trains or given is None or recorder.current.recorder:
+            return run()
+        return guarded(passes.run, self.manager.books, given.device, given.numel(), run)
 
     def _with_head(self, module: Any, forward: Any, args: Any, kwargs: Any, defers: bool) -> Any:
         # Looked up at every call: PEFT may have put an adapter on the head since `enable`.

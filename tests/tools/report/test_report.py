@@ -3,6 +3,7 @@ import re
 from collections import OrderedDict
 
 import pytest
+import torch
 from support import (
     Block,
     causal_model,
@@ -185,3 +186,22 @@ def test_a_long_run_is_told_of_the_compiler(monkeypatch):
         one_step(model)
         told.append("compile=True" in relight.report(model).summary())
     assert told == [False, True]
+
+
+def test_a_pass_without_gradients_counts_and_the_advice_for_it_works():
+    model, budget = causal_model(vocab_size=4096), 4 * 2**20
+
+    def step():
+        with torch.no_grad():
+            model(input_ids=tokens(4, 128)["input_ids"])
+        model(**tokens(1, 16)).loss.backward()
+
+    step()
+    relight.enable(model, budget)
+    with pytest.warns(relight.RelightWarning, match="without gradients takes .* chunk_loss=True"):
+        real = max(peak(step) for _ in range(4))
+    facts = relight.report(model).to_dict()
+    assert facts["steps_over_budget"] == 4
+    assert facts["peak_bytes"] == facts["worst_peak_bytes"] == pytest.approx(real, rel=0.05)
+    relight.enable(model, budget, chunk_loss=True)
+    assert max(peak(step) for _ in range(3)) <= budget

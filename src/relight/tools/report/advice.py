@@ -1,6 +1,6 @@
 """The one change that would help a step most."""
 
-from relight.budget.messages import advice, cause_outside
+from relight.budget.messages import about_pass, advice, cause_outside
 from relight.integrations.transformers import head_of
 from relight.model.manager import Manager
 from relight.plan import frontier
@@ -19,6 +19,8 @@ def best_change(figures: Figures, manager: Manager) -> str:
         return f"Remove what keeps {fallback.name or 'the model'} off the tape: {fallback.untaped}."
     if not figures.links:
         return ""
+    if log.pass_peak > log.budget:
+        return about_pass(log, options)
     if log.is_careful and log.budget > peak:
         return (
             "Run more steps: one on a batch unlike those before runs at the floor, to measure it."

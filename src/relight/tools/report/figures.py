@@ -28,7 +28,7 @@ class Figures:
         if self.links and not (self.measured_in or log.replays()):
             # With room to spare, the ledger books more than the blocks can take.
             peak = min(peak, peers.plain(self.links, log.head_bytes + log.beside_head).peak_bytes)
-        self.point = Point(peak, self.replayed_flops / self.plain_flops)
+        self.point = Point(log.pass_peak or peak, self.replayed_flops / self.plain_flops)
 
     @cached_property
     def whole_loss_bytes(self) -> int:

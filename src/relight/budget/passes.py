@@ -1,0 +1,57 @@
+"""Passes without gradients in the middle of training, such as a reference policy's."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from relight.budget.gauge import Gauge
+from relight.budget.step import Books
+from relight.compat import guard
+
+_MUCH_LARGER = 1.15
+_thread = threading.local()  # .is_inside: of a pass, which covers those of the model's parts
+
+
+class _NoLedger:
+    counted = 0
+
+    def is_idle(self) -> bool:
+        return False
+
+
+def run(books: Books, device: torch.device, items: int, forward: Callable[[], Any]) -> Any:
+    """Makes room for `forward`, on so many elements, and notes its peak for the step's verdict."""
+    if getattr(_thread, "is_inside", False):
+        return forward()
+    debt = guard.owe(partial(setattr, _thread, "is_inside", False))
+    _thread.is_inside = True
+    try:
+        return _run(books, device, items, forward)
+    finally:
+        guard.repay(debt)
+
+
+def _run(books: Books, device: torch.device, items: int, forward: Callable[[], Any]) -> Any:
+    then, nbytes = books.lessons.largest_pass
+    nbytes, step = nbytes * items // max(then, 1), books.steps.get(device)
+    held = 0
+    if step is not None and not step.ledger.backward_seen and step.ledger.waiting:
+        step.ledger.evict(nbytes, step.limit)
+        held = step.ledger.counted
+    if items > _MUCH_LARGER * then:
+        gauge = Gauge(device, alive := _NoLedger())
+        gauge.begin_step(alive.counted, ())
+        debt = guard.owe(gauge.pause)
+        gauge.resume()
+        try:
+            result = forward()
+        finally:
+            guard.repay(debt)
+        books.lessons.largest_pass = _, nbytes = items, gauge.read(0, True).high
+    else:
+        result = forward()
+    books.logbook.pass_peak = max(books.logbook.pass_peak, held + nbytes)
+    return result
