@@ -10,6 +10,7 @@ from support import ROOT, WIDE, WIDTH, Block, causal_model, python, stack, token
 from torch import nn
 
 import relight
+from relight.rows.tiles import dropout
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:.*more than twice")]
 GPU, SECOND_GPU = torch.device("cuda", 0), torch.device("cuda", 1)
@@ -398,3 +399,14 @@ def test_flash_attention():
 def test_tiles(offload):
     assert_same_on_gpu(stack, stack_loss, ("min",), 1e-5, tile=True, offload=offload)
     assert_same_on_gpu(stack, stack_loss, ("8GiB",), tile=True, offload=offload)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_mask_that_is_drawn_in_pieces_is_that_of_dropout(dtype):
+    ones = torch.ones(5001, 4096, dtype=dtype, device=GPU)
+    assert dropout.can_draw_for(ones)
+    torch.manual_seed(0)
+    want = F.dropout(ones, 0.1)
+    torch.manual_seed(0)
+    mask = dropout.draw(ones.shape, 0.1, dtype, device=ones.device)
+    assert torch.equal(dropout.Dropout.apply(ones, mask, 0.1), want)

@@ -31,7 +31,7 @@ def counted(hidden):
 
 
 def selects(hidden):
-    return hidden * hidden[hidden > 0].mean()
+    return hidden + hidden[hidden > 0].mean()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 """One tape on the ledger: its rung, its droppable input, and the room for its backward."""
 
+import math
 from weakref import ReferenceType, ref
+
+from torch import Tensor
 
 from relight.budget import offload, policy
 from relight.budget.log import BlockLog
@@ -134,15 +137,18 @@ class Booking(Owner):
         self.ledger.forget(snapshot)
         self._count_if_alive(snapshot.storage)
 
-    def offload(self, tape: Tape) -> None:
+    def offload(self, tape: Tape, hidden: Tensor | None) -> None:
         """As `plan.transfers` schedules it."""
         step, profile = self.step, self.profile
+        step.let_shipment_go()
         self._offloaded_before, step.last_offloaded = step.last_offloaded, ref(tape)
-        for each in _on_host(self._offloaded_before):
-            each.settle()
-        to_come = step.blocks_to_come()
-        if policy.offloads(step.memory, to_come, profile.plain_bytes, profile.backward_peak()):
-            inputs, self.lowest = offload.send(tape, profile, self.rung, self.ledger)
+        if to_come := step.blocks_to_come():
+            rung, need = self.rung, to_come * profile.plain_bytes + profile.backward_peak()
+        else:  # its backward comes next, so it leaves only if the loss has no room otherwise
+            optional = self.ledger.evictable(math.inf) + profile.rungs[self.rung].nbytes
+            rung, need = 0, step.late_bytes(self.log.name, self.log.input_bytes) - optional
+        if not step.memory.fits(need):
+            inputs, self.lowest = offload.send(tape, profile, rung, self.ledger, hidden)
             for value, on_host in inputs.items():
                 self._release_input(tape, value, on_host)
             self.log.offloaded_bytes = sum(each.nbytes for each in tape.store.on_host())
@@ -165,7 +171,8 @@ class Booking(Owner):
 
     def _fetch_ahead(self, need: float, limit: float) -> None:
         """Unless that takes a step over its budget. Then the next block waits for its own."""
-        coming = [each for each in _on_host(self._offloaded_before) if each.moving is None]
+        tape = self._offloaded_before and self._offloaded_before()
+        coming = [each for each in tape.store.on_host() if each.moving is None] if tape else []
         if coming and self.ledger.evict(need + sum(each.nbytes for each in coming), limit):
             for each in coming:
                 self.ledger.count_storage(each.start_back())
@@ -207,11 +214,6 @@ class Booking(Owner):
 
     def out_of_memory(self, error: BaseException) -> bool:
         return self.step.out_of_memory(error, freed=False)
-
-
-def _on_host(reference: ReferenceType[Tape] | None) -> list[HostCopy]:
-    tape = reference() if reference else None
-    return tape.store.on_host() if tape else []
 
 
 def _bytes_to_rebuild(tape: Tape) -> int:

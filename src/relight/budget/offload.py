@@ -3,7 +3,7 @@
 from functools import cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from relight.budget import memory
 from relight.budget.ledger import Ledger
@@ -13,6 +13,7 @@ from relight.plan.transfers import choose_shipment
 from relight.replay.tape import Tape
 from relight.values.host import HostCopy, HostLink
 from relight.values.kinds import bytes_of
+from relight.values.snapshots import Snapshot
 
 HOST_SHARE = 0.5  # of the host memory that is free to this rank when offloading starts
 DEVICE_TYPES = {"cuda"}
@@ -25,7 +26,7 @@ def link_of(device: torch.device) -> HostLink:
 
 
 def send(
-    tape: Tape, profile: Profile, rung: int, ledger: Ledger
+    tape: Tape, profile: Profile, rung: int, ledger: Ledger, hidden: Tensor | None
 ) -> tuple[dict[int, HostCopy], int]:
     """Gives the copies of its inputs, and the rung whose values have gone too."""
     link, store = link_of(tape.device), tape.store
@@ -37,12 +38,14 @@ def send(
         ledger.count_storage(tensor)
         return HostCopy(link, number, tensor)
 
-    # Only a hidden state: a mask or a rotary table is shared with the blocks to come.
+    # Only a hidden state: a mask or a rotary table is shared with the blocks to come. That of a
+    # frozen embedding is in no graph, and autograd holds one that is a leaf.
+    frozen = None if hidden is None or hidden.requires_grad else hidden.untyped_storage()
     inputs = {
         value: each.tensor
         for value, each in store.snapshots.items()
-        if store.causes.get(value) is OUTSIDE and each.in_graph and not each.on_host
-        if each.tensor is not None
+        if store.causes.get(value) is OUTSIDE and each.tensor is not None and not each.on_host
+        if each.in_graph or (frozen is not None and _is_all_of(each, frozen))
     }
     nbytes = sum(store.snapshots[value].nbytes for value in inputs)
     rungs = profile.rungs[: rung + 1] if rung else ()
@@ -56,3 +59,8 @@ def send(
         if made := copy(store.kept[value]):
             store.move_to_host(value, made)
     return sent, shipment.rung
+
+
+def _is_all_of(snapshot: Snapshot, storage: UntypedStorage) -> bool:
+    """A batch that is cut from a data set would take all of that along."""
+    return snapshot.storage() is storage and snapshot.nbytes == storage.nbytes()

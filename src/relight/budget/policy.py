@@ -144,10 +144,6 @@ def may_drop_input(depth: int, blocks: int) -> bool:
     return depth % blocks in chain.droppable(blocks)
 
 
-def offloads(memory: Memory, blocks_to_come: int, plain_bytes: int, backward_peak: int) -> bool:
-    return blocks_to_come > 0 and not memory.fits(blocks_to_come * plain_bytes + backward_peak)
-
-
 def inputs_at_the_floor(blocks: int, drops_inputs: bool) -> int:
     return chain.fewest_inputs(blocks) if drops_inputs else blocks
 

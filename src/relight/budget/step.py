@@ -197,11 +197,19 @@ class Step:
 
     def make_room(self, need: float, drops_inputs: bool = True) -> None:
         ledger = self.ledger
+        if self.last_offloaded and not (ledger.backward_seen or ledger.evict(need, self.limit)):
+            self.let_shipment_go()
         ledger.make_room(need, self.limit, drops_inputs)
         self.log.peak = max(self.log.peak, int(ledger.used + need - self._room))
         if (interval := self._interval) is not None:
             interval.booked = int(ledger.counted + need)
             interval.excess = max(0, int(interval.unseen - need))
+
+    def let_shipment_go(self) -> None:
+        """Frees what is on its way to the host. The device waits until that has arrived."""
+        tape = self.last_offloaded and self.last_offloaded()
+        for each in tape.store.on_host() if tape else ():
+            each.settle()
 
     # The control loop.
 

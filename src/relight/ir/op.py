@@ -11,6 +11,7 @@ from torch import Tensor
 
 from relight.ir.arguments import Spread, always
 from relight.ir.flops import Constants, Sizes
+from relight.ir.rowwise import RowRule
 
 ArgumentTest = Callable[[tuple[Any, ...], dict[str, Any]], bool]
 
@@ -39,20 +40,6 @@ class Backward(Enum):
     SIMPLE = "none"
     DIVIDES = "none, unless the divisor wants a gradient too"
     SCRATCH = "two temporaries"
-
-
-class RowEffect(Enum):
-    """What a call does to the rows of a matrix, which decides whether lazy logits can note it."""
-
-    MIXES = "anything"
-    LINEAR = "works on each element, and autograd saves nothing"
-    ELEMENTWISE = "works on each element"
-    ALONG_DIM = "works along its `dim`"
-    REDUCES = "makes little of its `dim`"
-    LOSS = "works on each element, and then as its `reduction` says"
-    KEEPS = "gives the same values in the same shape"
-    RESHAPES = "gives the same values in another shape"
-    SLICES = "gives some of the values"
 
 
 class Argument(NamedTuple):
@@ -110,7 +97,7 @@ class Op:
     flops: Callable[[Sizes, torch.Size], float] | None = None
     priced_by: Callable[[Sequence[Any], dict[str, Any]], Constants] | None = None  # for `flops`
     backward: Backward = Backward.SCRATCH
-    rows: RowEffect = RowEffect.MIXES
+    rows: RowRule | None = None  # unless it mixes them
     gradients: int | None = None  # in a compiled block: how many of its inputs get one
     tiles: Tiles | None = None
 

@@ -26,7 +26,24 @@ from relight.ir.arguments import (
     spread_keywords,
     spread_list,
 )
-from relight.ir.op import Argument, Backward, Kind, Op, RowEffect
+from relight.ir.op import Argument, Backward, Kind, Op
+from relight.ir.rowwise import (
+    ADDS,
+    BY_RESULT,
+    CAST,
+    COPY,
+    DIVIDES,
+    EACH,
+    PRODUCT,
+    REDUCES,
+    RESHAPE,
+    SCALES,
+    SUMS,
+    VIEW,
+    Form,
+    Needs,
+    RowRule,
+)
 from relight.ir.rules import Rule
 
 COLLECTIVE = "other ranks would not replay this collective"
@@ -57,80 +74,81 @@ _passes(
     "__get__ __len__ __bool__ __int__ __float__ __index__ __hash__ __format__ __repr__ item tolist "
     "size dim ndimension numel nelement stride storage_offset element_size get_device "
     "is_contiguous is_floating_point is_complex untyped_storage const_data_ptr "
-    "register_hook retain_grad view_as transpose t permute expand expand_as unflatten select "
-    "movedim swapaxes diagonal broadcast_to split_with_sizes _set_grad_enabled"
+    "register_hook retain_grad view_as t expand expand_as swapaxes diagonal broadcast_to "
+    "split_with_sizes _set_grad_enabled"
 )
-_passes("view squeeze unsqueeze", rows=RowEffect.RESHAPES)
-_passes("narrow split chunk unbind", rows=RowEffect.SLICES)
-_row("detach", Kind.ALIAS, rows=RowEffect.KEEPS)
+_passes("view squeeze unsqueeze unflatten", rows=RESHAPE)
+_passes("narrow select split chunk unbind transpose permute movedim", rows=VIEW)
+_row("detach", Kind.ALIAS, rows=COPY)
 _row("requires_grad_", Kind.ALIAS)
 
-_copies("add __add__ __radd__", rows=RowEffect.LINEAR)
-_copies("clone", rows=RowEffect.KEEPS)
-_copies("contiguous", converts=True, is_view=is_contiguous, rows=RowEffect.KEEPS)
-_copies("reshape", converts=True, is_view=is_contiguous, rows=RowEffect.RESHAPES)
-_pointwise("flatten", converts=True, is_view=is_contiguous, rows=RowEffect.RESHAPES)
-_simple("mul __mul__", takes_masks=True, rows=RowEffect.LINEAR)
-_simple("__rmul__", rows=RowEffect.LINEAR)
-_simple(
-    "to",
-    converts=True,
-    is_view=casts_to_own_dtype,
-    rows=RowEffect.LINEAR,
-    lags=moves_to_host_unawaited,
-)
+_copies("add __add__ __radd__", rows=ADDS)
+_copies("clone", rows=COPY)
+_copies("contiguous", converts=True, is_view=is_contiguous, rows=COPY)
+_copies("reshape", converts=True, is_view=is_contiguous, rows=RESHAPE)
+_pointwise("flatten", converts=True, is_view=is_contiguous, rows=RESHAPE)
+_simple("mul __mul__", takes_masks=True, rows=SCALES)
+_simple("__rmul__", rows=SCALES)
+_simple("to", converts=True, is_view=casts_to_own_dtype, rows=CAST, lags=moves_to_host_unawaited)
 _row("copy", lags=copies_to_host_unawaited)
-_simple("float", converts=True, is_view=is_float32, rows=RowEffect.LINEAR)
-_simple("neg exp tanh sigmoid", rows=RowEffect.ELEMENTWISE)
-_simple("softmax log_softmax", rows=RowEffect.ALONG_DIM)
-_simple("sum", rows=RowEffect.REDUCES)
-_simple("silu relu", rows=RowEffect.ELEMENTWISE)
-_simple("cat", spread=spread_list)
-_simple("layer_norm", spread=spread_keywords)
-_simple("__getitem__", is_view=indexes_plainly, rows=RowEffect.SLICES)
-_pointwise("div __truediv__", backward=Backward.DIVIDES, rows=RowEffect.LINEAR)
+_simple("float", converts=True, is_view=is_float32, rows=CAST)
+_simple("neg", rows=ADDS)
+_simple("exp tanh sigmoid relu", rows=BY_RESULT)
+_simple("softmax log_softmax", rows=RowRule(Form.ALONG, Needs.RESULT))
+_simple("sum", rows=SUMS)
+_simple("silu", rows=EACH)
+_simple("cat", spread=spread_list, rows=RowRule(Form.ALONG, Needs.NOTHING))
+_row("concat", rows=RowRule(Form.ALONG, Needs.NOTHING))
+_simple("layer_norm", spread=spread_keywords, rows=RowRule(Form.NORM))
+_simple("__getitem__", is_view=indexes_plainly, rows=VIEW)
+_pointwise("div __truediv__", backward=Backward.DIVIDES, rows=DIVIDES)
+_pointwise("true_divide", rows=DIVIDES)
+_pointwise("sub __sub__ __rsub__ rsub __neg__", rows=ADDS)
+_pointwise("rsqrt sqrt reciprocal", rows=BY_RESULT)
 _pointwise(
-    "sub __sub__ __rsub__ __rtruediv__ __rdiv__ __neg__ clamp",
-    rows=RowEffect.ELEMENTWISE,
-)
-_pointwise(
-    "rsub true_divide pow __pow__ __rpow__ rsqrt sqrt log sin cos softplus square abs reciprocal",
-    rows=RowEffect.ELEMENTWISE,
+    "__rtruediv__ __rdiv__ clamp pow __pow__ __rpow__ log sin cos softplus square abs", rows=EACH
 )
 _pointwise("repeat")
+_row("expm1", rows=BY_RESULT)
 _row(
-    "log1p expm1 log2 exp2 log_sigmoid logaddexp xlogy special_xlogy special_entr lerp maximum "
-    "minimum clamp_min clamp_max clip nan_to_num",
-    rows=RowEffect.ELEMENTWISE,
+    "log1p log2 exp2 log_sigmoid logaddexp xlogy special_xlogy special_entr lerp maximum minimum "
+    "clamp_min clamp_max clip nan_to_num erf relu6 leaky_relu elu selu celu mish hardswish "
+    "hardsigmoid hardtanh addcmul gt ge lt le __gt__ __ge__ __lt__ __le__",
+    rows=EACH,
 )
 _row(
     "kl_div mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits",
-    rows=RowEffect.LOSS,
+    rows=RowRule(Form.LOSS),
 )
-_pointwise("half bfloat16", converts=True, rows=RowEffect.ELEMENTWISE)
-_pointwise("type_as reshape_as", converts=True)
-_pointwise("mean", rows=RowEffect.REDUCES)
-_pointwise("where masked_fill", takes_masks=True, rows=RowEffect.ELEMENTWISE)
-_pointwise("stack", spread=spread_list)
-_row("double type", rows=RowEffect.ELEMENTWISE)
-_row("logsumexp var std", rows=RowEffect.REDUCES)
-_row("amax amin", rows=RowEffect.REDUCES, compares=True)
+_pointwise("half bfloat16 type_as", converts=True, rows=CAST)
+_pointwise("reshape_as", converts=True)
+_pointwise("mean", rows=SUMS)
+_pointwise("where masked_fill", takes_masks=True, rows=EACH)
+_pointwise("stack", spread=spread_list, rows=RowRule(Form.STACKS, Needs.NOTHING))
+_row("double type", rows=CAST)
+_row("glu", rows=RowRule(Form.ALONG))
+_row("logsumexp var std", rows=REDUCES)
+_row("amax amin", rows=REDUCES, compares=True)
+_row("norm", rows=REDUCES._replace(place=2), compares=True)
+_row("normalize", rows=RowRule(Form.ALONG, place=2), compares=True)
 _row(
-    "aminmax max min median nanmedian norm linalg_norm linalg_vector_norm linalg_matrix_norm "
-    "normalize cdist pdist dist pairwise_distance segment_reduce",
+    "aminmax max min median nanmedian linalg_norm linalg_vector_norm linalg_matrix_norm "
+    "cdist pdist dist pairwise_distance segment_reduce",
     compares=True,
 )
-_row("gather", backward=Backward.SIMPLE, rows=RowEffect.REDUCES)
+_row("gather", backward=Backward.SIMPLE, rows=RowRule(Form.PICKS))
 
 # A backend switch or `requires_grad` may choose the kernel of these.
-_pure("gelu", backward=Backward.SIMPLE)
-_pure("rms_norm", spread=spread_keywords)
+_pure("gelu", backward=Backward.SIMPLE, rows=EACH)
+_pure("rms_norm", spread=spread_keywords, rows=RowRule(Form.NORM))
 _pure("dropout", draws=True, draws_by_shard=True, is_view=drops_nothing, backward=Backward.SIMPLE)
 
-_product("linear matmul __matmul__", ignores_grad=needs_no_folding)
+_product("linear matmul __matmul__", ignores_grad=needs_no_folding, rows=PRODUCT)
 _product("__rmatmul__", flops=flops.product_of_the_rest)
-_product("mm bmm", ignores_grad=always)
-_product("addmm baddbmm", ignores_grad=always, flops=flops.product_of_the_rest)
+_product("mm bmm", ignores_grad=always, rows=PRODUCT)
+_adds_a_product = partial(_product, ignores_grad=always, flops=flops.product_of_the_rest)
+_adds_a_product("addmm", rows=PRODUCT._replace(place=2))
+_adds_a_product("baddbmm")
 _product(
     "_grouped_mm grouped_mm",
     raw=True,
@@ -138,6 +156,7 @@ _product(
     regular=False,
     saves_first=False,
     autocasts=False,
+    rows=RowRule(Form.GROUPED, Needs.OTHER_FACTOR),
 )
 _row("einsum", Kind.PRODUCT, flops=flops.einsum, priced_by=flops.equation_of)
 _row("mv dot vdot inner linalg_matmul _scaled_mm _int_mm", flops=flops.product)
@@ -174,7 +193,7 @@ _row(
     "unique_consecutive searchsorted bucketize",
     discrete=True,
 )
-_row("argmax argmin", discrete=True, rows=RowEffect.REDUCES)
+_row("argmax argmin", discrete=True, rows=RowRule(Form.PICKS))
 _row("dropout1d dropout2d dropout3d bernoulli normal uniform", draws_by_shard=True)
 _row("rand_like randn_like randint_like", draws_by_shard=True)
 _row(
@@ -307,4 +326,4 @@ def _of_name(name: str, writes: tuple[Argument, ...] = ()) -> Op:
         "is_view": None,
         "spread": None,
     }
-    return replace(row, name=name, writes=writes, writes_if=always, rows=RowEffect.MIXES, **unlike)
+    return replace(row, name=name, writes=writes, writes_if=always, rows=None, **unlike)

@@ -1,4 +1,4 @@
-"""The ops whose rows may be computed apart. An op that is not named here mixes rows."""
+"""How an op keeps rows apart, for tiles and for lazy logits. `ops.py` says which op does what."""
 
 from enum import Enum
 from typing import NamedTuple
@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 class Form(Enum):
     ELEMENTWISE = "works on each element, and broadcasts"
-    CAST = "gives the same elements, perhaps in another dtype or order"
+    CAST = "gives the same elements, perhaps in another dtype"
+    COPY = "gives the same elements, perhaps in another order in memory"
     PRODUCT = "multiplies each row by a matrix that does not depend on it"
     GROUPED = "multiplies each row by the matrix of its group; `offs` says where each ends"
     NORM = "mixes the last axes, as many as its second argument has"
@@ -16,9 +17,17 @@ class Form(Enum):
     KERNEL = "a Function, which by its rule mixes the last axis alone"
     VIEW = "reorders or slices axes"
     RESHAPE = "splits or merges axes"
+    PICKS = "chooses places along its `dim`, or takes what is at some"
+    LOSS = "works on each element, and then as its `reduction` says"
+
+    @property
+    def has_tiles(self) -> bool:
+        """The others only end a chunked loss."""
+        return self not in (Form.PICKS, Form.LOSS)
 
 
 PRODUCTS = Form.PRODUCT, Form.GROUPED
+COPIES = Form.CAST, Form.COPY
 
 
 class Needs(Enum):
@@ -39,40 +48,15 @@ class RowRule(NamedTuple):
     is_product: bool = False  # that Function
 
 
-RULES: dict[str, RowRule] = {}
-
-
-def _rule(names: str, form: Form, needs: Needs = Needs.ALL, place: int = 1) -> None:
-    RULES.update(dict.fromkeys(names.split(), RowRule(form, needs, place)))
-
-
-_rule("add __add__ __radd__ sub __sub__ __rsub__ rsub neg __neg__", Form.ELEMENTWISE, Needs.NOTHING)
-_rule("mul __mul__ __rmul__", Form.ELEMENTWISE, Needs.OTHER_FACTOR)
-_rule("div __truediv__ true_divide", Form.ELEMENTWISE, Needs.DIVISOR)
-_rule("sqrt rsqrt reciprocal exp expm1 tanh sigmoid relu", Form.ELEMENTWISE, Needs.RESULT)
-_rule(
-    "__rtruediv__ __rdiv__ pow __pow__ __rpow__ square abs log log1p sin cos erf log_sigmoid "
-    "softplus silu gelu relu6 leaky_relu elu selu celu mish hardswish hardsigmoid hardtanh clamp "
-    "clip clamp_min clamp_max maximum minimum addcmul lerp where masked_fill gt ge lt le __gt__ "
-    "__ge__ __lt__ __le__",
-    Form.ELEMENTWISE,
-)
-_rule("to type type_as float double half bfloat16 clone contiguous", Form.CAST, Needs.NOTHING)
-_rule("linear matmul __matmul__ mm bmm", Form.PRODUCT, Needs.OTHER_FACTOR)
-_rule("addmm", Form.PRODUCT, Needs.OTHER_FACTOR, place=2)
-_rule("_grouped_mm", Form.GROUPED, Needs.OTHER_FACTOR)
-_rule("layer_norm rms_norm", Form.NORM)
-_rule("softmax log_softmax", Form.ALONG, Needs.RESULT)
-_rule("glu", Form.ALONG)
-_rule("normalize", Form.ALONG, place=2)
-_rule("cat concat", Form.ALONG, Needs.NOTHING)
-_rule("stack", Form.STACKS, Needs.NOTHING)
-_rule("sum mean", Form.REDUCES, Needs.NOTHING)
-_rule("var std amax logsumexp", Form.REDUCES)
-_rule("norm", Form.REDUCES, place=2)
-_rule(
-    "transpose permute movedim __getitem__ narrow select chunk split unbind",
-    Form.VIEW,
-    Needs.NOTHING,
-)
-_rule("view reshape flatten unflatten squeeze unsqueeze", Form.RESHAPE, Needs.NOTHING)
+EACH = RowRule(Form.ELEMENTWISE)
+ADDS = RowRule(Form.ELEMENTWISE, Needs.NOTHING)
+SCALES = RowRule(Form.ELEMENTWISE, Needs.OTHER_FACTOR)
+DIVIDES = RowRule(Form.ELEMENTWISE, Needs.DIVISOR)
+BY_RESULT = RowRule(Form.ELEMENTWISE, Needs.RESULT)
+CAST = RowRule(Form.CAST, Needs.NOTHING)
+COPY = RowRule(Form.COPY, Needs.NOTHING)
+PRODUCT = RowRule(Form.PRODUCT, Needs.OTHER_FACTOR)
+SUMS = RowRule(Form.REDUCES, Needs.NOTHING)
+REDUCES = RowRule(Form.REDUCES)
+VIEW = RowRule(Form.VIEW, Needs.NOTHING)
+RESHAPE = RowRule(Form.RESHAPE, Needs.NOTHING)

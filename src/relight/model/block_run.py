@@ -175,7 +175,7 @@ class BlockRun(Request):
             step.book_afterwards(int(need - self._guess))
             self._guess = None
         if self.offloads:
-            booking.offload(tape)
+            booking.offload(tape, next(tensors_in(self.arguments), None))
         step.ledger.offer(booking)
         step.block_ends(self.log.name, self.input_bytes)
         if self.audits:

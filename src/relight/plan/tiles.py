@@ -7,7 +7,6 @@ from itertools import groupby
 from relight.ir.layout import Layout
 from relight.ir.op import Op, Tiles
 from relight.ir.records import RESULT, Call
-from relight.ir.rowwise import RULES
 from relight.ir.trace import trace_of
 
 _FEWEST_ROWS = 16  # in a tile: below that, reading the weights is all that a product does
@@ -57,8 +56,8 @@ def as_if_tiled(layout: Layout, block_bytes: int) -> Layout:
 
 def _runs(layout: Layout) -> Iterator[list[int]]:
     def may_be_row_wise(place: int) -> bool:
-        op = layout.calls[place].op
-        return op.name in RULES and not op.writes
+        rule = layout.calls[place].op.rows
+        return rule is not None and rule.form.has_tiles
 
     for is_row_wise, group in groupby(range(len(layout.calls)), may_be_row_wise):
         places = list(group)

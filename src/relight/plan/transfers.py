@@ -3,7 +3,8 @@
     forward    block i ends: its shipment starts to leave, and that of block i - 1 is let go
     backward   block i begins: its shipment is waited for, and that of block i - 1 starts back
 
-So a shipment has one block's compute time to travel unnoticed, each way.
+So a shipment has one block's compute time to travel unnoticed, each way. Where the budget has no
+room for it meanwhile, the device waits for it instead.
 """
 
 from collections.abc import Sequence

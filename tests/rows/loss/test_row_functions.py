@@ -77,6 +77,7 @@ USES = {
     "a mask of rows": lambda x, _: torch.where(teacher()[..., :1] > 0, x, 0.0).square().mean(),
     "its own logsumexp": lambda x, _: (x - x.logsumexp(-1, keepdim=True)).amax(-1).mean(),
     "a detached factor": lambda x, _: (x.detach().softmax(-1) * x.log_softmax(-1)).sum(),
+    "time first": lambda x, _: F.gelu(x.transpose(0, 1)[1:]).logsumexp(-1).cumsum(0).mean(),
     "its neighbours": lambda x, _: F.mse_loss(x[:, 1:], x[:, :-1]),
     "a teacher's slice": lambda x, _: (teacher(25)[:, 1:].softmax(-1) * x.log_softmax(-1)).sum(),
     "soft labels": lambda x, _: F.cross_entropy(

@@ -9,6 +9,7 @@ import transformers
 from support import causal_model, flops, peak, quantised, tokens, with_lora
 
 import relight
+from relight.rows.tiles import dropout
 
 LONG = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 3}
 
@@ -140,6 +141,24 @@ def test_a_budget_below_the_floor_is_offered_tiles_with_their_figure():
         step(enable(model, whole // 2, tile=False), batch)
     figure = re.search(r"would be about ([\d.]+ \w+)\.", str(caught[0].message))[1]
     assert least * 0.9 < relight.sizes.parse_size(figure) < least * 1.35
+
+
+@pytest.mark.parametrize("draws_alike", [True, False])
+def test_the_adapters_dropout_draws_the_same_and_makes_no_tensor_whole(draws_alike, monkeypatch):
+    if not draws_alike:
+        monkeypatch.setattr(dropout, "_draws_alike_in_pieces", lambda *_: False)
+    torch.manual_seed(0)
+    model, batch = with_lora(causal_model(**LONG | {"num_hidden_layers": 2})), tokens(4, 384)
+    step(model, batch)
+    want, state = gradients(model), torch.get_rng_state()
+    with_dropout = peak(partial(step, enable(model, "min"), batch))
+    assert (gradients(model) - want).norm() < 1e-5 * want.norm()
+    assert torch.equal(torch.get_rng_state(), state)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    without = peak(partial(step, enable(relight.disable(model), "min"), batch))
+    assert (with_dropout < 1.15 * without) is draws_alike
 
 
 def test_tiles_go_through_4_bit_layers():

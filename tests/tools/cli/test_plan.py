@@ -8,6 +8,7 @@ from support import ROOT, causal_model, peak, python, quantised, tokens, with_lo
 
 import relight
 from relight.budget import offload
+from relight.plan import tiles
 from relight.tools.cli import main
 from relight.tools.cli.cards import find_card
 
@@ -61,11 +62,11 @@ def test_a_plan_for_long_qlora_is_close_to_what_stays_on_the_device(tmp_path, ca
     import peft
 
     monkeypatch.setattr(offload, "DEVICE_TYPES", {"cpu"})
+    monkeypatch.setattr(tiles, "_AMPLE_ROWS", 32)  # as many tiles as a long sequence has
     sizes = {"hidden_size": 128, "intermediate_size": 448, "head_dim": 32, "num_key_value_heads": 1}
-    model = quantised(torch.bfloat16, **sizes)
+    model = quantised(torch.bfloat16, num_hidden_layers=3, **sizes)
     model.config.save_pretrained(tmp_path)
     model = with_lora(peft.prepare_model_for_kbit_training(model, False), lora_dropout=0.0)
-    model.enable_input_require_grads()
     options = "--tokens 1k --device cpu --dtype bf16 --lora 4 --quantize --tile --offload"
     answer = plan(capsys, tmp_path, *options.split())
 
@@ -77,7 +78,7 @@ def test_a_plan_for_long_qlora_is_close_to_what_stays_on_the_device(tmp_path, ca
     relight.enable(model, "min", chunk_loss=True, tile=True, offload=True)
     step()
     assert answer["floor_peak_bytes"] == pytest.approx(peak(step), rel=0.1)
-    assert answer["host_bytes"] == 2 * 1024 * 128 * 4
+    assert answer["host_bytes"] == 3 * 1024 * 128 * 4
     assert "--tile --offload" in answer["command"]
 
 

@@ -7,11 +7,16 @@ from torch.nn import Parameter
 
 from relight.compat import private
 from relight.ir import ops
-from relight.ir.op import RowEffect
+from relight.ir.rowwise import Form
 from relight.rows.loss.recipe import Recipe, cannot_change, of_operand, on_values
 from relight.values.kinds import is_dense
 
-_KINDS = RowEffect.LINEAR, RowEffect.ELEMENTWISE
+_FORMS = Form.ELEMENTWISE, Form.CAST
+
+
+def _form_of(func: Any) -> Form | None:
+    rule = ops.describe(func).rows
+    return rule.form if rule else None
 
 
 def out_of_place(name: str) -> Any:
@@ -21,13 +26,13 @@ def out_of_place(name: str) -> Any:
     else:
         stem = name[:-1] if name.endswith("_") and not name.endswith("__") else ""
     method = getattr(Tensor, stem, None)
-    return method if callable(method) and ops.describe(method).rows in _KINDS else None
+    return method if callable(method) and _form_of(method) in _FORMS else None
 
 
 def is_elementwise(func: Any, kwargs: dict[str, Any]) -> bool:
-    rows, writes = ops.describe(func).rows, kwargs.get("inplace") or "out" in kwargs
+    form, writes = _form_of(func), kwargs.get("inplace") or "out" in kwargs
     return not writes and (
-        rows in _KINDS or (rows is RowEffect.LOSS and kwargs.get("reduction") == "none")
+        form in _FORMS or (form is Form.LOSS and kwargs.get("reduction") == "none")
     )
 
 

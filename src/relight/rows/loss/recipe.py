@@ -13,7 +13,8 @@ from relight.compat import private, settings
 from relight.compat.guard import guarded
 from relight.ir import ops
 from relight.ir.arguments import is_constant
-from relight.ir.op import Backward, Op, RowEffect
+from relight.ir.op import Backward, Op
+from relight.ir.rowwise import Form, Needs
 from relight.rows.loss.chunks import Formula
 from relight.rows.loss.head import HeadCall, Operand, Product, unobserved
 
@@ -115,34 +116,31 @@ def noted(
 ) -> Recipe | list[Recipe] | None:
     """The recipe of `func(first, *rest, **kwargs)`, or None if that takes the real logits."""
     op = ops.describe(func)
-    name = op.name
+    if op.rows is None or op.rows.place != 1:
+        return None
+    name, form = op.name, op.rows.form
     is_masked = name == "__getitem__" and _is_row_mask(rest[0], first.rows) if rest else False
     if is_masked:
         rest = (rest[0].clone(),)
     elif not all(map(cannot_change, private.tree_leaves((rest, kwargs)))):
         return None
     else:
-        rest, kwargs = private.tree_map_only(
-            object, lambda x: x, (rest, kwargs)
-        )  # copies the lists
+        rest, kwargs = private.tree_map_only(object, lambda x: x, (rest, kwargs))  # copies lists
 
     def step(*logits: Tensor) -> Any:
         return func(*logits, *rest, **kwargs)
 
-    if (
-        op.rows is RowEffect.ALONG_DIM
-        and (options := along_last_axis(first, rest, kwargs)) is not None
-    ):
+    if form is Form.ALONG and (options := along_last_axis(first, rest, kwargs)) is not None:
         return on_values(op, [first], step, lambda logits: func(logits, dim=-1, **options))
     if name == "contiguous" and first.rows.is_contiguous() and not (rest or kwargs):
         return first
-    if op.rows is RowEffect.KEEPS:
+    if form is Form.COPY:
         return first.detached() if name == "detach" else _on_rows(first, first.rows, step)
     if is_masked:
         return _on_rows(first, first.rows[rest], step)
-    if op.rows is RowEffect.RESHAPES:
+    if form is Form.RESHAPE:
         return _reshaped(first, step)
-    return _sliced(first, step) if op.rows is RowEffect.SLICES and _are_basic(rest) else None
+    return _sliced(first, step) if form is Form.VIEW and _are_basic(rest) else None
 
 
 def along_last_axis(recipe: Recipe, rest: Any, kwargs: dict[str, Any]) -> dict[str, Any] | None:
@@ -180,7 +178,7 @@ def on_values(
         return on_chunk(*[each(results) for _, each in parts]).to(sample.dtype)
 
     made = Recipe(first.head, rows, sample, products, formula, operands, step)
-    is_linear = op.rows is RowEffect.LINEAR
+    is_linear = op.rows is not None and op.rows.needs not in (Needs.RESULT, Needs.ALL)
     made.saves_nothing &= is_linear and (len(operands) == 1 or op.backward is Backward.PASSES_ON)
     is_widened = op.name in ("float", "to") and sample.dtype is torch.float32
     made.is_bare = first.is_bare and is_widened and len(operands) == 1 and not detached

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from relight.compat import private
 from relight.ir import ops
-from relight.ir.op import RowEffect
+from relight.ir.rowwise import Form
 from relight.rows.loss.chunks import Finish, Job, SummedCrossEntropy, in_chunks
 from relight.rows.loss.recipe import Recipe, along_last_axis, cannot_change
 
@@ -27,10 +27,13 @@ def reduced(func: Any, args: Any, kwargs: dict[str, Any], logits: Any) -> Any:
     if func in _SIGNATURES and is_first:
         (call := _SIGNATURES[func].bind(*args, **kwargs)).apply_defaults()
         return _classifying(func, dict(call.arguments))
-    if op.rows is RowEffect.LOSS and kwargs.get("reduction") != "none":
+    form = op.rows.form if op.rows and op.rows.place == 1 else None
+    if form is Form.LOSS and kwargs.get("reduction") != "none":
         return _elementwise_loss(func, args, kwargs)
     is_choice = op.name in ("topk", "max", "min")
-    if not (is_first and (op.rows is RowEffect.REDUCES or is_choice)) or _is_better_whole(logits):
+    if not (is_first and (form in (Form.REDUCES, Form.PICKS) or is_choice)) or _is_better_whole(
+        logits
+    ):
         return None
     if op.name == "gather":
         return _gather(logits, dict(zip(("dim", "index"), args[1:], strict=False)) | kwargs)

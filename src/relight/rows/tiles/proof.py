@@ -14,7 +14,7 @@ from torch import Tensor
 from relight.cache import Cache
 from relight.compat import generators, settings
 from relight.errors import is_out_of_memory
-from relight.ir.rowwise import PRODUCTS, RULES, Form, RowRule
+from relight.ir.rowwise import COPIES, PRODUCTS, Form, RowRule
 from relight.rows.tiles.lazy import Lazy
 from relight.rows.tiles.operation import (
     Axes,
@@ -39,7 +39,9 @@ class _Unproved(Exception):
     pass
 
 
-def operation_for(name: str, template: Template, tensors: Sequence[Tensor]) -> Operation | None:
+def operation_for(
+    name: str, rule: RowRule, template: Template, tensors: Sequence[Tensor]
+) -> Operation | None:
     """None unless the call is proved row-wise. Lazy tensors among `tensors` are not computed."""
     inputs, present = tuple(map(outline_of, tensors)), settings.all_settings()
     devices = tuple(each.device for each in tensors)
@@ -48,7 +50,7 @@ def operation_for(name: str, template: Template, tensors: Sequence[Tensor]) -> O
     if (known := _operations.get(key)) is not None:
         return known[0]
     try:
-        found = _prove(Operation(name, RULES[name], template, present, inputs, (), {}), devices)
+        found = _prove(Operation(name, rule, template, present, inputs, (), {}), devices)
     except (_Unproved, RuntimeError, TypeError, ValueError, IndexError) as error:
         if is_out_of_memory(error):
             return None
@@ -100,7 +102,7 @@ def operation_for_kernel(
 def _prove(draft: Operation, devices: Sequence[torch.device]) -> Operation:
     form, (_, args, kwargs), inputs = draft.rule.form, draft.template, draft.inputs
     is_refused = any(kwargs.get(name) is not None for name in _REFUSED_KEYWORDS)
-    if is_refused or kwargs.get("inplace") or not args:
+    if is_refused or not form.has_tiles or kwargs.get("inplace") or not args:
         raise _Unproved
     if any(each.dtype.is_complex or 0 in each.size for each in inputs):
         raise _Unproved
@@ -162,7 +164,7 @@ def _size_of_result(draft: Operation) -> torch.Size:
     sizes = [each.size for each in draft.inputs]
     if draft.rule.form is Form.ELEMENTWISE:
         return torch.Size(torch.broadcast_shapes(*sizes))
-    if draft.rule.form is Form.CAST:
+    if draft.rule.form in COPIES:
         if sizes[1:]:
             raise _Unproved
         return sizes[0]
@@ -188,7 +190,7 @@ def _axes(draft: Operation, size: torch.Size) -> Axes:
         own = axis - rank + len(outline.size)
         return own if own >= 0 and outline.size[own] > 1 else None
 
-    if rule.form in (Form.ELEMENTWISE, Form.CAST):
+    if rule.form in (Form.ELEMENTWISE, *COPIES):
         return {axis: tuple(broadcast(each, axis) for each in inputs) for axis in long}
     if rule.form is Form.PRODUCT:
         left, right = draft.factors

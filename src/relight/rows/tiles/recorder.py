@@ -13,17 +13,18 @@ from typing import Any, Protocol
 from weakref import ReferenceType, ref
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Parameter
 
-from relight.compat import patches, private
+from relight.compat import generators, patches, private
 from relight.ir import ops
 from relight.ir.op import Kind, Op
-from relight.ir.rowwise import RULES, Form, RowRule
+from relight.ir.rowwise import Form, RowRule
 from relight.ir.rules import Rule
 from relight.replay.saved import Saved, unpack
-from relight.rows.tiles import stretches
+from relight.rows.tiles import dropout, stretches
 from relight.rows.tiles.inputs import SavedInputs
 from relight.rows.tiles.lazy import (
     Lazy,
@@ -168,8 +169,9 @@ class TilingRecorder(Recorder):
 
     def _put_off(self, op: Op, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         """The call's lazy results. None if it has to be made now."""
-        rule = RULES.get(op.name)
-        if rule is None or op.writes or not (op.kind.replayable or op.kind is Kind.PASS):
+        if func is F.dropout:
+            return self._put_off_dropout(*args, **kwargs)
+        if (rule := op.rows) is None or not (op.kind.replayable or op.kind is Kind.PASS):
             return None
         if isinstance(func, private.OPERATOR_TYPES) or not self._may_put_off():
             return None
@@ -184,7 +186,24 @@ class TilingRecorder(Recorder):
             return None
         if not self._are_readable(tensors, may_begin=rule.form is not Form.RESHAPE):
             return None
-        return self._results_of(operation_for(op.name, template, tensors), tensors)
+        return self._results_of(operation_for(op.name, rule, template, tensors), tensors)
+
+    def _put_off_dropout(self, values: Tensor, p: Any, training: Any, inplace: Any) -> Any:
+        """Only in a batch that is tiled anyway: on a GPU it rounds otherwise than torch's."""
+        if inplace or not (training is True and type(p) is float and 0 < p < 1):
+            return None
+        if not (self._choice.is_tiled and self._may_put_off() and self._are_readable([values])):
+            return None
+        size, dtype, device = values.shape, values.dtype, self.device
+        is_large = type(values) is Lazy or 2 * values.nbytes >= self._choice.block_bytes
+        if not (is_large and dropout.can_draw_for(values)):
+            return None
+        before = generators.states_of(generators.generators_for([values], {}))
+        op = dropout.op_of_drawing(size, dtype, device)
+        mask = self.writer.call(op, dropout.draw, (size, p, dtype), {"device": device})
+        if (lazy := self._put_off_function(dropout.Dropout, (values, mask, p))) is None:
+            generators.restore(before)
+        return lazy
 
     def _put_off_function(self, function: type, args: Arguments) -> Any:
         rule = (known := functions.facts_of(function)).rule
@@ -291,7 +310,7 @@ class TilingRecorder(Recorder):
         """Whether a call on real tensors could tell that it comes before the pending ones."""
         if op.raw or not (op.kind.replayable or op.kind in (Kind.PASS, Kind.ALIAS)):
             return True
-        only_views = op.name in RULES and RULES[op.name].form in _VIEWS
+        only_views = op.rows is not None and op.rows.form in _VIEWS
         # If nothing is tiled after all, another order of the large calls may raise the floor.
         large = math.inf if only_views or self._choice.is_tiled else self._choice.block_bytes / 2
         return any(

@@ -110,7 +110,7 @@ def _fit(answer: Answer, estimator: Estimator, state_bytes: int) -> None:
 def _add_host_memory(answer: Answer, skeleton: Skeleton) -> None:
     def pinned(tokens: int) -> int:
         links = skeleton.trace(answer.question.rows * answer.question.batch, tokens).links
-        return sum(buffer_bytes(each.input_bytes) for each in links[1:-1])
+        return sum(buffer_bytes(each.input_bytes) for each in links)
 
     answer.host_bytes = pinned(answer.question.tokens)
     longest = answer.longest_sequence

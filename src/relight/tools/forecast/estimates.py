@@ -1,6 +1,6 @@
 """What a step takes beyond its state, from a skeleton's tapes."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from relight.budget.loss_room import LOSS_BYTES_PER_LOGIT
 from relight.budget.policy import least_chunk_bytes
@@ -11,6 +11,8 @@ from relight.rows.loss.chunks import row_bytes
 from relight.tools.forecast.model import Shapes, Skeleton
 from relight.tools.forecast.question import Question
 from relight.tools.forecast.state import packed_weights, shards_weights
+
+_NORM_BYTES = 6 * 4  # for each element, in the backward of a norm that is written out in float32
 
 
 class Estimator:
@@ -24,6 +26,8 @@ class Estimator:
         # A tied head's gradient waits for the embedding's, all through backward.
         self._waiting = self._head_gradient * (head is embedding)
         self._width = 0 if head is None else head.shape[0]
+        is_fused = any(isinstance(x, nn.LayerNorm | nn.RMSNorm) for x in skeleton.model.modules())
+        self._last_norm = 0 if head is None or is_fused else _NORM_BYTES * head.shape[1]
         self._on_gpu = question.device == "cuda"
         self._head_cast = head.nbytes if head is not None and skeleton.is_widened else 0
         self._offloads = question.offload
@@ -68,7 +72,8 @@ class Estimator:
             return self._whole_head(shapes)
         per_row = row_bytes(self._width, self.skeleton.dtype, in_place=True)
         chunk = least_chunk_bytes(shapes.rows, per_row, shapes.links[-1].profile.least_forward_peak)
-        return chunk + self._head_gradient + self._head_cast + shapes.hidden_bytes - self._waiting
+        loss = chunk + self._head_gradient + self._head_cast + shapes.hidden_bytes - self._waiting
+        return max(loss, shapes.rows * self._last_norm - 2 * shapes.hidden_bytes)
 
     def _finish(self, point: Point) -> Point:
         at_the_end = self._embedding_gradient + 2 * self._waiting
