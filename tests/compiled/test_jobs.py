@@ -14,7 +14,7 @@ LAYER = "base_model.model.model.layers.1"
 
 def qlora():
     model = quantised(torch.bfloat16, hidden_size=64, head_dim=16, intermediate_size=128)
-    return with_lora(model, target_modules=["q_proj", "down_proj"]).train()
+    return with_lora(model, target_modules=["q_proj", "down_proj"], lora_dropout=0.0).train()
 
 
 def experts():

@@ -1,5 +1,6 @@
 """Blocks that the compiler cannot take whole."""
 
+import itertools
 from functools import partial
 
 import pytest
@@ -84,6 +85,15 @@ doubled.register_autograd(lambda _, gradient: 2 * gradient)
 @torch.library.custom_op("tests::filled", mutates_args=["out"])
 def filled(x: torch.Tensor, out: torch.Tensor) -> None:
     torch.mul(x, 3, out=out)
+
+
+CALLS = itertools.count()
+
+
+@torch.library.custom_op("tests::unrelated", mutates_args=())
+def unrelated(x: torch.Tensor) -> torch.Tensor:
+    """No block calls it, so its state must pin nothing."""
+    return x + next(CALLS)
 
 
 class Tripled(torch.autograd.Function):

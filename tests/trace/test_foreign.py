@@ -84,7 +84,10 @@ def either_device(request, monkeypatch):
 
 
 @pytest.mark.parametrize("name", PURE)
-def test_it_is_replayed(name, either_device):
+def test_it_is_replayed(name, either_device, monkeypatch):
+    # Any operator may be a part of a compiled region, and other tests define some with state.
+    monkeypatch.setattr(torch._library.custom_ops, "OPDEFS", {})
+
     def make():
         return stack(PURE[name]())
 

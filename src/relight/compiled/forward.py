@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -170,7 +170,7 @@ class _Builder:
         kernel = None
         if any(map(is_opaque, calls)):
             op, self.is_regular = Op(op.name, Kind.PINNED), False
-            kernel = Kernel(op.name, private.custom_operator_kernels, __name__)
+            kernel = Kernel(op.name, partial(_python_of, _wrapped_operators(calls)), __name__)
         results = self.graph.call_function(func, tuple(map(self.copy, reads)))
         self.calls[results] = _Call(op, func, inductor.module_of(piece[-1]), kernel)
         for place, node in enumerate(makes):
@@ -218,3 +218,12 @@ def _compiled(op: Op, gradients: int, draws: bool) -> Op:
 def _fused(names: str, leaves_gaps: bool) -> Op:
     op = Op(f"fused({names})", Kind.POINTWISE, pure=True, raw=True, draws=False, gradients=0)
     return replace(op, leaves_gaps=leaves_gaps)
+
+
+def _wrapped_operators(calls: list[Node]) -> list[str]:
+    given = [each for node in calls for each in node.args]
+    return [private.operator_name(x) for x in given if isinstance(x, private.OPERATOR_TYPES)]
+
+
+def _python_of(operators: list[str]) -> list[Any]:
+    return [code for name in operators for code in private.custom_operator_kernels(name)]
