@@ -264,7 +264,7 @@ def replayable(function: T, *, writes: Iterable[int] = (), rows: Iterable[int] =
     no other effect than to overwrite the arguments at the places in `writes`. An operator's
     schema says that already. Returns `function`, so it works as a class decorator.
 
-    `rows` lets `tile=True` go through a Function with one result. You promise that, forward and
+    `rows` lets `tile=True` go through one that has one result. You promise that, forward and
     backward, it mixes only the last axis of the arguments at these places.
     """
     rule = rules.Rule(tuple(writes), tuple(rows))
@@ -275,7 +275,7 @@ def replayable(function: T, *, writes: Iterable[int] = (), rows: Iterable[int] =
         selftest.failure()  # so that an alias of its `apply`, bound after this, is seen
         functions.declare(function, rule)
     elif (operator := private.as_operator(function)) is not None:
-        rules.register_operator(private.operator_name(operator), rules.Rule())
+        rules.register_operator(private.operator_name(operator), rules.Rule(rows=rule.rows))
         ops.known.clear()
     else:
         raise TypeError(

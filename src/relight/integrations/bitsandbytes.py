@@ -33,6 +33,6 @@ for _name in ("MatMul8bitLt", "MatMul8bitFp"):
     register_named("bitsandbytes", _name, _rule)
 
 # A 4-bit layer calls these directly when its input needs no gradient.
-register_operator("bitsandbytes::gemm_4bit", Rule(kind=Kind.PRODUCT))
+register_operator("bitsandbytes::gemm_4bit", Rule(rows=(0,), kind=Kind.PRODUCT))
 register_operator("bitsandbytes::dequantize_4bit", Rule())
 register_operator("bitsandbytes::dequantize_blockwise", Rule())

@@ -283,7 +283,14 @@ def of_rule(name: str, rule: Rule, writes: Iterable[Argument]) -> Op:
         facts["flops"] = rule.flops or flops.product
     elif rule.kind is Kind.ATTENTION:
         facts |= {"flops": rule.flops or flops.flash_attention, "priced_by": flops.causality_of}
-    return Op(name, rule.kind, writes=tuple(writes), pure=True, raw=True, **facts)
+    rows = None if (writes := tuple(writes)) else rows_by(rule)
+    return Op(name, rule.kind, writes=writes, pure=True, raw=True, rows=rows, **facts)
+
+
+def rows_by(rule: Rule) -> RowRule | None:
+    if rule.writes or not rule.rows:
+        return None
+    return RowRule(Form.KERNEL, rows=rule.rows, is_product=rule.kind is Kind.PRODUCT)
 
 
 def _of_operator(func: Any) -> Op:

@@ -14,7 +14,7 @@ class Form(Enum):
     ALONG = "mixes the axes that its `dim` names"
     REDUCES = "makes one element of the axes that its `dim` names"
     STACKS = "adds the axis that its `dim` names"
-    KERNEL = "a Function, which by its rule mixes the last axis alone"
+    KERNEL = "a Function or operator, which by its rule mixes the last axis alone"
     VIEW = "reorders or slices axes"
     RESHAPE = "splits or merges axes"
     PICKS = "chooses places along its `dim`, or takes what is at some"
@@ -44,8 +44,8 @@ class RowRule(NamedTuple):
     form: Form
     needs: Needs = Needs.ALL
     place: int = 1  # of `dim` among the arguments, or of a product's matrix
-    rows: tuple[int, ...] = ()  # the places of a Function's arguments that have them
-    is_product: bool = False  # that Function
+    rows: tuple[int, ...] = ()  # the places of a kernel's arguments that have them
+    is_product: bool = False  # that kernel
 
 
 EACH = RowRule(Form.ELEMENTWISE)

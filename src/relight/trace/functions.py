@@ -57,6 +57,7 @@ class Facts:
         # Nothing inside it can be recorded, since Inductor reuses buffers at will.
         self.compiled = function.__module__.startswith(("torch._functorch", "torch._inductor"))
         self.rule = rules.for_function(function)
+        self.rows = ops.rows_by(self.rule) if self.rule else None
         if self.compiled:
             self.name = "a compiled region"
         self.pinned = Op(self.name, Kind.PINNED)

@@ -434,3 +434,26 @@ def test_a_tensor_that_a_failed_block_let_out_has_its_value():
     with pytest.raises(KeyError):
         model(x)
     assert torch.equal(model[0].kept, model[0].up(model[0].norm(x)).sin())
+
+
+@partial(relight.replayable, rows=[0])
+@torch.library.custom_op("relight_tests::scaled_rows", mutates_args=())
+def scaled_rows(rows: torch.Tensor, table: torch.Tensor, power: int = 1) -> torch.Tensor:
+    table.data_ptr()  # as a raw kernel would
+    return rows * table**power
+
+
+scaled_rows.register_autograd(
+    lambda ctx, gradient: (gradient * ctx.factor, None, None),
+    setup_context=lambda ctx, inputs, output: setattr(ctx, "factor", inputs[1] ** inputs[2]),
+)
+
+
+def test_a_stretch_goes_through_an_operator_that_is_declared_with_rows():
+    table = torch.rand(WIDE)
+
+    def middle(h):
+        return scaled_rows(scaled_rows(h.sin(), table).tanh(), table=table, power=2)
+
+    model = assert_agrees(lambda: stack(middle, depth=2))
+    assert [len(each) for each in relight.report(model).to_dict()["tiled"].values()] == [1, 1]

@@ -164,11 +164,12 @@ def test_the_adapters_dropout_draws_the_same_and_makes_no_tensor_whole(draws_ali
 def test_tiles_go_through_4_bit_layers():
     torch.manual_seed(0)
     model, batch = with_lora(quantised(**LONG), lora_dropout=0.0), tokens(2, 384)
-    model.enable_input_require_grads()
     step(model, batch)
     want = gradients(model)
     whole = peak(partial(step, enable(model, "min", tile=False), batch))
     assert peak(partial(step, enable(model, "min"), batch)) < 0.6 * whole
     assert (gradients(model) - want).norm() < 1e-5 * want.norm()
+    first, *_, last = ([each["modules"] for each in found] for found in tiled(model).values())
+    assert first == last  # though its input needs no gradient, so that it calls another kernel
     step(enable(relight.disable(model), 2**30, chunk_loss=False), batch)
     assert torch.equal(gradients(model), want)

@@ -62,23 +62,23 @@ def test_a_plan_for_long_qlora_is_close_to_what_stays_on_the_device(tmp_path, ca
     import peft
 
     monkeypatch.setattr(offload, "DEVICE_TYPES", {"cpu"})
-    monkeypatch.setattr(tiles, "_AMPLE_ROWS", 32)  # as many tiles as a long sequence has
+    monkeypatch.setattr(tiles, "_AMPLE_ROWS", 128)  # small tiles, as a long sequence has
     sizes = {"hidden_size": 128, "intermediate_size": 448, "head_dim": 32, "num_key_value_heads": 1}
-    model = quantised(torch.bfloat16, num_hidden_layers=3, **sizes)
+    model = quantised(torch.bfloat16, num_hidden_layers=2, **sizes)
     model.config.save_pretrained(tmp_path)
     model = with_lora(peft.prepare_model_for_kbit_training(model, False), lora_dropout=0.0)
-    options = "--tokens 1k --device cpu --dtype bf16 --lora 4 --quantize --tile --offload"
+    options = "--tokens 4k --device cpu --dtype bf16 --lora 4 --quantize --tile --offload"
     answer = plan(capsys, tmp_path, *options.split())
 
     def step():
         with torch.autocast("cpu", torch.bfloat16):
-            loss = model(**tokens(1, 1024)).loss
+            loss = model(**tokens(1, 4096)).loss
         loss.backward()
 
     relight.enable(model, "min", chunk_loss=True, tile=True, offload=True)
     step()
     assert answer["floor_peak_bytes"] == pytest.approx(peak(step), rel=0.1)
-    assert answer["host_bytes"] == 3 * 1024 * 128 * 4
+    assert answer["host_bytes"] == 2 * 4096 * 128 * 4
     assert "--tile --offload" in answer["command"]
 
 

@@ -18,7 +18,7 @@ Gradients = Sequence[Tensor | None]
 Objects = Sequence[Sequence[Any]]  # for each line, what its Function takes besides tensors
 
 _DRAWS = (
-    "relight: a Function that is declared with rows= has drawn random numbers in a tile, which its "
+    "relight: a kernel that is declared with rows= has drawn random numbers in a tile, which its "
     "backward could not draw again. Declare it without rows=."
 )
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from relight.cache import Cache
 from relight.compat import generators, settings
+from relight.compat.private import is_copy_on_write
 from relight.errors import is_out_of_memory
 from relight.ir.rowwise import COPIES, PRODUCTS, Form, RowRule
 from relight.rows.tiles.lazy import Lazy
@@ -26,7 +27,9 @@ from relight.rows.tiles.operation import (
     outline_of,
 )
 from relight.rows.tiles.rows import Rows, order_of
+from relight.values import arming
 from relight.values.views import geometry_of
+from relight.values.weights import is_weight
 
 _SAMPLE_ROWS, _SAMPLE_COLUMNS = 2, 16
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)
@@ -61,7 +64,7 @@ def operation_for(
 def operation_for_kernel(
     name: str, rule: RowRule, template: Template, tensors: Sequence[Tensor], objects: Sequence[Any]
 ) -> Operation | None:
-    """The same for a Function. Its objects may decide what it gives, so it always has a run."""
+    """The same for a kernel. Its objects may decide what it gives, so it always has a run."""
     inputs, present = tuple(map(outline_of, tensors)), settings.all_settings()
     holes = [each for at, each in enumerate(template.args) if at in rule.rows]
     places = [each.place for each in holes if type(each) is Hole and each.place >= 0]
@@ -80,6 +83,7 @@ def operation_for_kernel(
     for at in places:
         samples[at] = _sample(inputs[at], tensors[at].device, axis)
     before = generators.states_of(generators.generators_for(samples, {}))
+    armed = [each for each in others if not is_weight(each) and is_copy_on_write(each)]
     try:
         with torch.no_grad():
             result = template([*samples, *objects])
@@ -87,6 +91,8 @@ def operation_for_kernel(
         return None
     finally:
         generators.restore(drawn := generators.moved(before))
+        for each in armed:  # it takes pointers, but by its rule it only reads
+            arming.rearm(each)
     if drawn or type(result) is not Tensor or result.shape[:-1] != samples[places[0]].shape[:-1]:
         return None
     if not result.is_floating_point() or any(map(result.is_set_to, samples)):
@@ -94,7 +100,7 @@ def operation_for_kernel(
     size, trains = torch.Size([*outer, result.shape[-1]]), any(x.requires_grad for x in inputs)
     stride = torch.empty_permuted(size, order_of(result.stride()), device="meta").stride()
     results = (Outline(size, stride, result.dtype, trains),)
-    key = template.func, repr((template.args, present)), inputs, results
+    key = template.func, repr((template.args, template.kwargs, present)), inputs, results
     made = Operation(name, rule, template, present, inputs, results, axes)
     return (_operations.get(key) or _operations.put(key, (made,)))[0]
 

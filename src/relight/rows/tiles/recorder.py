@@ -173,7 +173,8 @@ class TilingRecorder(Recorder):
             return self._put_off_dropout(*args, **kwargs)
         if (rule := op.rows) is None or not (op.kind.replayable or op.kind is Kind.PASS):
             return None
-        if isinstance(func, private.OPERATOR_TYPES) or not self._may_put_off():
+        is_kernel = rule.form is Form.KERNEL
+        if (isinstance(func, private.OPERATOR_TYPES) and not is_kernel) or not self._may_put_off():
             return None
         if op.name in ("to", "type_as") and len(args) == 2 and isinstance(args[1], Tensor):
             if args[0].device != args[1].device:
@@ -184,6 +185,8 @@ class TilingRecorder(Recorder):
             template = Template(func, take_out(tuple(args), tensors), take_out(kwargs, tensors))
         except Unrepeatable:
             return None
+        if is_kernel:
+            return self._put_off_kernel(op.name, rule, template, tensors)
         if not self._are_readable(tensors, may_begin=rule.form is not Form.RESHAPE):
             return None
         return self._results_of(operation_for(op.name, rule, template, tensors), tensors)
@@ -207,20 +210,31 @@ class TilingRecorder(Recorder):
 
     def _put_off_function(self, function: type, args: Arguments) -> Any:
         rule = (known := functions.facts_of(function)).rule
-        if rule is None or not rule.rows or rule.writes or not self._may_put_off():
+        if rule is None or (rule.applies and not rule.applies(args)):
             return None
-        if rule.applies and not rule.applies(args):
+        if (own := known.rows) is None or not self._may_put_off():
             return None
         tensors, objects = list[Tensor](), list[Any]()
         template = Template(_Kernel(function, rule), take_out(args, tensors, objects), {})
-        if (objects and not rule.has_fixed_objects) or not self._are_readable(tensors):
+        if objects and not rule.has_fixed_objects:
             return None
-        if any(name[0] != "_" for each in tensors for name in vars(each)):  # a tile would lack it
+        return self._put_off_kernel(known.name, own, template, tensors, objects)
+
+    def _put_off_kernel(
+        self,
+        name: str,
+        rule: RowRule,
+        template: Template,
+        tensors: list[Tensor],
+        objects: Sequence[Any] = (),
+    ) -> Any:
+        if not self._are_readable(tensors):
             return None
-        own = RowRule(Form.KERNEL, rows=rule.rows, is_product=rule.kind is Kind.PRODUCT)
+        if any(key[0] != "_" for each in tensors for key in vars(each)):  # a tile would lack it
+            return None
         self.on_stack = False
         try:
-            operation = operation_for_kernel(known.name, own, template, tensors, objects)
+            operation = operation_for_kernel(name, rule, template, tensors, objects)
         finally:
             self.on_stack = True
         return self._results_of(operation, tensors, objects)
