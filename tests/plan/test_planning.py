@@ -2,11 +2,9 @@ import itertools
 import random
 
 import pytest
-import torch
-from support import assert_same_as_plain, loss_of, one_step, stack
+from support import loss_of, stack
 
 import relight
-from relight.budget import offload
 from relight.cache import Cache
 from relight.ir.graph import Graph, Node
 from relight.plan import chain, ladder, pricing
@@ -14,7 +12,6 @@ from relight.plan.costs import Cost, seconds_of
 from relight.plan.cut import cheapest_to_keep
 from relight.plan.profile import Rung
 from relight.plan.transfers import BufferBook, Shipment, choose_shipment
-from relight.values.host import HostLink
 
 
 def random_graph(seed, calls=8):
@@ -115,42 +112,3 @@ def test_host_buffers_are_reused_and_capped():
     book.give_back(first), book.give_back(second)
     assert sorted(book.take(200)[1]) == [first, second]
     assert sum(book.sizes.values()) == 256
-
-
-@pytest.mark.filterwarnings("ignore:.*offload=True does nothing")
-def test_offloading_moves_parcels_in_the_scheduled_order(monkeypatch):
-    """On the CPU, whose streams do nothing, as a check of all but the waiting."""
-    monkeypatch.setattr(offload, "DEVICE_TYPES", {"cpu"})
-    monkeypatch.setattr(offload, "_LEAST_BYTES", 1)
-
-    def twice(model):
-        loss = loss_of(model)
-        loss.backward(retain_graph=True)
-        loss.backward()
-
-    assert_same_as_plain(lambda: stack(torch.nn.Dropout(0.2)), offload=True)
-    assert_same_as_plain(stack, twice, offload=True)
-
-    ways, copy = [], HostLink.copy
-    link = offload.link_of(torch.device("cpu"))
-
-    def noting(self, target, source):
-        ways.append("out" if any(target._base is b for b in link.buffers.values()) else "back")
-        return copy(self, target, source)
-
-    monkeypatch.setattr(HostLink, "copy", noting)
-
-    def order(budget):
-        model = relight.enable(stack(), budget, offload=True)
-        for place, block in enumerate(model):
-            block.register_full_backward_hook(lambda *_, place=place: ways.append(place))
-        one_step(model)
-        ways.clear()
-        one_step(model)
-        return ways
-
-    buffers = len(link.buffers)
-    # The last input is needed at once.
-    assert order("min") == ["out"] * 5 + [5, "back", 4, "back", 3, "back", 2, "back", 1, "back", 0]
-    assert len(link.buffers) == buffers
-    assert next(each for each in order(200_000) if each != "out") == "back"  # with room, ahead

@@ -33,10 +33,10 @@ def send(
 
     def copy(tensor: Tensor) -> HostCopy | None:
         nbytes = tensor.untyped_storage().nbytes()
-        if nbytes < _LEAST_BYTES or (number := link.take(nbytes)) is None:
+        if nbytes < _LEAST_BYTES or (numbers := link.take(nbytes)) is None:
             return None
         ledger.count_storage(tensor)
-        return HostCopy(link, number, tensor)
+        return HostCopy(link, numbers, tensor)
 
     # Only a hidden state: a mask or a rotary table is shared with the blocks to come. That of a
     # frozen embedding is in no graph, and autograd holds one that is a leaf.

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from relight.plan.profile import Rung
 
+_LARGEST_BUFFER = 2**26
+
 
 class Shipment(NamedTuple):
     inputs: bool
@@ -41,6 +43,15 @@ def choose_shipment(
 def buffer_bytes(nbytes: int) -> int:
     """As torch's pinned allocator rounds."""
     return 1 << max(nbytes - 1, 0).bit_length()
+
+
+def parts_of(nbytes: int) -> list[int]:
+    """Each has a buffer of its own, or that rounding would nearly double a long sequence's."""
+    return [min(_LARGEST_BUFFER, nbytes - start) for start in range(0, nbytes, _LARGEST_BUFFER)]
+
+
+def host_bytes(nbytes: int) -> int:
+    return sum(map(buffer_bytes, parts_of(nbytes)))
 
 
 @dataclass
