@@ -78,6 +78,7 @@ USES = {
     "its own logsumexp": lambda x, _: (x - x.logsumexp(-1, keepdim=True)).amax(-1).mean(),
     "a detached factor": lambda x, _: (x.detach().softmax(-1) * x.log_softmax(-1)).sum(),
     "time first": lambda x, _: F.gelu(x.transpose(0, 1)[1:]).logsumexp(-1).cumsum(0).mean(),
+    "another's dtype": lambda x, _: x.detach().type_as(x.double()).sum() * x.logsumexp(-1).mean(),
     "its neighbours": lambda x, _: F.mse_loss(x[:, 1:], x[:, :-1]),
     "a teacher's slice": lambda x, _: (teacher(25)[:, 1:].softmax(-1) * x.log_softmax(-1)).sum(),
     "soft labels": lambda x, _: F.cross_entropy(
@@ -174,3 +175,20 @@ def test_the_gradient_of_a_narrow_operand_is_summed_in_float32():
         found.append(model.scale.grad.float())
         relight.enable(model, "min", chunk_loss=True)
     torch.testing.assert_close(*found, rtol=0.01, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot chunk this loss")
+@pytest.mark.parametrize(
+    "reordered",
+    [
+        lambda x, model: x.transpose(0, 1) + model.shift,
+        lambda x, _: x.transpose(0, 1).contiguous().transpose(0, 1),
+        lambda x, _: torch.randn(WORDS, 24, 2).permute(2, 1, 0) + x,
+    ],
+)
+def test_a_write_to_a_contiguous_copy_leaves_the_original_alone(reordered):
+    def use(logits, model):
+        copy = (original := reordered(logits, model)).contiguous().div_(0.3)
+        return copy.view(-1, WORDS).logsumexp(-1).mean() + original.logsumexp(-1).mean()
+
+    assert_matches(use)

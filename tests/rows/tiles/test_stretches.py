@@ -457,3 +457,24 @@ def test_a_stretch_goes_through_an_operator_that_is_declared_with_rows():
 
     model = assert_agrees(lambda: stack(middle, depth=2))
     assert [len(each) for each in relight.report(model).to_dict()["tiled"].values()] == [1, 1]
+
+
+@partial(relight.replayable, rows=[0])
+class Flat(torch.autograd.Function):
+    """As a raw kernel may, it counts on contiguous tensors."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return (2 * x.view(-1)).view(x.shape)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return (2 * gradient.view(-1)).view(gradient.shape)
+
+
+def test_a_kernel_gets_its_rows_with_no_gaps():
+    def middle(h):
+        inner = Flat.apply(h.cumsum(1) / ROWS).sin().tanh()
+        return Flat.apply(inner).cumsum(1).contiguous() / ROWS
+
+    assert_agrees(lambda: stack(middle, depth=2))

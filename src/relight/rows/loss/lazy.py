@@ -46,6 +46,8 @@ class LazyLogits(Tensor):
         if name == "__hash__" or (is_lazy and name in _ABOUT_SHAPE):
             with private.without_subclasses():
                 return func(*args, **kwargs)
+        if name in ("to", "type_as") and len(args) == 2 and type(like := args[1]) is cls:
+            return args[0].to(like.device, like.dtype, **kwargs)
         if name == "register_hook" and _is_engine_hook(args[1]):
             if is_lazy and _is_ours(args[0]):
                 args[0].recipe.head.has_engine_nodes = True

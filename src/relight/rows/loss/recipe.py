@@ -132,7 +132,8 @@ def noted(
 
     if form is Form.ALONG and (options := along_last_axis(first, rest, kwargs)) is not None:
         return on_values(op, [first], step, lambda logits: func(logits, dim=-1, **options))
-    if name == "contiguous" and first.rows.is_contiguous() and not (rest or kwargs):
+    # Only a product's own order in memory is known.
+    if name == "contiguous" and first.step is None and not (rest or kwargs):
         return first
     if form is Form.COPY:
         return first.detached() if name == "detach" else _on_rows(first, first.rows, step)

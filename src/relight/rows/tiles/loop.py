@@ -76,7 +76,15 @@ class _Tiled(torch.autograd.Function):
 
 def _tiles_of(program: TileProgram, inputs: Sequence[Tensor], rows: range) -> list[Tensor]:
     pairs = zip(program.inputs, inputs, strict=True)
-    return [whole if own is None else own.read(whole, rows) for own, whole in pairs]
+    return [
+        whole if own is None else _without_gaps(program, own.read(whole, rows))
+        for own, whole in pairs
+    ]
+
+
+def _without_gaps(program: TileProgram, tile: Tensor) -> Tensor:
+    """Some rows of each sample lie apart, and a raw kernel may count on there being no gaps."""
+    return tile.clone() if program.has_kernel and not tile.is_contiguous() else tile
 
 
 def _run(
@@ -139,8 +147,9 @@ def _backward_in_tiles(
                 )
         with torch.enable_grad():
             result = _run(program, objects, tiles, rows, program.unread)
-        torch.autograd.backward(result, program.rows[program.output].read(gradient, rows))
-        del tiles, result
+        own = _without_gaps(program, program.rows[program.output].read(gradient, rows))
+        torch.autograd.backward(result, own)
+        del tiles, result, own
     for slot, total in enumerate(totals):
         totals[slot] = None if total is None else total.to(inputs[slot].dtype)
     return totals
