@@ -43,7 +43,7 @@ from relight.model.manager import Manager
 from relight.model.outer import OuterWrapper
 from relight.sizes import parse_budget, warn_of_missing_unit
 from relight.trace import functions, recorder, selftest
-from relight.values import arming
+from relight.values import arming, engines
 from relight.values.kinds import tensors_in
 
 M = TypeVar("M", bound=nn.Module)
@@ -137,6 +137,7 @@ def enable(
         switches.recount(each)
     _take_over_switches()
     on_use()
+    engines.prepare()
     # With a GPU at hand, weights on the CPU may be about to move. The first step looks again.
     weight = next(model.parameters(), None)
     if weight is not None and weight.is_cuda == torch.cuda.is_available():

@@ -54,7 +54,7 @@ ONLY = {
     "single": [Cell("lora", extra="fp16 scaler"), Cell("full", extra="fp16 scaler, chunks")],
     "ddp": [Cell("lora", extra="fp16 scaler"), COMPILED, *TILED],
     "zero2": TILED,
-    "zero3": TILED[1:],
+    "zero3": [TILED[0]._replace(budget=3_200_000), TILED[1]],  # which drops no inputs
     "fsdp2": [
         COMPILED,
         *TILED,
@@ -211,7 +211,7 @@ def train(engine, cell, checkpointed):
         runner.step()
         if checkpointed and "chunks" in cell.extra:
             assert relight.report(model).to_dict()["loss_chunks"], cell
-        if checkpointed and cell is TILED[0]:
+        if checkpointed and cell.extra == "tiles":
             is_tiled = bool(relight.report(model).to_dict()["tiled"])
             assert is_tiled == (length > 100), (engine, length)
         if checkpointed and cell is COMPILED:

@@ -70,7 +70,14 @@ def train(way):
     """The trained weights."""
     engine, rank = start(way), dist.get_rank()
     torch.manual_seed(rank)
-    for chosen in ([0, 1], [0, 1], [rank + 1, 0], [2] * rank, [[2, 1], [0]][rank]):
+    routes = [0, 1], [0, 1], [0, 1], [rank + 1, 0], [2] * rank, [[2, 1], [0]][rank]
+    for number, chosen in enumerate(routes):
+        if number == 2 and way == "tiles, later":  # when DeepSpeed knows the order of its fetches
+            relight.enable(engine.module, "min", blocks=Layer, tile=True)
+        if number == 3:
+            with torch.no_grad():
+                engine(torch.randn(6, WIDTH), chosen)
+                engine.module.layers[0].mix(torch.randn(6, WIDTH))
         engine.backward(engine(torch.randn(6, WIDTH), chosen))
         engine.step()
     weights = [p.ds_tensor for p in engine.module.parameters() if p.requires_grad]
@@ -108,6 +115,7 @@ dist.init_process_group("gloo", timeout=timedelta(seconds=60))
 want = train("plain")
 for way in ("layers", "regions", "experts"):
     assert torch.equal(train(way), want), way
+torch.testing.assert_close(train("tiles, later"), want)
 ours, theirs = map(bytes_gathered, (partial(relight.enable, budget="min"), stock))
 assert 0 < ours <= 1.02 * theirs, (ours, theirs)
 

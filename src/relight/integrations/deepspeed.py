@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from relight.compat import private
+from relight.integrations import deepspeed_blocks
 from relight.integrations.scalers import SkipWatch
 from relight.trace import recorder
 from relight.values import engines
@@ -17,6 +19,7 @@ from relight.values.engines import Engine
 from relight.values.views import copy_of
 
 _MARKER = "ds_id"  # on every module and parameter that ZeRO-3 manages
+_HOOKS = "deepspeed.runtime.zero.parameter_offload"
 
 
 def _gather(fetched: list[Any], read: list[Any]) -> dict[int, Tensor]:
@@ -85,8 +88,13 @@ def _refuse_what_cannot_be_gathered(offload: Any, shard: Any) -> None:
 def _off_the_tape(method: Callable[..., Any], fetches: bool) -> Callable[..., Any]:
     @wraps(method)
     def wrapper(offload: Any, module: nn.Module) -> Any:
+        if deepspeed_blocks.is_covered(module):
+            if fetches:
+                sys.modules[_HOOKS].FWD_MODULE_STACK.append(module)  # which the next hook pops
+            return None
         with recorder.paused():
             if fetches:
+                deepspeed_blocks.widen_if_tiled(offload, module)
                 _note_fetch(offload, module)
             return method(offload, module)
 
@@ -95,7 +103,7 @@ def _off_the_tape(method: Callable[..., Any], fetches: bool) -> Callable[..., An
 
 def _prepare() -> bool:
     """Its hooks run inside a block, and a tape must not touch the buffers that they move."""
-    module: Any = sys.modules.get("deepspeed.runtime.zero.parameter_offload")
+    module: Any = sys.modules.get(_HOOKS)
     if module is None:
         return False
     for when in ("pre", "post"):
@@ -126,6 +134,8 @@ engines.registered.append(
         transparent_nodes=("PreBackwardFunctionForModuleBackward",),
         marker=_MARKER,
         gather=_gather,
+        is_held=deepspeed_blocks.is_held,
+        plain_forms={"LinearFunctionForZeroStage3": private.native_linear},
         prepare=_prepare,
     )
 )

@@ -12,6 +12,7 @@ from relight.model import head
 from relight.model.fallbacks import obstacle
 from relight.model.forward import Wrapper, first_tensor
 from relight.trace import recorder
+from relight.values import engines
 
 
 class OuterWrapper(Wrapper):
@@ -22,6 +23,7 @@ class OuterWrapper(Wrapper):
         is_busy = recorder.current.recorder or recorder.current.again or private.backward_id() >= 0
         if is_busy or hidden is None or obstacle():
             return forward(*args, **kwargs)
+        engines.prepare()  # before the first block's own hooks
         if head.is_called_by_hand(self.manager, module):
             return head.defer(self, module, forward, *args, **kwargs)
         step = self.manager.account.step(hidden.device, self, hidden.numel())

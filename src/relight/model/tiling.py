@@ -26,7 +26,9 @@ class TileChoice:
     def may_tile(self, module: nn.Module) -> bool:
         """False where the usual recorder will do: putting calls off costs host time."""
         history, self._kind = self._history, type(module)
-        if engines.gathers_by_hand(module):
+        if engines.gathers_by_hand(module) and any(map(engines.may_leave, module.parameters())):
+            if self._step.log.number == 1:  # the engine's hooks came before relight knew of it
+                return False
             self._refuse("ZeRO-3 gathers its weights one module at a time")
         elif not swapping.works():
             self._refuse("this torch cannot swap one tensor for another")

@@ -97,7 +97,8 @@ class SecondRun:
         """Why this run must stay the only one, if it must."""
         if tape.runs_once:
             return tape.runs_once
-        if tape.fetched or tape.inner_units:
+        is_sharded = any(each.sharded for each in tape.store.weights.values())
+        if is_sharded or tape.fetched or tape.inner_units:
             return "it gathers weights"
         if groups.count() != self._collectives:
             return RUNS_A_COLLECTIVE

@@ -1,7 +1,7 @@
 """What a tape must know of the engines that shard weights. Their integrations register them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,6 +20,9 @@ class Engine:
     # For an engine that frees weights by swapping `.data`, which replay then gathers itself.
     marker: str = ""  # the attribute that it sets on them
     gather: Gather | None = None
+    is_held: Callable[[Tensor], bool] | None = None  # such a weight, until the running block ends
+    # By the name of a Function that it puts in a torch function's place: that one.
+    plain_forms: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     prepare: Callable[[], bool] | None = None  # before each recording; whether it is in use
 
 
@@ -38,6 +41,17 @@ def prepare() -> None:
 
 def gatherer(parameter: Tensor) -> Gather | None:
     return next((each.gather for each in gathering if hasattr(parameter, each.marker)), None)
+
+
+def may_leave(tensor: Tensor) -> bool:
+    """Whether it is a weight that an engine may free before the running block ends."""
+    owners = [each for each in gathering if hasattr(tensor, each.marker)]
+    return not all(each.is_held and each.is_held(tensor) for each in owners)
+
+
+def plain_form(function: type) -> Callable[..., Any] | None:
+    own = (each for each in gathering if function.__module__.startswith(each.package))
+    return next((each.plain_forms.get(function.__name__) for each in own), None)
 
 
 def gather(fetched: list[Any], read: list[Any]) -> dict[int, Tensor]:

@@ -146,6 +146,9 @@ class TilingRecorder(Recorder):
             self._is_busy = False
 
     def apply(self, function: type, args: Arguments, kwargs: Keywords) -> Any:
+        plain = engines.plain_form(function) if self._choice.is_tiled else None  # it may round
+        if plain and not any(map(engines.may_leave, args)):
+            return plain(*args, **kwargs)
         if not (self._is_busy or kwargs or private.foreign_modes(Recorder)):
             with private.without_torch_function():
                 if (lazy := self._put_off_function(function, args)) is not None:
@@ -158,7 +161,9 @@ class TilingRecorder(Recorder):
     def pack(self, tensor: Tensor) -> Saved:
         if self._packed is None or self.writer.pending is None:
             return super().pack(tensor)
-        if self.writer.tracker.read(tensor).state == WEIGHT:
+        if (tracked := self.writer.tracker.read(tensor)).state == WEIGHT:
+            if self.writer.tracker.store.weights[tracked.value].sharded:
+                return super().pack(tensor)
             self.writer.pending.append((None, tensor))
             return self._inputs.handle_of_weight(tensor)
         saved = super().pack(tensor)
@@ -280,7 +285,7 @@ class TilingRecorder(Recorder):
             return True
         is_plain = type(tensor) in (Tensor, Parameter) and is_dense(tensor)
         is_here = tensor.device == self.device or (tensor.is_cpu and not tensor.ndim)
-        is_away = engines.gatherer(tensor if tensor._base is None else tensor._base)
+        is_away = engines.may_leave(tensor if tensor._base is None else tensor._base)
         return is_plain and is_here and not (is_away or tensor.is_inference())
 
     def _is_large(self, operation: Operation, tensors: list[Tensor]) -> bool:

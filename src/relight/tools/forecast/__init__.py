@@ -70,7 +70,7 @@ def forecast(question: Question) -> Answer:
 
 
 def _tiles(question: Question) -> bool:
-    return question.tile and question.quantize != "8bit" and question.shard != "zero3"
+    return question.tile and question.quantize != "8bit"
 
 
 def _fit(answer: Answer, estimator: Estimator, state_bytes: int) -> None:
@@ -137,7 +137,7 @@ def _largest(fits: Callable[[int], bool], guess: int, most: int) -> int:
 def _notes(skeleton: Skeleton, question: Question) -> list[str]:
     notes = []
     if question.tile and not _tiles(question):
-        notes.append("--tile is left out of these figures: 8-bit or ZeRO-3 layers stay whole.")
+        notes.append("--tile is left out of these figures: 8-bit layers stay whole.")
     if question.quantize and (experts := fused_expert_bytes(skeleton)):
         notes.append(
             f"The experts stay unquantised, {format_size(experts)} in all: they are stacked in "
