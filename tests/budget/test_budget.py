@@ -352,3 +352,21 @@ def test_the_floor_of_a_batch_does_not_depend_on_the_one_before_it(monkeypatch):
         return peak(stepper(model, [(1, 192)]))
 
     assert floor_after(500) == pytest.approx(floor_after(192), rel=0.01)
+
+
+def test_what_goes_for_a_reference_pass_does_not_hide_the_loss_that_follows():
+    model, ids = causal_model(vocab_size=512, num_hidden_layers=8), tokens(2, 64)["input_ids"]
+
+    def step():
+        logits = model(input_ids=ids).logits
+        with torch.no_grad():
+            reference = model(input_ids=ids.repeat(8, 1)).logits.mean()
+        (logits.repeat(1, 1, 3) - reference).logsumexp(-1).mean().backward()
+
+    step()
+    plain = peak(step)
+    relight.enable(model, "min")
+    floor = max(peak(step) for _ in range(2))
+    for share in (0.3, 0.6):
+        relight.enable(relight.disable(model), budget := int(floor + share * (plain - floor)))
+        assert max(peak(step) for _ in range(4)) <= budget

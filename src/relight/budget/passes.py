@@ -40,6 +40,8 @@ def _run(books: Books, device: torch.device, items: int, forward: Callable[[], A
     held = 0
     if step is not None and not step.ledger.backward_seen and step.ledger.waiting:
         step.ledger.evict(nbytes, step.limit)
+        if step.log.entries and not step.blocks_to_come():
+            step.pass_begins()
         held = step.ledger.counted
     if items > _MUCH_LARGER * then:
         gauge = Gauge(device, alive := _NoLedger())

@@ -298,6 +298,13 @@ class Step:
             self._last_block = size, private.next_node_number()
             gauge.before_backward = self._look_at_the_loss
 
+    def pass_begins(self) -> None:
+        """What has gone for its sake must not be taken for room that the loss did not need."""
+        self.arrive(OUTSIDE_BLOCKS, "a pass without gradients", self.log.entries[-1].input_bytes)
+        assert self._interval is not None
+        self.log.head_bytes = max(self.log.head_bytes, self.ledger.unseen - self._interval.unseen)
+        self.make_room(0)
+
     def late_bytes(self, name: str, size: int) -> int:
         late = self._known.late_work
         key = late and late.sizes.get(name), size
