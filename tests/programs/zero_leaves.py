@@ -57,9 +57,9 @@ def start(way):
     return engine_of(model)
 
 
-def engine_of(model, reuse_distance=0):
+def engine_of(model, reuse_distance=0, bucket=20_000):
     zero = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": reuse_distance}
-    zero |= {"stage": 3, "reduce_bucket_size": 20_000, "stage3_prefetch_bucket_size": 0}
+    zero |= {"stage": 3, "reduce_bucket_size": bucket, "stage3_prefetch_bucket_size": 0}
     config = {"train_micro_batch_size_per_gpu": 2, "zero_allow_untested_optimizer": True}
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
     options = {"optimizer": optimizer, "config": config | {"zero_optimization": zero}}
@@ -103,6 +103,19 @@ def bytes_gathered(prepare):
     return sum(sizes)
 
 
+def train_on_two_lengths(prepare):
+    """`zero.Init` puts a Function in the place of `linear`, whose bias gets its gradient last."""
+    torch.manual_seed(0)
+    prepare(model := stack(depth=3))
+    engine = engine_of(model, bucket=1030)  # so that one ends between a weight and its bias
+    torch.manual_seed(dist.get_rank())
+    with mock.patch("torch.nn.functional.linear", deepspeed.runtime.zero.linear.zero3_linear_wrap):
+        for rows in [(2048, 16, 2000), (16, 2040, 24)][dist.get_rank()]:
+            engine.backward(loss_of(engine, rows))
+            engine.step()
+    return model, torch.cat([each.ds_tensor for each in model.parameters()])
+
+
 def stock(model):
     for block in model:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
@@ -116,6 +129,9 @@ want = train("plain")
 for way in ("layers", "regions", "experts"):
     assert torch.equal(train(way), want), way
 torch.testing.assert_close(train("tiles, later"), want)
+model, weights = train_on_two_lengths(partial(relight.enable, budget=2_000_000, tile=True))
+assert bool(relight.report(model).to_dict()["tiled"]) is (dist.get_rank() == 0)
+torch.testing.assert_close(weights, train_on_two_lengths(lambda model: None)[1])
 ours, theirs = map(bytes_gathered, (partial(relight.enable, budget="min"), stock))
 assert 0 < ours <= 1.02 * theirs, (ours, theirs)
 

@@ -512,6 +512,8 @@ def _apply(function: type, args: Arguments, kwargs: Keywords) -> Any:
     recorder = current.recorder
     if recorder is None or not recorder.listening() or is_compiling():
         return patches.unpatched_apply(function)(*args, **kwargs)
+    if engines.gathering and (plain := engines.plain_form(function, args)):
+        return plain(*args, **kwargs)
     return recorder.apply(function, args, kwargs)
 
 

@@ -49,9 +49,13 @@ def may_leave(tensor: Tensor) -> bool:
     return not all(each.is_held and each.is_held(tensor) for each in owners)
 
 
-def plain_form(function: type) -> Callable[..., Any] | None:
-    own = (each for each in gathering if function.__module__.startswith(each.package))
-    return next((each.plain_forms.get(function.__name__) for each in own), None)
+def plain_form(function: type, args: tuple[Any, ...]) -> Callable[..., Any] | None:
+    """For weights that are held, on every rank alike: it gives gradients in another order."""
+    for engine in gathering:
+        if (plain := engine.plain_forms.get(function.__name__)) is not None:
+            weights = [each for each in args if hasattr(each, engine.marker)]
+            return plain if weights and not any(map(may_leave, weights)) else None
+    return None
 
 
 def gather(fetched: list[Any], read: list[Any]) -> dict[int, Tensor]:

@@ -146,9 +146,6 @@ class TilingRecorder(Recorder):
             self._is_busy = False
 
     def apply(self, function: type, args: Arguments, kwargs: Keywords) -> Any:
-        plain = engines.plain_form(function) if self._choice.is_tiled else None  # it may round
-        if plain and not any(map(engines.may_leave, args)):
-            return plain(*args, **kwargs)
         if not (self._is_busy or kwargs or private.foreign_modes(Recorder)):
             with private.without_torch_function():
                 if (lazy := self._put_off_function(function, args)) is not None:
