@@ -55,7 +55,9 @@ lint: $(READY)
 
 # torch goes first and alone, so that no other package chooses its version. timm and torchvision
 # go in a folder of their own: beside a CPU-only torch, torchvision breaks importing transformers.
+# venv fails if its folder appears while it starts, and install-torch may be making it just then.
 $(READY): pyproject.toml requirements-dev.txt
+	mkdir -p $(VENV)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -r requirements-dev.txt -e .
