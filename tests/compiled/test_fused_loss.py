@@ -3,7 +3,7 @@ import torch
 from support import causal_model, tokens
 
 import relight
-from relight.rows.loss.chunks import SummedCrossEntropy
+from relight.rows.loss import chunks
 
 
 @pytest.mark.parametrize(("autocast", "tolerance"), [(False, 1e-5), (True, 2e-2)])
@@ -22,9 +22,9 @@ def test_the_chunked_loss_is_one_kernel(autocast, tolerance, monkeypatch):
     relight.enable(
         model, 2**22, blocks=[model.model.layers[0].mlp.up_proj], chunk_loss=True, compile=True
     )
-    eager, rows = SummedCrossEntropy.in_place, []
+    eager, rows = chunks.overwrite_in_steps, []
     monkeypatch.setattr(
-        SummedCrossEntropy, "in_place", lambda *x: rows.append(len(x[1])) or eager(*x)
+        chunks, "overwrite_in_steps", lambda *x: rows.append(len(x[0])) or eager(*x)
     )
     step()  # at the floor, where a chunk may be a single row
     rows.clear()

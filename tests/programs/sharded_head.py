@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import relight
+from relight.rows.lazy import is_unmade
 
 RANK = int(os.environ["RANK"])
 SETUPS = {
@@ -37,7 +38,7 @@ def own_loss(model, lazy):
     batch = tokens()
     logits = model(batch["input_ids"]).logits.flatten(0, 1)
     loss = F.cross_entropy(logits, batch["labels"].flatten()) + logits.logsumexp(-1).mean()
-    assert not lazy or logits.recipe.real is None
+    assert not lazy or is_unmade(logits)
     return loss
 
 

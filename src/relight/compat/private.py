@@ -160,11 +160,6 @@ def operator_name(op: Any) -> str:
     return str(getattr(op, "overloadpacket", op)._qualified_op_name)
 
 
-def make_wrapper(cls: type, like: Tensor, shape: tuple[int, ...]) -> Any:
-    """A tensor of class `cls` that has a shape and no memory."""
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
-
-
 def coo_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:
     """The public `indices` and `values` refuse a tensor that is not coalesced."""
     return sparse._indices(), sparse._values()

@@ -16,7 +16,7 @@ from relight.compat import guard, private
 from relight.model.forward import Wrapper, first_tensor
 from relight.model.manager import Manager
 from relight.rows.loss.head import HeadCall
-from relight.rows.loss.lazy import deferring
+from relight.rows.loss.logits import deferring
 from relight.values import engines
 from relight.values.kinds import is_dense
 
@@ -63,7 +63,7 @@ def defer(caller: Wrapper, head: nn.Module, forward: Any, /, *args: Any, **kwarg
     if is_whole:
         return forward(*args, **kwargs)
     result = guard.guarded(_deferred, call, width, forward, args, kwargs)
-    if call.rows is None and type(result) is Tensor and result.requires_grad:
+    if not call.logits and type(result) is Tensor and result.requires_grad:
         cause = f"the head, a {type(head).__name__} that makes no plain call of F.linear,"
         call.room.hold(result)
         call.room.goes_whole(result.numel(), 0, cause)

@@ -1,1 +1,1 @@
-"""Work that is done a few rows at a time: tiles, and the chunked loss."""
+"""Row-wise calls are put off, and then run a few rows at a time: as tiles, or as a chunked loss."""

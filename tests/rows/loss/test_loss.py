@@ -15,7 +15,8 @@ from torch.nn.utils import parametrizations, prune
 from transformers.trainer_pt_utils import LabelSmoother
 
 import relight
-from relight.rows.loss.lazy import LazyLogits
+from relight.rows.lazy import is_unmade
+from relight.rows.loss.logits import LazyLogits
 
 
 def assert_chunks_match(make, step=language_step, tolerance=2e-5):
@@ -42,7 +43,7 @@ def test_models_that_do_more_than_apply_the_head(kind, changes):
     def step(model):
         result = model(**tokens())
         if hasattr(model, "_relight"):
-            assert result.logits.recipe.real is None
+            assert is_unmade(result.logits)
         result.loss.backward()
         return result.loss
 
@@ -135,7 +136,7 @@ def picked_row_by_row(model):
 
 def assert_still_lazy_at_the_floor(model, logits):
     if hasattr(model, "_relight") and relight.report(model).to_dict()["budget"] == "min":
-        assert logits.recipe.real is None
+        assert is_unmade(logits)
 
 
 def weight_with_a_hook(model):
@@ -173,7 +174,7 @@ def test_an_adapted_head_even_if_adapted_after_enable(options):
 
     assert_chunks_match(make)
     model = with_lora(relight.enable(causal_model(), "min", chunk_loss=True), **options)
-    assert model(**tokens()).logits.recipe.real is None
+    assert is_unmade(model(**tokens()).logits)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -233,7 +234,7 @@ def with_moving_hook(head):
 def test_a_head_runs_once_on_the_whole_batch_and_only_its_product_is_chunked(change):
     assert_chunks_match(lambda: with_head(change))
     model = relight.enable(with_head(change), "min", chunk_loss=True)
-    assert model(**tokens()).logits.recipe.real is None
+    assert is_unmade(model(**tokens()).logits)
 
 
 @pytest.mark.parametrize(("head", "why"), [(Centred, "mean needs"), (BareProduct, "no plain call")])
@@ -258,7 +259,7 @@ def test_an_adapter_on_the_head_alone_is_chunked():
     model = relight.enable(
         with_lora(causal_model(vocab_size=1500), target_modules=["lm_head"]), "min", chunk_loss=True
     )
-    assert model(**tokens()).logits.recipe.real is None
+    assert is_unmade(model(**tokens()).logits)
 
 
 def test_the_full_logits_are_never_held():

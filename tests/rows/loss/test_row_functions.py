@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from support import assert_same_as_plain, causal_model, tokens
 
 import relight
-from relight.rows.loss.lazy import LazyLogits
-from relight.rows.loss.recipe import Recipe
+from relight.rows.loss.family import LogitsState
+from relight.rows.loss.logits import LazyLogits
 
 WORDS = 1500
 
@@ -24,7 +24,9 @@ def logits_of(model):
 
 @pytest.fixture
 def never_whole(monkeypatch):
-    monkeypatch.setattr(Recipe, "materialise", lambda _, cause: pytest.fail(f"whole for {cause}"))
+    monkeypatch.setattr(
+        LogitsState, "made_real", lambda _, __, cause: pytest.fail(f"whole for {cause}")
+    )
 
 
 def assert_matches(use):

@@ -1,47 +1,23 @@
-"""A stretch as plain data: its calls over numbered slots, its memory, and its number of tiles."""
+"""A stretch's program with its memory, its number of tiles, and its cost on a tape."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
-from typing import NamedTuple
 
 from relight.cache import Cache
 from relight.ir import ops
 from relight.ir.op import Backward, Op, Tiles
 from relight.ir.rowwise import Form, Needs
 from relight.plan import tiles
-from relight.rows.tiles.operation import Operation, Outline
-from relight.rows.tiles.pending import Result, Value
-from relight.rows.tiles.rows import Rows
+from relight.rows.operation import Outline
+from relight.rows.pending import Value
+from relight.rows.program import Program, TileCall, numbered
 from relight.rows.tiles.stretches import Stretch
 
 
-class TileCall(NamedTuple):
-    operation: Operation
-    rows: Rows
-    reads: tuple[int, ...]
-    makes: tuple[int, ...]
-
-
 @dataclass(frozen=True)
-class TileProgram:
-    """The inputs have the first slots."""
-
-    inputs: tuple[Rows | None, ...]  # None for one that every tile reads whole, such as a weight
-    lines: tuple[TileCall, ...]
+class TileProgram(Program):
     block_bytes: int  # of the block's input
-
-    @property
-    def length(self) -> int:
-        return self.lines[0].rows.length
-
-    @cached_property
-    def has_kernel(self) -> bool:
-        return any(line.operation.rule.form is Form.KERNEL for line in self.lines)
-
-    @property
-    def output(self) -> int:
-        return self.lines[-1].makes[0]
 
     @cached_property
     def outlines(self) -> dict[int, Outline]:
@@ -51,30 +27,8 @@ class TileProgram:
         return found
 
     @cached_property
-    def rows(self) -> dict[int, Rows]:
-        given = {slot: rows for slot, rows in enumerate(self.inputs) if rows is not None}
-        return given | {slot: line.rows for line in self.lines for slot in line.makes}
-
-    @cached_property
-    def frees(self) -> list[list[int]]:
-        """For each line, the slots that no later one reads."""
-        last = {slot: at for at, x in enumerate(self.lines) for slot in (*x.makes, *x.reads)}
-        frees: list[list[int]] = [[] for _ in self.lines]
-        for slot in last.keys() - {self.output}:
-            frees[last[slot]].append(slot)
-        return frees
-
-    @cached_property
-    def unread(self) -> frozenset[TileCall]:
-        """The products on whose results no gradient depends, such as an MLP's last."""
-        needed, unread = set[int](), []
-        for line in reversed(self.lines):
-            if not needed.isdisjoint(line.makes):
-                needed.update(line.reads)
-            elif line.operation.has_one_matrix:
-                unread.append(line)
-            needed.update(line.reads[place] for place in line.operation.read_by_backward())
-        return frozenset(unread)
+    def _with_rows(self) -> set[int]:
+        return self.outlines.keys() - {at for at, rows in enumerate(self.inputs) if rows is None}
 
     @cached_property
     def _bases(self) -> dict[int, int]:
@@ -110,7 +64,7 @@ class TileProgram:
         for at, (operation, _, reads, makes) in reversed(list(enumerate(self.lines))):
             if operation.is_view:
                 continue
-            trained = [x for x in reads if x in self.rows and self.outlines[x].requires_grad]
+            trained = [x for x in reads if x in self._with_rows and self.outlines[x].requires_grad]
             new = {self._bases.get(slot, slot): size[slot] for slot in trained}
             held = sum(size[slot] for slot, saver in self._savers.items() if saver <= at)
             is_kernel = operation.rule.form is Form.KERNEL
@@ -126,13 +80,13 @@ class TileProgram:
     @cached_property
     def _tile_bytes(self) -> int:
         """Of all tiles together. Each also copies its rows, and has gradients for them."""
-        edges = [slot for slot in self.rows if slot < len(self.inputs) or slot == self.output]
+        edges = [slot for slot in self._with_rows if slot < len(self.inputs) or slot == self.output]
         return self.whole_bytes + sum(self.outlines[slot].nbytes for slot in edges)
 
     @cached_property
     def count(self) -> int:
         rows = prod(self.outlines[self.output].size[:-1])
-        return tiles.count(self._tile_bytes, self.block_bytes, self.length, rows)
+        return tiles.count(self._tile_bytes, self.block_bytes, self.output_rows.length, rows)
 
     @cached_property
     def _sum_bytes(self) -> int:
@@ -146,14 +100,10 @@ class TileProgram:
         price = 2 * self._sum_bytes + self.block_bytes // 2
         return self.count > 1 and min(inner, self.whole_bytes) > price
 
-    def ranges(self) -> list[range]:
-        size = -(-self.length // self.count)
-        return [range(at, min(at + size, self.length)) for at in range(0, self.length, size)]
-
     @cached_property
     def op(self) -> Op:
         """How a tape sees it: as one call."""
-        operations, count = [line.operation for line in self.lines], len(self.ranges())
+        operations, count = [line.operation for line in self.lines], len(self.ranges(self.count))
         working = [each for each in operations if not each.is_view]
         products = [each for each in operations if each.flops]
         facts = Tiles(
@@ -182,19 +132,13 @@ _programs: Cache[TileProgram] = Cache(512)
 
 def program_of(stretch: Stretch, block_bytes: int) -> tuple[TileProgram, list[Value]]:
     """With the values that it reads. Equal stretches share a program, and so tapes their plans."""
-    inputs: dict[tuple[Value, Rows | None], int] = {}
-    keys: dict[object, list[tuple[Value, Rows | None]]] = {}
+    calls = []
     for call in stretch.calls:
-        rows = call.operation.rows_read(stretch.rows[call])
-        assert rows is not None
-        keys[call] = list(zip(call.reads, rows, strict=True))
-        for value, own in keys[call]:
-            if not (isinstance(value, Result) and value.call in stretch.rows):
-                inputs.setdefault((value, own), len(inputs))
-    slots, lines = dict(inputs), []
-    for call in stretch.calls:
-        own = stretch.rows[call]
-        makes = tuple(slots.setdefault((value, own), len(slots)) for value in call.results)
-        lines.append(TileCall(call.operation, own, tuple(slots[key] for key in keys[call]), makes))
-    program = TileProgram(tuple(rows for _, rows in inputs), tuple(lines), block_bytes)
-    return _programs.get(program) or _programs.put(program, program), [x for x, _ in inputs]
+        rows = stretch.rows[call]
+        reads = zip(call.reads, call.operation.rows_read(rows) or (), strict=True)
+        calls.append(
+            TileCall(call.operation, rows, (*reads,), (*[(x, rows) for x in call.results],))
+        )
+    values, inputs, lines = numbered(calls)
+    program = TileProgram(inputs, lines, block_bytes)
+    return _programs.get(program) or _programs.put(program, program), values

@@ -24,30 +24,23 @@ from relight.ir.op import Kind, Op
 from relight.ir.rowwise import Form, RowRule
 from relight.ir.rules import Rule
 from relight.replay.saved import Saved, unpack
-from relight.rows.tiles import dropout, stretches
-from relight.rows.tiles.inputs import SavedInputs
-from relight.rows.tiles.lazy import (
+from relight.rows.lazy import (
     Lazy,
     asks_only_for_shape,
+    is_unmade,
     lazy_for,
     state_of,
-    turn_real,
     with_real_tensors,
 )
-from relight.rows.tiles.loop import run_in_tiles
-from relight.rows.tiles.operation import Operation, Template, take_out
-from relight.rows.tiles.pending import (
-    Given,
-    Pending,
-    Result,
-    Value,
-    calls_behind,
-    real_of,
-    run_whole,
-)
+from relight.rows.operation import Operation, Template, take_out, template_of, without_example
+from relight.rows.pending import Pending, Result, Value, calls_behind, real_of, run_whole
+from relight.rows.proof import operation_for, operation_for_kernel
+from relight.rows.tiles import dropout, stretches
+from relight.rows.tiles.inputs import SavedInputs
+from relight.rows.tiles.node import run_in_tiles
 from relight.rows.tiles.program import TileProgram, program_of
-from relight.rows.tiles.proof import operation_for, operation_for_kernel
 from relight.rows.tiles.stretches import Stretch
+from relight.rows.tiles.turning import TileState, Watched, turn_real
 from relight.trace import functions
 from relight.trace.lines import MISS
 from relight.trace.recorder import Recorder, catch_up
@@ -56,7 +49,7 @@ from relight.trace.tracker import UNKNOWN, WEIGHT
 from relight.trace.writer import NO_KEYWORDS, Arguments, Keywords
 from relight.values import engines
 from relight.values.arming import StorageRef
-from relight.values.kinds import Unrepeatable, is_dense, tensors_in
+from relight.values.kinds import is_dense, tensors_in
 from relight.values.weights import is_weight
 
 PUTS_CALLS_OFF = "tile=True has put its calls off"
@@ -97,7 +90,7 @@ class TilingRecorder(Recorder):
         self._bypassed: list[Tensor] = []
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._lazy: list[ReferenceType[Tensor]] = []
-        self._given: dict[int, Given] = {}  # by id
+        self._given: dict[int, Watched] = {}  # by id
         self._read_storages: set[StorageRef] = set()
         self._is_busy = False  # with calls that go straight on the tape
         self._packed: list[tuple[Saved, Tensor]] | None = None  # by the stretch that is running
@@ -178,14 +171,10 @@ class TilingRecorder(Recorder):
         is_kernel = rule.form is Form.KERNEL
         if (isinstance(func, private.OPERATOR_TYPES) and not is_kernel) or not self._may_put_off():
             return None
-        if op.name in ("to", "type_as") and len(args) == 2 and isinstance(args[1], Tensor):
-            if args[0].device != args[1].device:
-                return None
-            func, args = Tensor.to, (args[0], args[1].dtype)
         tensors: list[Tensor] = []
-        try:
-            template = Template(func, take_out(tuple(args), tensors), take_out(kwargs, tensors))
-        except Unrepeatable:
+        if (
+            template := template_of(*without_example(op.name, func, args), kwargs, tensors)
+        ) is None:
             return None
         if is_kernel:
             return self._put_off_kernel(op.name, rule, template, tensors)
@@ -243,7 +232,7 @@ class TilingRecorder(Recorder):
 
     def _are_readable(self, tensors: list[Tensor], may_begin: bool = True) -> bool:
         """Also puts real tensors in place of the lazy ones that have been computed."""
-        tensors[:] = [state_of(x).real if _has_real(x) else x for x in tensors]  # type: ignore[misc]
+        tensors[:] = [state_of(x).real if _has_real(x) else x for x in tensors]
         if not all(map(self._can_read, tensors)):
             return False
         if Lazy in map(type, tensors):
@@ -308,13 +297,14 @@ class TilingRecorder(Recorder):
             if state == UNKNOWN:  # a write to it would go unnoticed
                 return None
             alias = tensor.view_as(tensor) if type(tensor) is Parameter else None
-            self._given[id(tensor)] = Given(tensor, alias, is_armed=state != WEIGHT)
+            self._given[id(tensor)] = Watched(tensor, alias, is_armed=state != WEIGHT)
             self._read_storages.add(ref(tensor.untyped_storage()))
         return tuple(state_of(x).value if type(x) is Lazy else self._given[id(x)] for x in tensors)
 
     def _lazy_for(self, value: Result) -> Tensor:
         self.expects_function = value.outline.requires_grad
-        lazy = lazy_for(value, self.device, self._note_bypass)
+        state = TileState(value, self._note_bypass)
+        lazy = lazy_for(Lazy, state, self.device, state.check_unshared)
         self._lazy.append(ref(lazy))
         return lazy
 
@@ -340,7 +330,7 @@ class TilingRecorder(Recorder):
 
     def _forget(self) -> None:
         for given in self._given.values():
-            given.unwatch()
+            given.is_armed = False  # by the block's end. A lazy tensor that is left has its version
         self._lazy, self._given, self._read_storages = [], {}, set()
 
     def catch_up(self) -> None:
@@ -348,7 +338,7 @@ class TilingRecorder(Recorder):
         held = [lazy for each in self._lazy if (lazy := each()) is not None]
         self._lazy = []
         try:
-            if held := [each for each in held if not _has_real(each)]:
+            if held := list(filter(is_unmade, held)):
                 self._compute(held)
         finally:
             self._forget()
@@ -383,7 +373,7 @@ class TilingRecorder(Recorder):
         real: dict[Value, Tensor],
     ) -> None:
         for read in {read for each in found for call in each.calls for read in call.reads}:
-            if isinstance(read, Given) and read.alias is not None:
+            if isinstance(read, Watched) and read.alias is not None:
                 read.checked()
                 real[read] = read.alias
         for place, stretch in enumerate(found):
@@ -459,13 +449,13 @@ def _common_modules(calls: list[Pending]) -> str:
 
 
 def _has_real(tensor: Tensor) -> bool:
-    return type(tensor) is Lazy and state_of(tensor).real is not None
+    return type(tensor) is Lazy and not is_unmade(tensor)
 
 
 def _without_lazy(item: Any) -> Any:
     """Leaves the arguments' containers as they are, unless one is still lazy."""
     is_lazy = any(type(each) is Lazy for each in private.tree_leaves(item))
-    return with_real_tensors(item) if is_lazy else item
+    return with_real_tensors(item, "") if is_lazy else item
 
 
 private.hide_from_dynamo(

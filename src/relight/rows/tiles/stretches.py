@@ -7,8 +7,8 @@ is done with it later, such as `retain_grad`, sees all of its gradient.
 from collections.abc import Iterable, Set
 from typing import NamedTuple
 
-from relight.rows.tiles.pending import Pending, Result, calls_behind
-from relight.rows.tiles.rows import Rows
+from relight.rows.pending import Pending, Result, calls_behind
+from relight.rows.rows import Rows
 
 
 class Stretch(NamedTuple):
@@ -45,7 +45,7 @@ def _group(ends: Set[Pending]) -> tuple[list[Stretch], set[Pending]]:
     """The stretches, or else calls that must become ends too."""
     stretches: list[Stretch] = []
     for end in sorted(ends, key=lambda call: call.number):
-        calls = calls_behind([end], ends)
+        calls = calls_behind([end], lambda read: read.call in ends)
         tries = [_follow(calls, rows) for rows in _candidates(end)]
         proved = [rows for rows, obstacles in tries if not obstacles]
         if not proved and (obstacles := tries[0][1] if tries else set(calls[:-1])):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
+from numbers import Number
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from relight.compat.settings import Settings
 from relight.ir.arguments import CONSTANT_TYPES
 from relight.ir.rowwise import PRODUCTS, Form, Needs, RowRule
-from relight.rows.tiles.rows import Rows
+from relight.rows.rows import Rows
 from relight.values.kinds import Unrepeatable
 
 
@@ -27,6 +28,9 @@ class Outline(NamedTuple):
     def nbytes(self) -> int:
         return prod(self.size) * self.dtype.itemsize
 
+    def on_meta(self) -> Tensor:
+        return torch.empty_strided(self.size, self.stride, dtype=self.dtype, device="meta")
+
 
 def outline_of(tensor: Tensor) -> Outline:
     return Outline(tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad)
@@ -39,11 +43,11 @@ class Hole(NamedTuple):
 def take_out(item: Any, tensors: list[Tensor], objects: list[Any] | None = None) -> Any:
     """`item`, with holes for its tensors. All else in it must be constant, or go to `objects`."""
     kind = type(item)
-    if kind in CONSTANT_TYPES:
-        return item
     if isinstance(item, Tensor):
         tensors.append(item)
         return Hole(len(tensors) - 1)
+    if kind in CONSTANT_TYPES or isinstance(item, Number):
+        return item
     if kind is tuple or kind is list:
         return kind([take_out(each, tensors, objects) for each in item])
     if kind is dict:
@@ -72,6 +76,21 @@ class Template(NamedTuple):
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
         return self.func(*put_in(self.args, tensors), **put_in(self.kwargs, tensors))
+
+
+def template_of(func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Template | None:
+    """None if an argument may hold something else by the time that the call is made."""
+    try:
+        return Template(func, take_out(tuple(args), tensors), take_out(kwargs, tensors))
+    except Unrepeatable:
+        return None
+
+
+def without_example(name: str, func: Any, args: Any) -> tuple[Any, Any]:
+    """`x.to(other)` reads none of the other's values."""
+    if name not in ("to", "type_as") or len(args) != 2 or not isinstance(like := args[1], Tensor):
+        return func, args
+    return Tensor.to, (args[0], *[like.device] * (like.device != args[0].device), like.dtype)
 
 
 def as_tuple(result: Any) -> tuple[Tensor, ...]:
@@ -116,6 +135,10 @@ class Operation:
         return as_tuple(self.template(tensors))
 
     @property
+    def trains(self) -> bool:
+        return bool(self.settings[0]) and any(each.requires_grad for each in self.inputs)
+
+    @property
     def factors(self) -> tuple[int, int]:
         """The places of the two that it multiplies."""
         return self.rule.place - 1, self.rule.place
@@ -135,6 +158,10 @@ class Operation:
             return list(range(len(self.inputs)))
         pairs = [self.factors, self.factors[::-1]] if self.inputs[1:] else []
         return [own for own, other in pairs if self.inputs[other].requires_grad]
+
+    @property
+    def saves_rows(self) -> bool:
+        return any(len(self.inputs[at].size) > 1 for at in self.read_by_backward())
 
     @property
     def flops(self) -> float:

@@ -1,4 +1,4 @@
-"""Row-wise calls that a block has made, and that have not been computed yet."""
+"""Row-wise calls that have been made, and not computed yet."""
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, MutableMapping, Sequence
@@ -10,43 +10,25 @@ import torch
 from torch import Tensor
 
 from relight.compat import settings
-from relight.compat.private import is_copy_on_write
-from relight.errors import ReplayError
-from relight.rows.tiles.operation import Operation, Outline, as_tuple, outline_of, put_in
+from relight.rows.operation import Operation, Outline, as_tuple, put_in
 
 
 class Given:
     """A real tensor that a pending call reads."""
 
-    def __init__(self, tensor: Tensor, alias: Tensor | None, is_armed: bool) -> None:
-        self.tensor, self.alias, self.outline = tensor, alias, outline_of(tensor)
-        self._version, self._is_armed = tensor._version, is_armed
-
-    def unwatch(self) -> None:
-        """The end of a block disarms it. A lazy tensor that is left then has only its version."""
-        self._is_armed = False
+    tensor: Tensor  # where its gradient goes
+    outline: Outline
 
     def checked(self) -> Tensor:
-        """Each write that torch shows comes after the pending calls are computed. Others raise."""
-        tensor = self.tensor
-        if tensor._version != self._version or (self._is_armed and not is_copy_on_write(tensor)):
-            raise unseen_write()
-        return tensor
-
-
-def unseen_write() -> ReplayError:
-    return ReplayError(
-        "relight: code that Python does not see, such as a C++ extension, may have "
-        "written a tensor whose work tile=True had put off. Call that code through a "
-        "torch.autograd.Function, or turn tile off."
-    )
+        """In the graph, with the values that it had when the call was made. Or it raises."""
+        raise NotImplementedError
 
 
 @dataclass(eq=False, slots=True)
 class Pending:
     operation: Operation
     reads: tuple["Value", ...]
-    module: str
+    module: str = ""
     objects: Sequence[Any] = ()
     caches_casts: bool = field(default_factory=torch.is_autocast_cache_enabled)
     number: int = field(default_factory=count().__next__)
@@ -69,15 +51,27 @@ Value = Given | Result
 Caller = Callable[[Pending, tuple[Any, ...], dict[str, Any]], Any]
 
 
-def calls_behind(wanted: Iterable[Pending], stops: Container[Pending] = ()) -> list[Pending]:
-    """`wanted` and the calls that lead to them, in the block's order, back to any of `stops`."""
+def calls_behind(
+    wanted: Iterable[Pending], stops: Callable[[Result], bool] = lambda _: False
+) -> list[Pending]:
+    """`wanted` and the calls that lead to them, in the order of their making."""
     found, waiting = set(wanted), list(wanted)
     while waiting:
         for read in waiting.pop().reads:
-            if isinstance(read, Result) and read.call not in found and read.call not in stops:
+            if isinstance(read, Result) and read.call not in found and not stops(read):
                 found.add(read.call)
                 waiting.append(read.call)
     return sorted(found, key=lambda call: call.number)
+
+
+def given_to(calls: Iterable[Pending]) -> list[Given]:
+    return list({x: None for call in calls for x in call.reads if isinstance(x, Given)})
+
+
+def trained_by(value: Result) -> list[Given]:
+    """Those that its gradient reaches."""
+    calls = calls_behind([value.call], lambda read: not read.outline.requires_grad)
+    return [x for x in given_to(calls) if x.outline.requires_grad and value.outline.requires_grad]
 
 
 def real_of(value: Value, real: MutableMapping[Value, Tensor]) -> Tensor:
@@ -90,7 +84,7 @@ def run_whole(
     real: MutableMapping[Value, Tensor],
     caller: Caller = lambda call, args, kwargs: call.operation.template.func(*args, **kwargs),
 ) -> None:
-    """Makes the calls as the block would have, and leaves the results of `wanted` in `real`."""
+    """Makes the calls as plain training would, and leaves the results of `wanted` in `real`."""
     inner = {value for call in calls if call not in wanted for value in call.results}
     uses = Counter(read for call in calls for read in call.reads)
     with settings.LOCK, settings.Switcher() as switcher, settings.autocast_scope():

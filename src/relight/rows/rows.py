@@ -32,6 +32,10 @@ class Rows(NamedTuple):
         window = self.window(whole, rows)
         window.copy_(tile.view(window.shape))
 
+    def gradient_for(self, whole: Tensor) -> Tensor:
+        order = order_of(whole.stride())
+        return torch.empty_permuted(whole.shape, order, dtype=whole.dtype, device=whole.device)
+
     def reshaped(self, size: torch.Size, other: torch.Size) -> "Rows | None":
         """The same rows once `size` is reshaped to `other`. None if they span two of its axes."""
         before = prod(size[: self.axis]) * self.outer
@@ -40,6 +44,34 @@ class Rows(NamedTuple):
             if outer and not rest and extent % (outer * self.length) == 0:
                 return Rows(axis, self.length, outer, extent // (outer * self.length))
         return None
+
+
+class Picked:
+    """Rows in any order, by their places among all axes but the last. Compared by identity."""
+
+    def __init__(self, places: Tensor) -> None:
+        self.places = places
+
+    def read(self, whole: Tensor, rows: range) -> Tensor:
+        """With no copy of the whole, which may be a slice of a teacher's logits."""
+        places, parts = self.places[rows.start : rows.stop], list[Tensor]()
+        if whole.is_contiguous():
+            return whole.view(-1, whole.shape[-1])[places]
+        for length in whole.shape[-2::-1]:
+            parts, places = [places % length, *parts], places // length
+        return whole[tuple(parts)]
+
+    def write(self, whole: Tensor, rows: range, tile: Tensor) -> None:
+        places = self.places[rows.start : rows.stop]
+        whole.view(-1, whole.shape[-1]).index_add_(0, places, tile.to(whole.dtype))
+
+    def gradient_for(self, whole: Tensor) -> Tensor:
+        repeats = len(self.places) > prod(whole.shape[:-1])
+        return whole.new_zeros(whole.shape, dtype=widened(whole.dtype) if repeats else None)
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
 
 
 def order_of(stride: tuple[int, ...]) -> list[int]:

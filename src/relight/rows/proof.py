@@ -16,8 +16,8 @@ from relight.compat import generators, settings
 from relight.compat.private import is_copy_on_write
 from relight.errors import is_out_of_memory
 from relight.ir.rowwise import COPIES, PRODUCTS, Form, RowRule
-from relight.rows.tiles.lazy import Lazy
-from relight.rows.tiles.operation import (
+from relight.rows.lazy import Lazy
+from relight.rows.operation import (
     Axes,
     Hole,
     Operation,
@@ -26,14 +26,14 @@ from relight.rows.tiles.operation import (
     as_tuple,
     outline_of,
 )
-from relight.rows.tiles.rows import Rows, order_of
+from relight.rows.rows import Rows, order_of
 from relight.values import arming
 from relight.values.views import geometry_of
 from relight.values.weights import is_weight
 
 _SAMPLE_ROWS, _SAMPLE_COLUMNS = 2, 16
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19)
-_REFUSED_KEYWORDS = {"out", "axis", "memory_format", "non_blocking", "out_dtype"}
+_REFUSED_KEYWORDS = {"out", "axis", "memory_format", "out_dtype"}
 
 _operations: Cache[tuple[Operation | None]] = Cache(4096)
 
@@ -116,12 +116,14 @@ def _prove(draft: Operation, devices: Sequence[torch.device]) -> Operation:
         return _prove_view(draft)
     size = _size_of_result(draft)
     axes = _axes(draft, size)
-    axis = max(axes, key=lambda each: size[each])
-    rows = Rows(axis, size[axis])
     shrink = _narrowed if form in PRODUCTS else torch.Size  # or a sample would copy the weight
+    expected, places = shrink(size), list[int | None]([None] * len(inputs))
+    if axes or not size or inputs[0].size[:-1].numel() > 1:  # a single row is its own sample
+        axis = max(axes, key=lambda each: size[each])
+        expected, places = Rows(axis, 0).size_of_tile(expected, _SAMPLE_ROWS), [*axes[axis]]
     samples = [
         _sample(outline._replace(size=shrink(outline.size)), device, at)
-        for outline, device, at in zip(inputs, devices, axes[axis], strict=True)
+        for outline, device, at in zip(inputs, devices, places, strict=True)
     ]
     versions = [each._version for each in samples]
     with torch.no_grad():
@@ -129,18 +131,18 @@ def _prove(draft: Operation, devices: Sequence[torch.device]) -> Operation:
     device = next(each for each, outline in zip(devices, inputs, strict=True) if outline.size)
     if (
         type(result) is not Tensor
-        or result.shape != rows.size_of_tile(shrink(size), _SAMPLE_ROWS)
+        or result.shape != expected
         or result.device != device
         or result.dtype.is_complex
         or versions != [each._version for each in samples]
     ):
         raise _Unproved
     if draft.name == "contiguous":  # two rows do not show whether all of them are
-        is_identity, order = _on_meta(inputs[0]).is_contiguous(), list(range(len(size)))
+        is_identity, order = inputs[0].on_meta().is_contiguous(), list(range(len(size)))
     else:
         is_identity, order = result is samples[0], order_of(result.stride())
     stride = torch.empty_permuted(size, order, device="meta").stride()
-    trains = any(each.requires_grad for each in inputs)
+    trains = draft.trains and draft.name != "detach"
     if trains and not result.is_floating_point():  # a stretch's gradient must reach all it trains
         raise _Unproved
     results = (Outline(size, stride, result.dtype, trains),)
@@ -149,10 +151,6 @@ def _prove(draft: Operation, devices: Sequence[torch.device]) -> Operation:
 
 def _narrowed(size: Sequence[int]) -> torch.Size:
     return torch.Size([min(each, _SAMPLE_COLUMNS) for each in size])
-
-
-def _on_meta(outline: Outline) -> Tensor:
-    return torch.empty_strided(outline.size, outline.stride, dtype=outline.dtype, device="meta")
 
 
 def _sample(outline: Outline, device: torch.device, axis: int | None) -> Tensor:
@@ -239,7 +237,7 @@ def _dims(rule: RowRule, args: tuple[Any, ...], kwargs: dict[str, Any], rank: in
 def _prove_view(draft: Operation) -> Operation:
     """A view needs no kernel, so the meta device tells exactly what it is."""
     (source,) = draft.inputs
-    result = draft.template([whole := _on_meta(source)])
+    result = draft.template([whole := source.on_meta()])
     parts = as_tuple(result)
     is_view = all(each is whole or each._base is whole for each in parts)
     if any(each.dtype is not source.dtype or not each.numel() for each in parts):
@@ -248,7 +246,7 @@ def _prove_view(draft: Operation) -> Operation:
         raise _Unproved
     return replace(
         draft,
-        results=tuple(outline_of(x)._replace(requires_grad=source.requires_grad) for x in parts),
+        results=tuple(outline_of(x)._replace(requires_grad=draft.trains) for x in parts),
         axes=_axes_of_view(draft.template, source.size) if draft.rule.form is Form.VIEW else {},
         gives_tuple=not isinstance(result, Tensor),
         is_view=is_view,

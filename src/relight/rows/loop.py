@@ -1,0 +1,189 @@
+"""Runs a program a few rows at a time, and sums the gradients of its inputs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from relight.compat import patches, private, settings
+from relight.rows.operation import Operation
+from relight.rows.program import Program
+from relight.rows.rows import widened
+from relight.trace import recorder
+
+Gradients = list[Tensor | None]
+Finish = Callable[[Tensor, range], Tensor]  # from the program's output on these rows to a result
+Seed = Callable[[Tensor, range], tuple[Tensor, Tensor]]  # to where backward starts, and with what
+
+SLICES = 8  # of the gradient of a loss's matrix, if it is made in another dtype than its sum has
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides work from modes, tapes and saved-tensor hooks, which plain training did another time.
+
+    A checkpoint would expect its second run to save the same tensors again.
+    """
+    lifted = []
+    while (hooks := private.top_saved_hooks()) is not None:
+        lifted.append(hooks)
+        private.pop_saved_hooks()
+    try:
+        with recorder.paused(), private.without_torch_function():
+            yield
+    finally:
+        for hooks in reversed(lifted):
+            private.push_saved_hooks(*hooks)
+
+
+def is_plain_backward() -> bool:
+    return not (torch.is_grad_enabled() or private.batching_active())
+
+
+@dataclass
+class Loop:
+    program: Program
+    count: int
+    objects: Sequence[Sequence[Any]] = ()  # for each line, what its Function takes besides tensors
+    finish: Finish | None = None  # a loss's
+
+    def forward(self, inputs: Sequence[Tensor], take: Callable[[range, Tensor], Any]) -> None:
+        for rows in self.program.ranges(self.count):
+            take(rows, self._finished(self._run(self._tiles_of(inputs, rows), rows), rows))
+
+    def backward(self, inputs: Sequence[Tensor], wanted: Sequence[bool], of: Tensor) -> Gradients:
+        def seed(output: Tensor, rows: range) -> tuple[Tensor, Tensor]:
+            own = self.program.output_rows.read(of, rows)
+            return self._finished(output, rows), self._without_gaps(own)
+
+        if is_plain_backward():
+            return self.gradients(inputs, wanted, seed)
+        # At once: `create_graph` would keep every tile anyway, and a sum cannot take a batch.
+        again, rows = torch.is_grad_enabled(), range(self.program.output_rows.length)
+        with unobserved(), private.without_batching(), torch.enable_grad():
+            # One input may come from another, and the way through it is not this loop's.
+            aliases = [each.view_as(each) for each in inputs]
+            result = self._finished(self._run(self._tiles_of(aliases, rows), rows), rows)
+        sources = [alias for alias, is_wanted in zip(aliases, wanted, strict=True) if is_wanted]
+        found = iter(torch.autograd.grad(result, sources, of, None, again, allow_unused=True))
+        return [next(found) if is_wanted else None for is_wanted in wanted]
+
+    def gradients(self, inputs: Sequence[Tensor], wanted: Sequence[bool], seed: Seed) -> Gradients:
+        sums = _Sums(self, inputs)
+        with unobserved():
+            for rows in self.program.ranges(self.count):
+                tiles = [each.detach() for each in self._tiles_of(inputs, rows)]
+                for slot in filter(wanted.__getitem__, range(len(tiles))):
+                    collect = partial(sums.collect, slot, rows)
+                    tiles[slot].requires_grad_().register_post_accumulate_grad_hook(collect)
+                with torch.enable_grad():
+                    torch.autograd.backward(*seed(self._run(tiles, rows, sums), rows))
+                del tiles
+            totals = sums.totals.pop  # one by one, so that few exist in two dtypes
+            return [
+                totals(i).to(x.dtype) if i in sums.totals else None for i, x in enumerate(inputs)
+            ]
+
+    def _finished(self, output: Tensor, rows: range) -> Tensor:
+        return self.finish(output, rows) if self.finish else output
+
+    def _tiles_of(self, inputs: Sequence[Tensor], rows: range) -> list[Tensor]:
+        pairs = zip(self.program.inputs, inputs, strict=True)
+        return [x if own is None else self._without_gaps(own.read(x, rows)) for own, x in pairs]
+
+    def _without_gaps(self, tile: Tensor) -> Tensor:
+        """Some rows of each sample lie apart, and a raw kernel may count on there being no gaps."""
+        return tile.clone() if self.program.has_kernel and not tile.is_contiguous() else tile
+
+    def _run(self, tiles: Sequence[Tensor], tile: range, sums: "_Sums | None" = None) -> Tensor:
+        """Each call under its own settings, and with gradients only if they are on now."""
+        program, slots, grad = self.program, dict(enumerate(tiles)), torch.is_grad_enabled()
+        with settings.LOCK, settings.Switcher() as switcher:
+            for at, line in enumerate(program.lines):
+                operation, rows, reads, makes = line
+                switcher.set((grad and operation.settings[0], *operation.settings[1:]))
+                tensors = [*map(slots.__getitem__, reads), *(self.objects and self.objects[at])]
+                is_read = self.finish is not None or line not in program.unread
+                matrix = reads[operation.factors[1]] if operation.has_one_matrix else None
+                if sums and matrix is not None and (slots[matrix].requires_grad or not is_read):
+                    add = partial(sums.add_product, matrix, operation.name == "linear")
+                    slots[makes[0]] = _product(operation, tensors, is_read, add)
+                else:
+                    slots.update(zip(makes, operation.on_tile(tensors, rows, tile), strict=True))
+                for slot in program.frees[at]:
+                    del slots[slot]
+        return slots[program.output]
+
+
+class _Sums:
+    """Each tile's share is added as it arrives, so that no tile holds those of all weights."""
+
+    def __init__(self, loop: Loop, inputs: Sequence[Tensor]) -> None:
+        self.totals: dict[int, Tensor] = {}
+        self._rows, self._inputs, self._is_loss = loop.program.inputs, inputs, bool(loop.finish)
+
+    def _total(self, slot: int, is_wide: bool = True) -> Tensor:
+        if slot not in self.totals:
+            like, own = self._inputs[slot], self._rows[slot]
+            dtype = widened(like.dtype) if is_wide else None
+            self.totals[slot] = (
+                own.gradient_for(like) if own else torch.zeros_like(like, dtype=dtype)
+            )
+        return self.totals[slot]
+
+    def collect(self, slot: int, rows: range, leaf: Tensor) -> None:
+        part, leaf.grad = leaf.grad, None
+        if part is not None and (own := self._rows[slot]):
+            own.write(self._total(slot), rows, part)
+        elif part is not None:
+            self._total(slot).add_(part)
+
+    def add_product(self, slot: int, is_linear: bool, rows: Tensor, gradient: Tensor) -> None:
+        """A head's matrix is too large for a sum in float32, or for a temporary of its size."""
+        total = self._total(slot, is_wide=not self._is_loss)
+        left, right = (gradient.T, rows) if is_linear else (rows.T, gradient)
+        if total.dtype is gradient.dtype:
+            total.addmm_(left, right)
+            return
+        slices = SLICES if self._is_loss else 1
+        for part, own in zip(total.chunk(slices), left.chunk(slices), strict=True):
+            part += own @ right
+
+
+def _product(operation: Operation, tensors: list[Tensor], is_read: bool, add: Any) -> Tensor:
+    tensors = [each.to(operation.results[0].dtype) for each in tensors]  # as autocast would
+    left, right = (tensors[place] for place in operation.factors)
+    bias = [each for place, each in enumerate(tensors) if place not in operation.factors]
+    matrix = right.t() if operation.name == "linear" else right
+    compute = partial(operation.template.__call__, tensors) if is_read else None
+    product: Tensor = patches.unpatched_apply(_Product)(compute, add, left, matrix, *bias)
+    return product
+
+
+class _Product(torch.autograd.Function):
+    """`rows @ matrix + bias`, whose matrix's gradient goes to `add`. Zeros, with no `compute`."""
+
+    @staticmethod
+    def forward(ctx: Any, compute: Any, add: Any, rows: Any, matrix: Any, *bias: Tensor) -> Any:
+        ctx.save_for_backward(rows if matrix.requires_grad else None, matrix)
+        ctx.set_materialize_grads(False)
+        ctx.add, ctx.bias_sizes = add, [each.shape for each in bias]
+        return compute() if compute else rows.new_zeros(()).expand(*rows.shape[:-1], matrix.size(1))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return (None,) * len(ctx.needs_input_grad)
+        (rows, matrix), (_, _, of_rows, _, *of_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        flat = gradient.reshape(-1, gradient.shape[-1])
+        with torch.autocast(flat.device.type, enabled=False):
+            if rows is not None:
+                ctx.add(rows.reshape(-1, rows.shape[-1]), flat)
+            for_rows = (flat @ matrix.t()).unflatten(0, gradient.shape[:-1]) if of_rows else None
+        pairs = zip(ctx.bias_sizes, of_bias, strict=True)
+        for_bias = [gradient.sum_to_size(size) if is_wanted else None for size, is_wanted in pairs]
+        return None, None, for_rows, None, *for_bias
