@@ -29,6 +29,7 @@ from support import (
 from torch import nn
 
 import relight
+from relight.compat import inductor
 from relight.trace.recorder import Recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*below this batch's floor")
@@ -114,6 +115,28 @@ def test_with_tiles_a_batch_that_fits_is_compiled_and_one_that_does_not_is_tiled
         assert peak(lambda n=rows: loss_of(model, n).backward()) <= budget
         facts = relight.report(model).to_dict()
         assert bool(facts["tiled"]) == (rows > ROWS) != ("compiled" in facts["rows"][0]["notes"])
+
+
+def test_the_calls_between_a_tiles_products_are_compiled_once_for_all_lengths(monkeypatch):
+    def step(model, rows=1000, again=False):
+        torch.manual_seed(rows)
+        weights, loss = list(model.parameters()), loss_of(model, rows)
+        found = torch.autograd.grad(loss, weights, create_graph=again)
+        found = torch.autograd.grad(found[0].square().sum(), weights[:2]) if again else found
+        return torch.cat([each.flatten() for each in found])
+
+    def middle(h):
+        return (2 * h).tanh() * h.sin()
+
+    graphs, whole = [], inductor.compile_whole
+    monkeypatch.setattr(inductor, "compile_whole", lambda *x: graphs.append(x[0]) or whole(*x))
+    plain = stack(middle, depth=2)
+    model = relight.enable(copy.deepcopy(plain), "min", compile=True, tile=True)
+    for given in [(), (1200,), (901,), (1000, True)]:
+        got, want = step(model, *given), step(plain, *given)
+        assert (got - want).norm() < 1e-5 * want.norm()
+    assert len(graphs) == 2 and all("tanh" in each.code for each in graphs)  # forward, and backward
+    assert [x["call"] for x in relight.report(model).to_dict()["rows"][-1]["pinned"]] == ["input"]
 
 
 def test_the_very_first_run_saves_memory_too():

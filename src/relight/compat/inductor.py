@@ -69,10 +69,11 @@ class Input(NamedTuple):
 
 
 @contextmanager
-def tracing_settings(in_parts: bool = False) -> Iterator[None]:
+def tracing_settings(in_parts: bool = False, fixes_ints: bool = False) -> Iterator[None]:
     # With duck sizing, a length that happens to equal the width would be tied to it.
     shapes = _torch.fx.experimental._config.patch(use_duck_shape=False)
-    with _torch._dynamo.config.patch(_TRACING | _IN_PARTS if in_parts else _TRACING), shapes:
+    own = (_IN_PARTS if in_parts else {}) | ({"specialize_int": True} if fixes_ints else {})
+    with _torch._dynamo.config.patch(_TRACING | own), shapes:
         yield
 
 
@@ -138,6 +139,15 @@ def compile_training(
         )
         compiled: Callable[..., Any] = backend(graph, examples)
     return partial(unused.forward, compiled) if unused.matter else compiled
+
+
+def compile_whole(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    """For pure calls with no product among them, which Inductor's rewrites cannot harm."""
+    with _torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        compiled: Callable[..., Any] = _compile_fx.compile_fx(
+            graph, examples, config_patches=_LOWERING
+        )
+    return compiled
 
 
 def _unwatched(forward: Boxed) -> Boxed:

@@ -114,7 +114,9 @@ class BlockVisit(Visit):
             step.log.batch = tuple(hidden.shape)
         self._tiles = self._tile_choice() if manager.options.tile and nbytes else None
         self._may_tile = self._tiles is not None and self._tiles.may_tile(self.module)
-        self._compiles &= not self._may_tile  # a compiled backward needs all its rows at once
+        if self._compiles and self._may_tile and self._tiles:
+            self._tiles.compiles()
+            self._compiles = False
         step.block_begins(self.name, nbytes, may_tile=self._may_tile)
         if history.kind < 0:
             history.look_at(self.module, manager.expectations)

@@ -9,6 +9,7 @@ from relight.compat import swapping
 from relight.model.history import TileHistory
 from relight.model.manager import Manager
 from relight.plan.profile import profile_of
+from relight.rows.tiles.fusing import Fuser
 from relight.rows.tiles.recorder import PUTS_CALLS_OFF
 from relight.values import engines
 
@@ -22,6 +23,13 @@ class TileChoice:
         self._manager, self._step, self._history, self._log = manager, step, history, log
         self._limit, self._drops_inputs = manager.account.limit_for_tiles(step), drops_inputs
         self.block_bytes = log.input_bytes
+        self.fuser: Fuser | None = None
+
+    def compiles(self) -> None:
+        """A compiled block's backward needs all its rows at once, so its tiles are compiled."""
+        from relight.compiled import tiles  # importing torch's compiler takes seconds
+
+        self.fuser = tiles.fuse
 
     def may_tile(self, module: nn.Module) -> bool:
         """False where the usual recorder will do: putting calls off costs host time."""

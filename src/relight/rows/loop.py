@@ -1,6 +1,6 @@
 """Runs a program a few rows at a time, and sums the gradients of its inputs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -48,7 +48,7 @@ def is_plain_backward() -> bool:
 class Loop:
     program: Program
     count: int
-    objects: Sequence[Sequence[Any]] = ()  # for each line, what its Function takes besides tensors
+    objects: Mapping[int, Sequence[Any]] | None = None  # a Function's, by the slot that it makes
     finish: Finish | None = None  # a loss's
 
     def forward(self, inputs: Sequence[Tensor], take: Callable[[range, Tensor], Any]) -> None:
@@ -106,7 +106,7 @@ class Loop:
             for at, line in enumerate(program.lines):
                 operation, rows, reads, makes = line
                 switcher.set((grad and operation.settings[0], *operation.settings[1:]))
-                tensors = [*map(slots.__getitem__, reads), *(self.objects and self.objects[at])]
+                tensors = [*map(slots.__getitem__, reads), *(self.objects or {}).get(makes[0], ())]
                 is_read = self.finish is not None or line not in program.unread
                 matrix = reads[operation.factors[1]] if operation.has_one_matrix else None
                 if sums and matrix is not None and (slots[matrix].requires_grad or not is_read):

@@ -38,7 +38,7 @@ class Program:
 
     @property
     def output(self) -> int:
-        return int(self.lines[-1].makes[0])
+        return int(self.lines[-1].makes[-1])
 
     @property
     def output_rows(self) -> Rows:

@@ -439,7 +439,7 @@ def test_a_tensor_that_a_failed_block_let_out_has_its_value():
 @partial(relight.replayable, rows=[0])
 @torch.library.custom_op("relight_tests::scaled_rows", mutates_args=())
 def scaled_rows(rows: torch.Tensor, table: torch.Tensor, power: int = 1) -> torch.Tensor:
-    table.data_ptr()  # as a raw kernel would
+    rows.data_ptr(), table.data_ptr()  # as a raw kernel would
     return rows * table**power
 
 
@@ -478,3 +478,14 @@ def test_a_kernel_gets_its_rows_with_no_gaps():
         return Flat.apply(inner).cumsum(1).contiguous() / ROWS
 
     assert_agrees(lambda: stack(middle, depth=2))
+
+
+def test_a_kernel_that_takes_a_pointer_to_a_stretchs_input_does_not_pin_it():
+    def middle(h):
+        mixed = h.flip(-2).view(-1, WIDE)  # so that a tile is a view of it
+        return scaled_rows(mixed, table).sin().tanh().view(h.shape)
+
+    table = torch.rand(WIDE)
+    model = assert_agrees(lambda: stack(middle, depth=2))
+    pinned = relight.report(model).to_dict()["rows"][-1]["pinned"]
+    assert [each["call"] for each in pinned] == ["input"]

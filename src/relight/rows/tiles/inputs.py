@@ -38,9 +38,8 @@ class SavedInputs:
         self._tracker = tracker
         self._inputs: list[_Input] = []
 
-    def handle_of_weight(self, tensor: Tensor) -> Saved:
+    def handle_of_weight(self, weight: Weight, tensor: Tensor) -> Saved:
         tracker, saved = self._tracker, Saved()
-        weight = tracker.store.weights[tracker.read(tensor).value]
         saved.tape = tracker.tape
         saved.detour = partial(_weight_as_read, weight, geometry_of(tensor), tracker.tape.name)
         return saved

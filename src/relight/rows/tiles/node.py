@@ -1,6 +1,7 @@
 """A stretch in tiles, as one node of the graph that saves only its inputs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from relight.compat import generators, patches, private, settings
 from relight.errors import ReplayError
-from relight.rows.loop import Loop
+from relight.rows.loop import Loop, is_plain_backward
 from relight.rows.tiles.program import TileProgram
 
 _DRAWS = (
@@ -18,14 +19,15 @@ _DRAWS = (
 )
 
 
-def run_in_tiles(program: TileProgram, objects: Sequence[Sequence[Any]], *inputs: Tensor) -> Any:
-    return patches.unpatched_apply(_Tiled)(Loop(program, program.count, objects), *inputs)
+def run_in_tiles(program: TileProgram, objects: Sequence[Any], *inputs: Tensor) -> Any:
+    by_slot = {line.makes[0]: own for line, own in zip(program.lines, objects, strict=True)}
+    return patches.unpatched_apply(_Tiled)(program, by_slot, *inputs)
 
 
 class _Tiled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loop: Any, *inputs: Tensor) -> Tensor:
-        ctx.loop, program = loop, loop.program
+    def forward(ctx: Any, program: TileProgram, objects: Any, *inputs: Tensor) -> Tensor:
+        ctx.program, ctx.loop = program, Loop(program.fused or program, program.count, objects)
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
         device = next(each.device for each in inputs if each.ndim)
@@ -35,14 +37,16 @@ class _Tiled(torch.autograd.Function):
             sources = generators.generators_for(inputs, {}) if program.has_kernel else ()
             before = generators.states_of(sources)
             if device.type != "meta":
-                loop.forward(inputs, partial(program.output_rows.write, output))
+                ctx.loop.forward(inputs, partial(program.output_rows.write, output))
             if generators.moved(before):
                 raise ReplayError(_DRAWS)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
         if gradient is None:
-            return (None,) * (1 + len(inputs))
-        return None, *ctx.loop.backward(inputs, wanted, gradient)
+            return (None,) * (2 + len(inputs))
+        # Compiled code has no second derivative, and takes no batch of gradients.
+        loop = ctx.loop if is_plain_backward() else replace(ctx.loop, program=ctx.program)
+        return None, None, *loop.backward(inputs, wanted, gradient)

@@ -12,12 +12,18 @@ from relight.plan import tiles
 from relight.rows.operation import Outline
 from relight.rows.pending import Value
 from relight.rows.program import Program, TileCall, numbered
+from relight.rows.tiles.fusing import Fuser, fused
 from relight.rows.tiles.stretches import Stretch
 
 
 @dataclass(frozen=True)
 class TileProgram(Program):
     block_bytes: int  # of the block's input
+    fuser: Fuser | None
+
+    @cached_property
+    def fused(self) -> Program | None:
+        return fused(self, self.fuser) if self.fuser else None
 
     @cached_property
     def outlines(self) -> dict[int, Outline]:
@@ -123,14 +129,16 @@ class TileProgram(Program):
             whole_bytes=self.whole_bytes,
         )
         gaps = any(each.rule.form is Form.GROUPED for each in operations)
-        raw = gaps or self.has_kernel
+        raw = gaps or self.has_kernel or self.fuser is not None
         return Op("tiles", pure=True, draws=False, raw=raw, leaves_gaps=gaps, tiles=facts)
 
 
 _programs: Cache[TileProgram] = Cache(512)
 
 
-def program_of(stretch: Stretch, block_bytes: int) -> tuple[TileProgram, list[Value]]:
+def program_of(
+    stretch: Stretch, block_bytes: int, fuser: Fuser | None
+) -> tuple[TileProgram, list[Value]]:
     """With the values that it reads. Equal stretches share a program, and so tapes their plans."""
     calls = []
     for call in stretch.calls:
@@ -140,5 +148,5 @@ def program_of(stretch: Stretch, block_bytes: int) -> tuple[TileProgram, list[Va
             TileCall(call.operation, rows, (*reads,), (*[(x, rows) for x in call.results],))
         )
     values, inputs, lines = numbered(calls)
-    program = TileProgram(inputs, lines, block_bytes)
+    program = TileProgram(inputs, lines, block_bytes, fuser)
     return _programs.get(program) or _programs.put(program, program), values

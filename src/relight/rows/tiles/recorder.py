@@ -36,6 +36,7 @@ from relight.rows.operation import Operation, Template, take_out, template_of, w
 from relight.rows.pending import Pending, Result, Value, calls_behind, real_of, run_whole
 from relight.rows.proof import operation_for, operation_for_kernel
 from relight.rows.tiles import dropout, stretches
+from relight.rows.tiles.fusing import Fuser
 from relight.rows.tiles.inputs import SavedInputs
 from relight.rows.tiles.node import run_in_tiles
 from relight.rows.tiles.program import TileProgram, program_of
@@ -62,6 +63,7 @@ class Choice(Protocol):
     """What the budget says about one run of a block."""
 
     block_bytes: int
+    fuser: Fuser | None
 
     @property
     def is_tiled(self) -> bool:
@@ -151,11 +153,13 @@ class TilingRecorder(Recorder):
     def pack(self, tensor: Tensor) -> Saved:
         if self._packed is None or self.writer.pending is None:
             return super().pack(tensor)
-        if (tracked := self.writer.tracker.read(tensor)).state == WEIGHT:
-            if self.writer.tracker.store.weights[tracked.value].sharded:
+        # Not `read`, which would take a kernel's pointer for a write, until its call has ended.
+        tracked = self.writer.tracker.storages.get(ref(tensor.untyped_storage()))
+        if tracked is not None and tracked.state == WEIGHT:
+            if (weight := self.writer.tracker.store.weights[tracked.value]).sharded:
                 return super().pack(tensor)
             self.writer.pending.append((None, tensor))
-            return self._inputs.handle_of_weight(tensor)
+            return self._inputs.handle_of_weight(weight, tensor)
         saved = super().pack(tensor)
         self._packed.append((saved, tensor))
         return saved
@@ -360,8 +364,8 @@ class TilingRecorder(Recorder):
 
     def _programs_to_tile(self, found: list[Stretch]) -> dict[int, tuple[TileProgram, list[Value]]]:
         """By the place of the stretch, with what each reads."""
-        size = self._choice.block_bytes
-        every = {place: program_of(each, size) for place, each in enumerate(found) if each.rows}
+        own = self._choice.block_bytes, self._choice.fuser
+        every = {place: program_of(each, *own) for place, each in enumerate(found) if each.rows}
         if not (every and self._choice.tiles(max(x.whole_bytes for x, _ in every.values()))):
             return {}
         return {place: each for place, each in every.items() if each[0].saves_memory()}
