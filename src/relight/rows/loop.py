@@ -58,7 +58,7 @@ class Loop:
     def backward(self, inputs: Sequence[Tensor], wanted: Sequence[bool], of: Tensor) -> Gradients:
         def seed(output: Tensor, rows: range) -> tuple[Tensor, Tensor]:
             own = self.program.output_rows.read(of, rows)
-            return self._finished(output, rows), self._without_gaps(own)
+            return self._finished(output, rows), self._own(own)
 
         if is_plain_backward():
             return self.gradients(inputs, wanted, seed)
@@ -93,11 +93,11 @@ class Loop:
 
     def _tiles_of(self, inputs: Sequence[Tensor], rows: range) -> list[Tensor]:
         pairs = zip(self.program.inputs, inputs, strict=True)
-        return [x if own is None else self._without_gaps(own.read(x, rows)) for own, x in pairs]
+        return [x if own is None else self._own(own.read(x, rows)) for own, x in pairs]
 
-    def _without_gaps(self, tile: Tensor) -> Tensor:
-        """Some rows of each sample lie apart, and a raw kernel may count on there being no gaps."""
-        return tile.clone() if self.program.has_kernel and not tile.is_contiguous() else tile
+    def _own(self, tile: Tensor) -> Tensor:
+        """Raw code may count on there being no gaps, and its pointer would copy a shared whole."""
+        return tile.clone() if self.program.is_raw else tile
 
     def _run(self, tiles: Sequence[Tensor], tile: range, sums: "_Sums | None" = None) -> Tensor:
         """Each call under its own settings, and with gradients only if they are on now."""

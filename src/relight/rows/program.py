@@ -45,7 +45,7 @@ class Program:
         return self.lines[-1].rows
 
     @cached_property
-    def has_kernel(self) -> bool:
+    def is_raw(self) -> bool:
         return any(line.operation.rule.form is Form.KERNEL for line in self.lines)
 
     @cached_property

@@ -482,10 +482,8 @@ def test_a_kernel_gets_its_rows_with_no_gaps():
 
 def test_a_kernel_that_takes_a_pointer_to_a_stretchs_input_does_not_pin_it():
     def middle(h):
-        mixed = h.flip(-2).view(-1, WIDE)  # so that a tile is a view of it
-        return scaled_rows(mixed, table).sin().tanh().view(h.shape)
+        return scaled_rows(h.flip(-2), h[0, 0].detach().flip(0)).sin().tanh()
 
-    table = torch.rand(WIDE)
     model = assert_agrees(lambda: stack(middle, depth=2))
     pinned = relight.report(model).to_dict()["rows"][-1]["pinned"]
     assert [each["call"] for each in pinned] == ["input"]

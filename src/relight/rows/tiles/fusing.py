@@ -18,6 +18,7 @@ _ALONE = *PRODUCTS, Form.KERNEL, Form.VIEW, Form.RESHAPE
 @dataclass(frozen=True)
 class _Fused(Program):
     unread: frozenset[TileCall] = frozenset()  # as before: one line would seem to read all
+    is_raw: bool = True
 
 
 def fused(program: Program, fuser: Fuser) -> Program:

@@ -34,7 +34,7 @@ class _Tiled(torch.autograd.Function):
         size, stride, dtype, _ = program.outlines[program.output]
         output = torch.empty_strided(size, stride, dtype=dtype, device=device)
         with private.without_torch_function(), settings.LOCK:
-            sources = generators.generators_for(inputs, {}) if program.has_kernel else ()
+            sources = generators.generators_for(inputs, {}) if program.is_raw else ()
             before = generators.states_of(sources)
             if device.type != "meta":
                 ctx.loop.forward(inputs, partial(program.output_rows.write, output))

@@ -129,7 +129,7 @@ class TileProgram(Program):
             whole_bytes=self.whole_bytes,
         )
         gaps = any(each.rule.form is Form.GROUPED for each in operations)
-        raw = gaps or self.has_kernel or self.fuser is not None
+        raw = gaps or self.is_raw or self.fuser is not None
         return Op("tiles", pure=True, draws=False, raw=raw, leaves_gaps=gaps, tiles=facts)
 
 
