@@ -73,7 +73,9 @@ def test_the_last_input_stays_if_there_is_room():
 
 
 def test_what_the_host_has_no_room_for_stays(monkeypatch):
-    link = HostLink(torch.device("cpu"), cap=2 * transfers.host_bytes(INPUT_BYTES) + INPUT_BYTES)
+    link = HostLink(
+        torch.device("cpu"), cap=2 * transfers.page_locked_bytes(INPUT_BYTES) + INPUT_BYTES
+    )
     monkeypatch.setattr(offload, "link_of", lambda _: link)
     assert_same_as_plain(stack, lambda model: forward(model).backward(), ["min"], offload=True)
     assert 0 < sum(each.nbytes for each in link.buffers.values()) <= link.book.cap

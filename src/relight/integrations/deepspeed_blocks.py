@@ -33,19 +33,24 @@ def widen_if_tiled(offload: Any, block: Any) -> None:
     wrapper = wrapper_of(block)
     if wrapper is None or wrapper.kind != "block" or not wrapper.manager.options.tile:
         return
-    if block.ds_id in _blocks and getattr(block, "_z3_leaf", False):
+    from deepspeed.utils import set_z3_leaf_module, z3_leaf_module
+
+    if block.ds_id in _blocks and z3_leaf_module(block):
         return
     inner = [each for each in block.modules() if each is not block and "ds_id" in vars(each)]
     weight = next(block.parameters(), None)
     if weight is None or not all(name in vars(x) for x in inner for name in _BACKWARD_HOOKS):
         return
-    if (coordinator := offload.get_param_coordinator()).is_complete_trace():
-        coordinator._invalidate_trace()  # it expects the weights one module at a time
+    # Its trace expects the weights one module at a time, and no public call drops it.
+    if not hasattr(coordinator := offload.get_param_coordinator(), "_invalidate_trace"):
+        return
+    if coordinator.is_complete_trace():
+        coordinator._invalidate_trace()
     for module in inner:
         _witnesses.setdefault(module, []).append(weight)
         for name in _BACKWARD_HOOKS:
             vars(module)[name] = _UnlessCovered(module, vars(module)[name])
-    block._z3_leaf = True
+    set_z3_leaf_module(block, True)
     _blocks.add(block.ds_id)
 
 

@@ -50,7 +50,7 @@ def parts_of(nbytes: int) -> list[int]:
     return [min(_LARGEST_BUFFER, nbytes - start) for start in range(0, nbytes, _LARGEST_BUFFER)]
 
 
-def host_bytes(nbytes: int) -> int:
+def page_locked_bytes(nbytes: int) -> int:
     return sum(map(buffer_bytes, parts_of(nbytes)))
 
 

@@ -98,8 +98,7 @@ def operation_for_kernel(
     if not result.is_floating_point() or any(map(result.is_set_to, samples)):
         return None
     size, trains = torch.Size([*outer, result.shape[-1]]), any(x.requires_grad for x in inputs)
-    stride = torch.empty_permuted(size, order_of(result.stride()), device="meta").stride()
-    results = (Outline(size, stride, result.dtype, trains),)
+    results = (_outline_like(result, size, trains),)
     key = template.func, repr((template.args, template.kwargs, present)), inputs, results
     made = Operation(name, rule, template, present, inputs, results, axes)
     return (_operations.get(key) or _operations.put(key, (made,)))[0]
@@ -137,16 +136,19 @@ def _prove(draft: Operation, devices: Sequence[torch.device]) -> Operation:
         or versions != [each._version for each in samples]
     ):
         raise _Unproved
-    if draft.name == "contiguous":  # two rows do not show whether all of them are
-        is_identity, order = inputs[0].on_meta().is_contiguous(), list(range(len(size)))
-    else:
-        is_identity, order = result is samples[0], order_of(result.stride())
-    stride = torch.empty_permuted(size, order, device="meta").stride()
     trains = draft.trains and draft.name != "detach"
     if trains and not result.is_floating_point():  # a stretch's gradient must reach all it trains
         raise _Unproved
-    results = (Outline(size, stride, result.dtype, trains),)
+    is_identity = result is samples[0]
+    if draft.name == "contiguous":  # two rows do not show whether all of them are
+        is_identity, result = inputs[0].on_meta().is_contiguous(), result.new_empty(result.shape)
+    results = (_outline_like(result, size, trains),)
     return replace(draft, results=results, axes=axes, is_identity=is_identity)
+
+
+def _outline_like(sample: Tensor, size: torch.Size, trains: bool) -> Outline:
+    stride = torch.empty_permuted(size, order_of(sample.stride()), device="meta").stride()
+    return Outline(size, stride, sample.dtype, trains)
 
 
 def _narrowed(size: Sequence[int]) -> torch.Size:

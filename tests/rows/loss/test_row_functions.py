@@ -1,5 +1,7 @@
 """Any row-wise function of lazy logits runs in chunks, with gradients and without."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -92,6 +94,8 @@ USES = {
     "a teacher in inference mode": against_a_teacher_in_inference_mode,
     "the head by hand": by_hand,
     "the best words": of_the_best,
+    "a single row": lambda x, _: x[:1, -1].softmax(-1).amax(-1).sum(),
+    "a second forward, in place": lambda x, m: x.add_(logits_of(m)).logsumexp(-1).mean(),
 }
 
 
@@ -120,9 +124,35 @@ def written_after_it_was_combined(logits, model):
     return other.cumsum(0).mean() + total.cumsum(0).square().mean()
 
 
+def hooked_after_a_view_of_others_took_it_in(logits, model):
+    other = logits_of(model)
+    other[:, 1:].add_(logits[:, 1:])
+    logits.register_hook(lambda gradient: 3 * gradient)
+    return other.square().mean()
+
+
 @pytest.mark.filterwarnings("ignore:.*cannot chunk this loss")
 @pytest.mark.parametrize(
-    "use", [read_through_another_view, operand_that_changes, written_after_it_was_combined]
+    "use",
+    [
+        lambda x, _: F.binary_cross_entropy_with_logits(x[0, 1], torch.rand(WORDS)),
+        lambda x, _: F.cross_entropy(x[0], torch.arange(24, dtype=torch.uint8)),
+    ],
+    ids=["one row", "narrow labels"],
+)
+def test_losses_that_chunks_cannot_take(use):
+    assert_matches(use)
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot chunk this loss")
+@pytest.mark.parametrize(
+    "use",
+    [
+        read_through_another_view,
+        operand_that_changes,
+        written_after_it_was_combined,
+        hooked_after_a_view_of_others_took_it_in,
+    ],
 )
 def test_writes_keep_their_order(use):
     assert_matches(use)
@@ -192,5 +222,33 @@ def test_a_write_to_a_contiguous_copy_leaves_the_original_alone(reordered):
     def use(logits, model):
         copy = (original := reordered(logits, model)).contiguous().div_(0.3)
         return copy.view(-1, WORDS).logsumexp(-1).mean() + original.logsumexp(-1).mean()
+
+    assert_matches(use)
+
+
+CALLS = [
+    lambda x, y, m: x.transpose(0, 1),
+    lambda x, y, m: x[:, 1:] if x.size(1) > 1 else x,
+    lambda x, y, m: x.flatten(0, 1)[torch.rand(x.shape[:2]).flatten() < 0.9][None],
+    lambda x, y, m: x.chunk(2)[-1],
+    lambda x, y, m: x.contiguous(),
+    lambda x, y, m: x.detach() + x,
+    lambda x, y, m: x.clone().mul_(0.5),
+    lambda x, y, m: x.double().log_softmax(-1).float(),
+    lambda x, y, m: x * m.scale + m.shift,
+    lambda x, y, m: x * y[:1, :1].tanh(),
+    lambda x, y, m: x - torch.rand(len(x), 1, WORDS),
+]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_functions(seed, never_whole):
+    def use(logits, model):
+        choices, values = random.Random(seed), [logits]
+        for call in choices.choices(CALLS, k=6):
+            values.append(call(values[-1], choices.choice(values), model))
+        rows = values[-1].reshape(-1, WORDS)
+        loss = F.cross_entropy(rows, torch.randint(WORDS, (len(rows),)))
+        return loss + choices.choice(values).logsumexp(-1).mean()
 
     assert_matches(use)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from relight.compat import private
 from relight.compat.guard import guarded
-from relight.rows.lazy import LazyState, is_unmade, state_of, unseen_write
+from relight.rows.lazy import LazyState, state_of, unseen_write
 from relight.rows.loop import unobserved
 from relight.rows.loss.head import HeadCall, Held, graft
 from relight.rows.operation import as_tuple
@@ -54,9 +54,8 @@ def check_unwritten(heads: tuple[HeadCall, ...]) -> None:
 def _family_of(state: LogitsState) -> list[Tensor]:
     heads, found = [*state.heads], dict[int, Any]()
     for head in heads:
-        own: list[Any] = list(filter(is_unmade, [each() for each in head.lazies]))
-        found |= {id(lazy): lazy for lazy in own}
-        heads += {each for lazy in own for each in state_of(lazy).heads}.difference(heads)
+        found |= {id(lazy): lazy for lazy in head.unmade()}
+        heads += {each for x in found.values() for each in state_of(x).heads}.difference(heads)
     return [*found.values()]
 
 

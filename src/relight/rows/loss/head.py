@@ -14,6 +14,7 @@ from torch import Tensor
 from relight.budget.loss_room import Room
 from relight.compat import private
 from relight.errors import ReplayError
+from relight.rows.lazy import is_unmade
 from relight.rows.operation import outline_of
 from relight.rows.pending import Given
 from relight.values import arming, weights
@@ -47,6 +48,9 @@ class HeadCall:
         Ranks must agree on a sharded head's backward, and a checkpoint's two runs on what is saved.
         """
         return not self.is_sharded and self.saved_hooks is None
+
+    def unmade(self) -> list[Any]:
+        return list({id(x): x for each in self.lazies if is_unmade(x := each())}.values())
 
 
 class Held(Given):

@@ -121,28 +121,37 @@ def _note(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if (operation := proved(pure or func, args, kwargs, tensors)) is None:
             return None
         first, lazies = tensors[0], list(filter(is_unmade, tensors))
-        if operation.is_identity or not lazies:
-            return first if operation.is_identity else None
+        if operation.is_identity:
+            return first
         if pure:
             given, result = operation.inputs[0], operation.results[0]
-            is_free = first is lazies[0] and swapping.works() and not swapping.is_held_by_cpp(first)
+            is_free = is_unmade(first) and swapping.works() and not swapping.is_held_by_cpp(first)
             if not is_free or result._replace(stride=given.stride) != given:
                 return None
             operation = replace(operation, results=(given,))
         reads = [state_of(x).value if is_unmade(x) else Held(x, True) for x in tensors]
         call = Pending(operation, (*reads,))
         heads = (*{head: None for each in lazies for head in state_of(each).heads},)
-        is_alias = pure or operation.is_view or name == "detach"
-        writes = state_of(first).writes if is_alias else {}
-        results = [
+        writes = state_of(first).writes if pure or operation.is_view or name == "detach" else {}
+        made = [
             _lazy(LogitsState(x, heads, writes), lazies[0].device, lazies) for x in call.results
         ]
-        if pure:  # its other views will be made real, with this write, if anybody reads them
-            writes[call], vars(first)[STATE] = func, state_of(results[0])
-            swapping.swap(first, results[0])
-            for head in heads:
-                head.lazies[-1] = ref(first)
-        return first if pure else (*results,) if operation.gives_tuple else results[0]
+        if pure:
+            return _overwritten(first, made[0], func)
+        return (*made,) if operation.gives_tuple else made[0]
+
+
+def _overwritten(lazy: Tensor, made: Tensor, in_place: Any) -> Tensor:
+    """Its other views will be made real, with this write, if anybody reads them."""
+    state = vars(lazy)[STATE] = state_of(made)
+    state.writes[state.value.call] = in_place
+    swapping.swap(lazy, made)
+    for view in state.heads[0].unmade():
+        if (own := state_of(view)).writes is state.writes:
+            own.heads = state.heads  # it now follows from all that the write has read
+            for head in state.heads[1:]:
+                head.lazies.append(ref(view))
+    return lazy
 
 
 def _apply_function(proceed: Any, function: type, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -49,7 +49,7 @@ def proved(func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) 
     """None unless each row of the results comes from one whole row of each of its `tensors`."""
     form, op, first = form_of(func), ops.describe(func), args[0] if args else None
     rule = op.rows
-    if form is Form.LOSS and kwargs.get("reduction") == "none":
+    if form is Form.LOSS and kwargs.get("reduction") == "none" and getattr(first, "ndim", 0) > 1:
         rule = rowwise.EACH
     elif form is Form.ALONG and is_unmade(first):
         if (options := along_last_axis(args[0], args[1:], kwargs)) is None:

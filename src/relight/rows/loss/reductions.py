@@ -93,7 +93,8 @@ def _classifying(func: Any, given: dict[str, Any]) -> Tensor | None:
         losses: Tensor = -(logits.float().log_softmax(-1) * target).sum(-1)
         losses = losses.to(func(_no_rows(logits), _no_rows(target)).dtype)
         return losses if reduction == "none" else getattr(losses, reduction)()
-    if type(target) is not Tensor or (*target.shape, target.device) != (len(logits), logits.device):
+    own = logits.shape[:1], logits.device, torch.int64
+    if type(target) is not Tensor or (target.shape, target.device, target.dtype) != own:
         return None
     target = target.clone()  # backward may run the chunks again, after the caller has reused it
     options = {key: given[key] for key in ("ignore_index", "label_smoothing") if key in given}

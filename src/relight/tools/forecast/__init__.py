@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from relight.budget.offload import HOST_SHARE
-from relight.plan.transfers import host_bytes
+from relight.plan.transfers import page_locked_bytes
 from relight.sizes import format_size
 from relight.tools.forecast.answer import Answer, Stock
 from relight.tools.forecast.command import command_for
@@ -110,7 +110,7 @@ def _fit(answer: Answer, estimator: Estimator, state_bytes: int) -> None:
 def _add_host_memory(answer: Answer, skeleton: Skeleton) -> None:
     def pinned(tokens: int) -> int:
         links = skeleton.trace(answer.question.rows * answer.question.batch, tokens).links
-        return sum(host_bytes(each.input_bytes) for each in links)
+        return sum(page_locked_bytes(each.input_bytes) for each in links)
 
     answer.host_bytes = pinned(answer.question.tokens)
     longest = answer.longest_sequence
