@@ -19,7 +19,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from relight.budget import memory
 from relight.compat import allocations, patches
 from relight.compat.allocations import Observer
-from relight.compat.private import backward_id, dispatch_modes, storage_identity
+from relight.compat.private import backward_id, dispatch_modes, storage_identity, top_saved_hooks
+from relight.replay.executor import never_unpacked
 from relight.values.arming import StorageRef
 from relight.values.kinds import storages_in, tensors_in
 
@@ -210,13 +211,16 @@ def _listen(result: Any, aliases: bool) -> None:
     gauges = [each for each in tuple(_listening) if each._thread == thread]
     if in_backward and not gauges:  # a GPU's runs on a thread of its own
         gauges = list(_listening)
+    # Replay makes none, and may hold a Function's result through an alias that is not seen here.
+    is_replay = (hooks := top_saved_hooks()) is not None and hooks[1] is never_unpacked
+    may_be_gradient = in_backward and not (is_replay or torch.is_grad_enabled())
     for gauge in gauges:
         if not in_backward and gauge.is_abandoned():
             gauge.pause()
             continue
         for tensor in tensors_in(result):
             if tensor.device == gauge.device:
-                gauge.note(tensor, not aliases, in_backward and not torch.is_grad_enabled())
+                gauge.note(tensor, not aliases, may_be_gradient)
     if not gauges:
         _switch_off_unless_needed()
 

@@ -130,6 +130,13 @@ def test_the_report_says_what_was_tiled_and_what_that_cost():
         assert facts[peer] == pytest.approx(whole[peer], rel=0.2)
 
 
+def test_the_reports_peak_counts_the_results_of_replayed_tiles():
+    model, batch = build(lora=True)
+    step(model, batch)
+    measured = peak(partial(step, enable(model, "min"), batch))
+    assert relight.report(model).to_dict()["peak_bytes"] == pytest.approx(measured, rel=0.02)
+
+
 def _stepped(model, batch):
     step(model, batch)
     return model
