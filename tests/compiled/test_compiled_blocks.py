@@ -30,6 +30,7 @@ from torch import nn
 
 import relight
 from relight.compat import inductor
+from relight.compiled import tiles
 from relight.trace.recorder import Recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*below this batch's floor")
@@ -131,6 +132,9 @@ def test_the_calls_between_a_tiles_products_are_compiled_once_for_all_lengths(mo
     graphs, whole = [], inductor.compile_whole
     monkeypatch.setattr(inductor, "compile_whole", lambda *x: graphs.append(x[0]) or whole(*x))
     plain = stack(middle, depth=2)
+    step(relight.enable(copy.deepcopy(plain), "min", compile=True, tile=True))
+    assert not graphs  # tiles this small would not pay for the calls
+    monkeypatch.setattr(tiles, "SECONDS_PER_CALL", 0)
     model = relight.enable(copy.deepcopy(plain), "min", compile=True, tile=True)
     for given in [(), (1200,), (901,), (1000, True)]:
         got, want = step(model, *given), step(plain, *given)

@@ -12,6 +12,7 @@ from relight.compat import allocations, inductor, private
 
 Calls = Sequence[tuple[Callable[[list[Tensor]], Tensor], tuple[int, ...]]]  # with what each reads
 
+SECONDS_PER_CALL = 2e-4  # for the host, with the guards and the node in the graph
 _MOST_COMPILED = 128  # for calls whose constants keep changing
 _entries: dict[Hashable, tuple[Callable[..., Any], ...]] = {}  # empty after a failure
 

@@ -8,6 +8,7 @@ from relight.budget.tiling import need_without_tiles
 from relight.compat import swapping
 from relight.model.history import TileHistory
 from relight.model.manager import Manager
+from relight.plan.costs import speeds_of
 from relight.plan.profile import profile_of
 from relight.rows.tiles.fusing import Fuser
 from relight.rows.tiles.recorder import PUTS_CALLS_OFF
@@ -29,7 +30,8 @@ class TileChoice:
         """A compiled block's backward needs all its rows at once, so its tiles are compiled."""
         from relight.compiled import tiles  # importing torch's compiler takes seconds
 
-        self.fuser = tiles.fuse
+        bandwidth = speeds_of(self._step.ledger.device.type).bandwidth
+        self.fuser = Fuser(tiles.fuse, tiles.SECONDS_PER_CALL * bandwidth)
 
     def may_tile(self, module: nn.Module) -> bool:
         """False where the usual recorder will do: putting calls off costs host time."""

@@ -12,7 +12,7 @@ from relight.ir.records import RESULT, Call, Geometry
 
 
 class Speeds(NamedTuple):
-    """Only the ratios matter: they rank calls, and never reach the numbers of a model."""
+    """Rough ones: they rank calls, and say which calls of a tile are worth compiling."""
 
     half_flops: float
     single_flops: float

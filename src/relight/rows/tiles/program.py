@@ -23,7 +23,7 @@ class TileProgram(Program):
 
     @cached_property
     def fused(self) -> Program | None:
-        return fused(self, self.fuser) if self.fuser else None
+        return fused(self, self.count, self.fuser) if self.fuser else None
 
     @cached_property
     def outlines(self) -> dict[int, Outline]:
@@ -129,7 +129,7 @@ class TileProgram(Program):
             whole_bytes=self.whole_bytes,
         )
         gaps = any(each.rule.form is Form.GROUPED for each in operations)
-        raw = gaps or self.is_raw or self.fuser is not None
+        raw = gaps or self.is_raw or self.fused is not None
         return Op("tiles", pure=True, draws=False, raw=raw, leaves_gaps=gaps, tiles=facts)
 
 
