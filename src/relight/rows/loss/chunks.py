@@ -43,7 +43,8 @@ class Chunks:
             every = partial(torch.arange, logits.shape[:-1].numel(), device=logits.device)
             self.program, self.given = lowered(state.value, every() if places is None else places)
         trained = trained_by(state.value) if torch.is_grad_enabled() else []
-        self.wanted, self.heads = [each in trained for each in self.given], state.heads
+        self.edges = [each.tensor if each in trained else None for each in self.given]
+        self.wanted, self.heads = [each is not None for each in self.edges], state.heads
 
     def run(self, logits: Tensor) -> Tensor:
         loop = self.loop()
@@ -53,11 +54,7 @@ class Chunks:
         for head in self.heads:
             head.went_into_loss = True
         anchor = logits if any(head.has_engine_nodes for head in self.heads) else None
-        edges = [
-            x.tensor if is_wanted else None
-            for x, is_wanted in zip(self.given, self.wanted, strict=True)
-        ]
-        result: Tensor = _Chunked.apply(self, loop, anchor, *edges)
+        result: Tensor = _Chunked.apply(self, loop, anchor, *self.edges)
         return result
 
     def loop(self) -> Loop:
@@ -67,11 +64,7 @@ class Chunks:
         width, dtype = first.results[0].size[-1], first.results[0].dtype
         weights = [(x, each.results[0].dtype) for each in products for x in each.inputs[1:]]
         casts = sum(x.size.numel() * own.itemsize for x, own in weights if x.dtype is not own)
-        gradients = sum(
-            x.outline.nbytes
-            for x, is_wanted in zip(self.given, self.wanted, strict=True)
-            if is_wanted
-        )
+        gradients = sum(each.nbytes for each in self.edges if each is not None)
         # An adapter's product, its scaled copy and the sum exist beside the head's own.
         beside = sum(3 * width * each.results[0].dtype.itemsize for each in others)
         saving = sum(each.rule.form is not Form.PRODUCT and each.saves_rows for each in calls)
@@ -110,22 +103,20 @@ class SummedCrossEntropy(Chunks):
         counts, places = target != options["ignore_index"], None
         self._divisor = counts.sum() if mean else torch.ones((), device=target.device)
         self._dtype = F.cross_entropy(target.new_empty(0, 1, dtype=logits.dtype), target[:0]).dtype
-        if (
-            target.is_cpu
-        ):  # elsewhere the host would wait for the whole forward to learn their number
+        if target.is_cpu:  # elsewhere the host would wait for the whole forward to count them
             # With no label at all, one row stays, so that every weight gets its gradient of zeros.
             places = counts.nonzero()[:, 0] if counts.any() else target.new_zeros(1)
             target, counts = target[places], counts[places]
         self._target, self._counts = target.where(counts, 0)[:, None], counts[:, None]
         each: Any = partial(F.cross_entropy, reduction="none", **options)
         super().__init__(logits, lambda x, rows: each(x, target[rows.start : rows.stop]), places)
-        *before, last = (line.operation for line in self.program.lines)
-        is_widened = last.rule.form is Form.CAST and logits.dtype is torch.float32
-        self._bare = replace(self.program, lines=self.program.lines[: len(before) + 1 - is_widened])
-        is_unsaved = self._bare.lines[-1].operation.rule.needs not in (Needs.RESULT, Needs.ALL)
-        self.works_in_place = (
-            is_unsaved and self._dtype is torch.float32 and not options["label_smoothing"]
-        )
+        lines = self.program.lines
+        if lines[-1].operation.rule.form is Form.CAST and logits.dtype is torch.float32:
+            lines = lines[:-1]  # a fused kernel widens them as it reads
+        self._bare = replace(self.program, lines=lines)
+        is_saved = lines[-1].operation.rule.needs in (Needs.RESULT, Needs.ALL)
+        is_usual = self._dtype is torch.float32 and not options["label_smoothing"]
+        self.works_in_place = is_usual and not is_saved
 
     def forward(self, loop: Loop) -> tuple[Tensor, Gradients | None]:
         is_half = any(x.operation.results[0].dtype is torch.float16 for x in self.program.lines)

@@ -66,9 +66,8 @@ def _make_real(family: list[Tensor]) -> None:
     ends = {each.value.call for each in states}
     calls, real = calls_behind([*ends, *writes]), dict[Value, Tensor]()
     heads = {head for each in states for head in each.heads}
-    anchors = [
-        x for x in family if is_ours(x) and any(h.has_engine_nodes for h in state_of(x).heads)
-    ]
+    has_nodes = any(head.has_engine_nodes for head in heads)
+    anchors = list(filter(is_ours, family)) if has_nodes else []
     for given in given_to(calls):
         assert isinstance(given, Held)
         if given.is_sharded:  # this backward comes before the engine's fetch

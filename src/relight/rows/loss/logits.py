@@ -79,11 +79,8 @@ class _Deferring(TorchFunctionMode):
                 if args[0].ndim > 1 and (operation := proved(func, args, kwargs, tensors)):
                     keeps = not self.trains  # such logits are often kept across steps
                     reads = [Held(x, keeps, head.is_sharded and x is not args[0]) for x in tensors]
-                    value = Result(Pending(operation, (*reads,)), 0)
-                    head.logits, head.itemsize = (
-                        value.outline.size.numel(),
-                        value.outline.dtype.itemsize,
-                    )
+                    value, made = Result(Pending(operation, (*reads,)), 0), operation.results[0]
+                    head.logits, head.itemsize = made.size.numel(), made.dtype.itemsize
                     head.room.hold(args[0])
                     return _lazy(LogitsState(value, (head,)), args[0].device, [])
         return func(*args, **kwargs)
@@ -133,9 +130,8 @@ def _note(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         call = Pending(operation, (*reads,))
         heads = (*{head: None for each in lazies for head in state_of(each).heads},)
         writes = state_of(first).writes if pure or operation.is_view or name == "detach" else {}
-        made = [
-            _lazy(LogitsState(x, heads, writes), lazies[0].device, lazies) for x in call.results
-        ]
+        states = [LogitsState(each, heads, writes) for each in call.results]
+        made = [_lazy(each, lazies[0].device, lazies) for each in states]
         if pure:
             return _overwritten(first, made[0], func)
         return (*made,) if operation.gives_tuple else made[0]

@@ -110,18 +110,15 @@ def _part_of(value: Value, picked: Picked, calls: list[TileCall], found: dict[Pa
         return value, picked if len(value.outline.size) > 1 else None
     if (own := (value, picked)) not in found:
         operation, form = value.call.operation, value.call.operation.rule.form
-        parts = tuple(
-            (x, None)
-            if at and form is Form.PRODUCT
-            else _part_of(x, _read_for(value, x, picked), calls, found)
-            for at, x in enumerate(value.call.reads)
-        )
+        reads, count = value.call.reads, 1 if form is Form.PRODUCT else len(value.call.reads)
+        parts = [_part_of(x, _read_for(value, x, picked), calls, found) for x in reads[:count]]
+        parts += [(weight, None) for weight in reads[count:]]
         is_cut = operation.inputs[0].requires_grad and not value.outline.requires_grad
         found[own] = parts[0] if form in _MOVE_ROWS and not is_cut else own
         if form in _MOVE_ROWS:
             operation = replace(operation, rule=rowwise.COPY, template=_DETACH)
         if found[own] is own:
-            calls.append(TileCall(operation, Rows(0, len(picked.places)), parts, (own,)))
+            calls.append(TileCall(operation, Rows(0, len(picked.places)), (*parts,), (own,)))
     return found[own]
 
 

@@ -130,11 +130,8 @@ def _gather(logits: Tensor, given: dict[str, Any]) -> Tensor | None:
     index = given.pop("index", None)
     if along_last_axis(logits, (), given) != {"dim": -1} or type(index) is not Tensor:
         return None
-    if (
-        not index.ndim
-        or index.shape[:-1] != logits.shape[:-1]
-        or not _is_few(index.size(-1), logits)
-    ):
+    is_per_row = index.ndim == logits.ndim and index.shape[:-1] == logits.shape[:-1]
+    if not (is_per_row and _is_few(index.shape[-1], logits)):
         return None
     flat = index.reshape(-1, index.shape[-1]).clone()
     return _per_row(logits, lambda chunk, rows: chunk.gather(-1, flat[rows.start : rows.stop]))
