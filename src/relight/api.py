@@ -10,6 +10,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
+from relight.budget import rescue
 from relight.budget.options import Options
 from relight.compat import private
 from relight.errors import warn
@@ -26,7 +27,7 @@ from relight.integrations import (  # noqa: F401  (importing registers their rul
     transformers_outputs,
 )
 from relight.ir import ops, rules
-from relight.model import discovery, regions
+from relight.model import discovery, regions, unused
 from relight.model.blocks import BlockWrapper
 from relight.model.fallbacks import compiled_checkpoint
 from relight.model.forward import (
@@ -71,7 +72,7 @@ def enable(
     *,
     blocks: Blocks | None = None,
     chunk_loss: bool = _OFF,
-    offload: bool = _OFF,
+    offload: bool | None = None,
     compile: bool = _OFF,
     tile: bool = _OFF,
 ) -> M:
@@ -84,7 +85,8 @@ def enable(
         blocks: The modules, or module classes, to checkpoint. By default the repeated ones.
         chunk_loss: Never hold the full logits of a transformers model in training.
             It may change rounding.
-        offload: Move kept tensors to host memory when the budget is short. CUDA only.
+        offload: On a card, tensors go to host memory while the budget is short, within a quarter
+            of what is free there. True allows half, and False forbids it.
         compile: Fuse each block's pointwise work with torch's compiler. It changes rounding, in
             the same way at every budget.
         tile: Where a batch does not fit otherwise, do each block's row-wise work, such as its MLP,
@@ -96,9 +98,10 @@ def enable(
         raise TypeError(f"relight.enable takes a torch.nn.Module, not {type(model).__name__}")
     flags = {"chunk_loss": chunk_loss, "offload": offload, "compile": compile, "tile": tile}
     for name, flag in flags.items():
-        if flag not in (True, False):
+        if flag not in (True, False) and (name, flag) != ("offload", None):
             raise TypeError(f"{name} takes True or False, not {flag!r}")
-    options = Options(parse_budget(budget), *map(bool, flags.values()))
+    chosen: Any = [None if flag is None else bool(flag) for flag in flags.values()]
+    options = Options(parse_budget(budget), *chosen)
     found = discovery.find_blocks(model, blocks)
     if options.chunk_loss and not has_head(model):
         warn(
@@ -137,6 +140,7 @@ def enable(
         switches.recount(each)
     _take_over_switches()
     on_use()
+    unused.watch(manager, found.values())
     engines.prepare()
     # With a GPU at hand, weights on the CPU may be about to move. The first step looks again.
     weight = next(model.parameters(), None)
@@ -145,8 +149,9 @@ def enable(
     return model
 
 
-def _warn_of_lost_options(before: Options, flags: dict[str, bool]) -> None:
-    if lost := [name for name, flag in flags.items() if flag is _OFF and getattr(before, name)]:
+def _warn_of_lost_options(before: Options, flags: dict[str, Any]) -> None:
+    left_out = [name for name, flag in flags.items() if flag is _OFF or flag is None]
+    if lost := [name for name in left_out if getattr(before, name)]:
         again, off = (", ".join(f"{name}={value}" for name in lost) for value in (True, False))
         warn(
             f"this call of enable turns off {' and '.join(lost)}, because each call sets every "
@@ -199,6 +204,7 @@ def disable(model: M) -> M:
         unwrap(module)
     for manager in managers:
         switches.recount(manager)
+    rescue.stand_down()
     for weight in tensors_in(list(model.parameters())):
         arming.disarm_if_watched(weight)
     return model

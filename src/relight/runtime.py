@@ -4,7 +4,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from relight.saved import FORMAT, restore
+from relight.saved import restore
 
 _PARTS = "wrapping", "manager", "block", "part"
 
@@ -33,8 +33,8 @@ def _role(kind: str, manager: _SavedManager, name: str) -> dict[str, Any]:
 
 
 def _forward(module: Any, role: dict[str, Any] | None, inner: Any) -> Any:
-    forward = restore(FORMAT, "forward", module, inner, role)
-    forward.replicate = restore(FORMAT, "replicator", forward)  # the file asks for it next
+    forward = restore(1, "forward", module, inner, role)
+    forward.replicate = restore(1, "replicator", forward)  # the file asks for it next
     return forward
 
 

@@ -10,8 +10,6 @@ from relight.ir.graph import Graph, Node
 from relight.plan import chain, ladder, pricing
 from relight.plan.costs import Cost, seconds_of
 from relight.plan.cut import cheapest_to_keep
-from relight.plan.profile import Rung
-from relight.plan.transfers import BufferBook, Shipment, choose_shipment
 
 
 def random_graph(seed, calls=8):
@@ -80,35 +78,3 @@ def test_a_cache_forgets_its_oldest_entries():
     for key in range(100):
         cache.put(key, key, weight=3)
     assert (len(cache), cache.get(96), cache.get(97)) == (3, None, 97)
-
-
-RUNGS = [
-    Rung(frozenset(), 0, 10.0, 0),
-    Rung(frozenset(), 100, 4.0, 0),
-    Rung(frozenset(), 900, 3, 0),
-]
-
-
-@pytest.mark.parametrize(
-    ("link", "room", "expected"),
-    [
-        (1000.0, 10_000, Shipment(True, 2)),  # all of it travels for free
-        (100.0, 10_000, Shipment(True, 1)),  # the top rung would stall for longer than it saves
-        (1.0, 10_000, Shipment(True, 0)),
-        (1000.0, 500, Shipment(True, 1)),
-        (1000.0, 50, Shipment(False, 0)),
-    ],
-)
-def test_transfer_is_weighed_against_replay(link, room, expected):
-    assert choose_shipment(100, RUNGS, 1.0, room, link) == expected
-
-
-def test_host_buffers_are_reused_and_capped():
-    book = BufferBook(cap=256)
-    (first, _), (second, _) = book.take(100), book.take(128)
-    assert book.take(1) is None
-    book.give_back(first)
-    assert book.take(70) == (first, [])
-    book.give_back(first), book.give_back(second)
-    assert sorted(book.take(200)[1]) == [first, second]
-    assert sum(book.sizes.values()) == 256

@@ -5,7 +5,7 @@ from torch import nn
 
 import relight
 from relight.compat import allocations
-from relight.replay import audit
+from relight.values.digests import Digest
 
 
 def faulty_operator():
@@ -81,13 +81,13 @@ def test_stale_casts_of_autocast_are_found():
 
 
 def differs(first, second):
-    return bool(audit._differ(*[[audit._fingerprint(each)] for each in (first, second)]))
+    return bool(Digest(first).differs_from(second, 1e-4))
 
 
 @pytest.mark.parametrize("offset", [0.0, 5.0])
-def test_rounding_that_leans_one_way_is_no_fault(offset):
-    values = torch.randn(2**16) + offset
-    assert not differs(values, values + 5e-5 * values.abs())
+def test_rounding_is_no_fault(offset):
+    values = torch.randn(256, 256) + offset
+    assert not differs(values, values * (1 + 2e-5 * torch.randn_like(values)))
 
 
 @pytest.mark.parametrize(

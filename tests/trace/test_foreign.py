@@ -14,7 +14,7 @@ from support import WIDE, assert_same_as_plain, loss_of, one_step, pinned_calls,
 from torch.autograd import Function
 
 import relight
-from relight.replay import checks
+from relight.values import checks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(more than twice|below this batch's floor)")
 _names = itertools.count()
@@ -301,21 +301,12 @@ def late_writer():
 
 def step_of_late_writer(model):
     model.steps = getattr(model, "steps", 0) + 1
-    model.is_told.fill_(model.steps == 4)
+    model.is_told.fill_(model.steps == 5)
     return one_step(model)
 
 
-def test_a_write_that_first_comes_late_is_noticed():
-    assert_same_as_plain(late_writer, step_of_late_writer, ["min", 220_000], steps=5)
-
-
-def test_on_a_gpu_such_a_write_raises(monkeypatch):
-    monkeypatch.setattr(checks, "can_read", lambda device: False)
-    model = relight.enable(late_writer(), "min")
-    for _ in range(3):
-        step_of_late_writer(model)
-    with pytest.raises(relight.ReplayError, match="has overwritten an argument"):
-        step_of_late_writer(model)
+def test_a_write_that_first_comes_late_is_noticed(either_device):
+    assert_same_as_plain(late_writer, step_of_late_writer, ["min", 220_000, 600_000], steps=6)
 
 
 def test_a_result_that_is_never_filled_is_no_fault():

@@ -3,12 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import WIDE, assert_same_as_plain, loss_of, one_step, pinned_calls, stack
+from support import WIDE, assert_same_as_plain, one_step, pinned_calls, stack
 
 import relight
 from relight.ir import indices
-from relight.replay import checks
-from relight.trace import races
+from relight.values import checks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*more than twice")
 ONCE, TWICE = torch.tensor([0, 2, 1]), torch.tensor([0, 1, 1])
@@ -64,22 +63,25 @@ def test_places_are_counted_as_torch_counts_them(index, is_twice):
 @pytest.fixture
 def no_reading(monkeypatch):
     monkeypatch.setattr(checks, "can_read", lambda device: False)
-    monkeypatch.setattr(races, "_seen_twice", set())
 
 
-def test_on_a_gpu_a_place_that_is_named_twice_between_audits_raises_in_backward(no_reading):
+def test_a_place_that_is_first_named_twice_between_audits_is_pinned_from_then_on():
     index = ONCE.clone()
     model = relight.enable(stack(lambda h: assigns(h, index)), "min")
     for _ in range(4):
         one_step(model)
     index.copy_(TWICE)
-    loss = loss_of(model)
-    with pytest.raises(relight.ReplayError, match="names a place twice"):
-        loss.backward()
+    one_step(model)
+    rows = relight.report(model).to_dict()["rows"]
+    assert "__setitem__" in {pin["call"] for row in rows for pin in row["pinned"]}
 
 
-def test_on_a_gpu_an_audit_that_finds_a_place_named_twice_pins_for_good(no_reading):
-    assert_same_as_plain(lambda: stack(lambda h: assigns(h, TWICE)), budgets=["min"], steps=6)
+def test_on_a_gpu_a_small_write_by_index_is_pinned_with_no_wait(no_reading):
+    def make():
+        return stack(lambda h: h * assigns(h[:4, :4].clone(), ONCE).sum())
+
+    assert_same_as_plain(make, budgets=["min"])
+    assert pinned_calls(make) == {"__setitem__"}
 
 
 def adds(h):

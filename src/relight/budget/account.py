@@ -6,17 +6,24 @@ from dataclasses import replace
 import torch
 
 from relight.budget.auto import AutoBudget
-from relight.budget.device import share_of, too_large
+from relight.budget.books import Books
+from relight.budget.gauge import can_follow
 from relight.budget.inventory import Inventory
 from relight.budget.ledger import Ledger, ledger_of
 from relight.budget.lessons import Lessons
 from relight.budget.log import Logbook
+from relight.budget.memory import share_of, too_large
 from relight.budget.options import Options
-from relight.budget.step import Books, Step
+from relight.budget.step import Step
+from relight.compat.devices import device_of
 from relight.errors import Warner
 from relight.sizes import share_in
 
 _STEPS_BETWEEN_INVENTORIES = 256
+_CANNOT_MEASURE = (
+    "this torch does not let relight see what a CPU allocates, so no budget could be held, and "
+    "every step runs at the floor. Upgrade relight."
+)
 
 
 class Account:
@@ -44,13 +51,13 @@ class Account:
     def step(self, device: torch.device, caller: object, items: int = 0) -> Step:
         """The step that `caller`, such as a wrapper, is about to run in, on so many elements."""
         books = self.books
-        step = books.steps.get(device)
+        step: Step | None = books.steps.get(device)
         # A forward that waits keeps its ledger, since DataParallel runs each in a new thread.
         waits = step is not None and not step.ledger.backward_seen and step.ledger.waiting
         ledger = step.ledger if step and waits else ledger_of(device)
         self._first = self._first or caller
         if ledger.enter_forward(first=caller == self._first):
-            trained = books.inventory.trained() if device.type == "cuda" else ()
+            trained = books.inventory.trained() if device_of(device).is_card else ()
             ledger.gauge.begin_step(ledger.counted, trained)
         if step is None or step.number != ledger.step:
             logbook, lessons = books.logbook, books.lessons
@@ -68,24 +75,19 @@ class Account:
 
     def _budget(self, ledger: Ledger) -> int:
         budget = self.books.options.budget
+        if not (can_follow() or device_of(ledger.device).is_card) and budget != "min":
+            self.books.warner.once("gauge", _CANNOT_MEASURE)
         self._auto = self._auto or AutoBudget(self.books.inventory.trained, self.books.lessons)
         if budget == "auto":
             return self._auto.budget(ledger.device, ledger.used)
         if (share := share_in(budget)) is not None:
             claimed = self._auto.still_to_come(ledger.device) - ledger.used
-            return share_of(ledger.device, share, claimed)
+            return share_of(device_of(ledger.device), share, claimed)
         if self.books.lessons.steps_to_follow:  # as after every change of the settings
             self.warn_if_too_large(ledger.device)
         return budget if isinstance(budget, int) else 0
 
-    def limit_for_tiles(self, step: Step) -> float:
-        """A step that is at the floor only to be careful has its whole budget to fit in."""
-        ledger, budget = step.ledger, step.budget
-        if self.books.options.budget == "auto" and not budget and self._auto:
-            budget = self._auto.room(ledger.device, ledger.used)
-        return min(budget, ledger.ceiling)
-
     def warn_if_too_large(self, device: torch.device) -> None:
         budget = self.books.options.budget
-        if isinstance(budget, int) and (message := too_large(budget, device)):
+        if isinstance(budget, int) and (message := too_large(budget, device_of(device))):
             self.books.warner.once(f"larger than the device: {budget}", message)

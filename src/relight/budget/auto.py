@@ -1,5 +1,6 @@
 """The arithmetic of budget="auto"."""
 
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -12,59 +13,67 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from relight.budget import memory, policy
 from relight.budget.lessons import Lessons
 from relight.compat import groups
+from relight.compat.devices import device_of
 
 _ADAM_BYTES_PER_WEIGHT = 8
 
 _all: WeakSet["AutoBudget"] = WeakSet()
+_lock = threading.RLock()
 
 
 class AutoBudget:
     """One model's claims on memory that it does not hold yet."""
 
     def __init__(self, trained: Callable[[], list[Tensor]], lessons: Lessons) -> None:
-        _watch_optimizers()
         self._trained, self._lessons = trained, lessons
-        self._stepped = False
+        self._stepped, self._thread = False, threading.get_ident()
         self._trust: dict[torch.device, tuple[float, int]] = {}  # with the retries seen so far
+        self._claims: dict[torch.device, int] = {}  # as its own thread last found them
         self._first_version: int | None = None
-        _all.add(self)
-
-    def trainable(self, device: torch.device | None = None) -> list[Tensor]:
-        return [p for p in self._trained() if device is None or p.device == device]
+        with _lock:
+            _watch_optimizers()
+            _all.add(self)
 
     def has_stepped(self) -> bool:
         """Whether its optimizer state exists. Weights that have moved show an update by hand."""
         if not self._stepped:
-            trainable = self.trainable()
-            version = sum(parameter._version for parameter in trainable)
+            trained = self._trained()
+            version = sum(parameter._version for parameter in trained)
             if self._first_version is None:
                 self._first_version = version
-            self._stepped = not trainable or version != self._first_version
+            self._stepped = not trained or version != self._first_version
         return self._stepped
 
     def still_to_come(self, device: torch.device) -> int:
-        trainable = self.trainable(device)
-        gradients = sum(_local_bytes(p) for p in trainable if p.grad is None)
+        """Before the optimizer's state exists, this rests on a guess at its size."""
+        # To read a gradient while another thread's backward sets it would corrupt the heap.
+        if self._thread != threading.get_ident():
+            return self._claims.get(device, 0)
+        trained = self._trained()
+        own = [each for each in trained if each.device == device]
+        claim = sum(_local_bytes(p) for p in own if p.grad is None)
         seen = self._lessons.gradients.get(device)
-        if seen and not seen.nbytes and seen.weights == len(self.trainable()):
-            gradients //= groups.world_size()  # an engine took them as they came, to shard them
-        if self.has_stepped():
-            return gradients
-        weights = sum(_local_bytes(p) // p.element_size() for p in trainable)
-        return gradients + _ADAM_BYTES_PER_WEIGHT * weights
+        if seen and not seen.nbytes and seen.weights == len(trained):
+            claim //= groups.world_size()  # an engine took them as they came, to shard them
+        if not self.has_stepped():
+            claim += _ADAM_BYTES_PER_WEIGHT * sum(_local_bytes(p) // p.element_size() for p in own)
+        self._claims[device] = claim
+        return claim
 
     def budget(self, device: torch.device, held: int) -> int:
         """For the step that starts now, with `held` bytes on the ledger. 0 means the floor."""
-        return self.room(device, held) if self.has_stepped() else 0
-
-    def room(self, device: torch.device, held: int) -> int:
-        """Before the optimizer's state exists, this rests on a guess at its size."""
-        claims = sum(each.still_to_come(device) for each in list(_all))
-        retries = found.retries if (found := memory.counters(device)) else 0
+        self._thread = threading.get_ident()
+        claims = sum(each.still_to_come(device) for each in _every_model())
+        retries = found.retries if (found := device_of(device).counters()) else 0
         trust, before = self._trust.get(device, (1.0, retries))
         trust = policy.trust_after_step(trust, retries > before)
         self._trust[device] = trust, retries
-        return policy.auto_budget(memory.usable(device), held, claims, trust)
+        return policy.auto_budget(memory.usable(device_of(device)), held, claims, trust)
+
+
+def _every_model() -> list[AutoBudget]:
+    with _lock:
+        return list(_all)
 
 
 def _local_bytes(parameter: Any) -> int:
@@ -72,10 +81,11 @@ def _local_bytes(parameter: Any) -> int:
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if not (waiting := [each for each in list(_all) if not each._stepped]):
+    own = [each for each in _every_model() if each._thread == threading.get_ident()]
+    if not (waiting := [each for each in own if not each._stepped]):
         return
     stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
-    owners = [each for each in list(_all) if stepped & set(map(id, each.trainable()))]
+    owners = [each for each in own if stepped & set(map(id, each._trained()))]
     # ZeRO steps flat copies, which belong to no model that we know.
     for each in owners or waiting:
         each._stepped = True

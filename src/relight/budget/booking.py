@@ -1,14 +1,16 @@
 """One tape on the ledger: its rung, its droppable input, and the room for its backward."""
 
-import math
-from weakref import ReferenceType, ref
+from collections.abc import Callable, Iterator
+from functools import partial
+from weakref import ref
 
-from torch import Tensor
-
-from relight.budget import offload, policy
+from relight.budget import policy
+from relight.budget.intervals import BACKWARD
 from relight.budget.log import BlockLog
+from relight.budget.offload import Cargo
 from relight.budget.policy import Offer
-from relight.budget.step import BACKWARD, Step
+from relight.budget.step import Step
+from relight.compat.private import storage_users
 from relight.ir.graph import Program, Stages
 from relight.ir.records import OUTSIDE, Cause
 from relight.plan.profile import profile_of
@@ -30,8 +32,7 @@ class Booking(Owner):
         self.profile = profile_of(tape.layout)
         self.lowest = self.rung = 0
         self.in_backward = False
-        self._offloaded_before: ReferenceType[Tape] | None = None
-        self._met_input = False
+        self._input: int | None = None  # the value of the hidden state
         self._released: set[int] = set()
         if optional := tape.store.optional():
             top = len(self.profile.rungs) - 1
@@ -40,6 +41,8 @@ class Booking(Owner):
         log.kept, log.rung = tape.store.optional(), self.rung
         self._count(tape)
         self.ledger.waiting.add(self)
+        if step.offloads:
+            self.ledger.shipping.add(self)
 
     def _count(self, tape: Tape) -> None:
         is_resident, ledger, store = self.step.books.inventory.is_resident, self.ledger, tape.store
@@ -57,7 +60,7 @@ class Booking(Owner):
             ledger.count_snapshot(snapshot)
             if cause := store.causes.get(value):
                 self._note_pin(value, snapshot, cause, is_new)
-        for key, cause in tape.outliving:
+        for key, cause, _ in tape.outliving:
             if (storage := key()) is None or is_resident(storage):
                 continue
             ledger.count(storage, storage.nbytes())
@@ -74,8 +77,8 @@ class Booking(Owner):
             self.log.chained = True
             if policy.may_drop_input(snapshot.source.depth + 1, self.step.books.block_count):
                 self.ledger.offer_input(self, value)
-        if cause is OUTSIDE and snapshot.nbytes == self.log.input_bytes and not self._met_input:
-            self._met_input = True
+        if cause is OUTSIDE and snapshot.nbytes == self.log.input_bytes and self._input is None:
+            self._input = value
         elif is_new:
             self.log.pinned_bytes += snapshot.nbytes
 
@@ -112,17 +115,10 @@ class Booking(Owner):
         if (storage := key()) is not None:
             self.ledger.count(storage, storage.nbytes())
 
-    def runs_again(self, freed: int) -> None:
-        """The tape has given up all but what came from outside."""
-        self.rung = self.lowest = 0
-        self.log.kept, self.log.second_run_bytes, self.log.pinned_bytes = frozenset(), freed, 0
-
     def drop_input(self, value: int) -> None:
         tape = self.tape()
         snapshot = tape.store.snapshots.get(value) if tape and not self.in_backward else None
         if tape is None or snapshot is None or snapshot.source is None or snapshot.tensor is None:
-            return
-        if self.log.second_run_bytes:
             return
         if snapshot.source.weights_have_stayed():
             self._release_input(tape, value)
@@ -137,45 +133,60 @@ class Booking(Owner):
         self.ledger.forget(snapshot)
         self._count_if_alive(snapshot.storage)
 
-    def offload(self, tape: Tape, hidden: Tensor | None) -> None:
-        """As `plan.transfers` schedules it."""
-        step, profile = self.step, self.profile
-        step.let_shipment_go()
-        self._offloaded_before, step.last_offloaded = step.last_offloaded, ref(tape)
-        if to_come := step.blocks_to_come():
-            rung, need = self.rung, to_come * profile.plain_bytes + profile.backward_peak()
-        else:  # its backward comes next, so it leaves only if the loss has no room otherwise
-            optional = self.ledger.evictable(math.inf) + profile.rungs[self.rung].nbytes
-            rung, need = 0, step.late_bytes(self.log.name, self.log.input_bytes) - optional
-        if not step.memory.fits(need):
-            inputs, self.lowest = offload.send(tape, profile, rung, self.ledger, hidden)
-            for value, on_host in inputs.items():
-                self._release_input(tape, value, on_host)
-            self.log.offloaded_bytes = sum(each.nbytes for each in tape.store.on_host())
+    def cargo(self) -> Iterator[Cargo]:
+        """Its pins, which cannot be replayed, and then what it keeps, from the lowest rung up."""
+        if (tape := self.tape()) is None or self.in_backward:
+            return
+        store = tape.store
+        for value in list(store.causes):
+            snapshot = store.snapshots[value]
+            # What lives on outside, such as a mask, is shared with the blocks to come.
+            is_shared = value != self._input and store.causes[value] is OUTSIDE
+            if store.holds_alone(value) and not (is_shared and snapshot.storage()):
+                assert snapshot.tensor is not None
+                yield (
+                    snapshot.tensor,
+                    partial(self._has_sent, partial(self._release_input, tape, value)),
+                )
+        for key, _, reference in tape.outliving:
+            saved = reference and reference()
+            storage = key()
+            if (
+                saved
+                and saved.tensor is not None
+                and storage is not None
+                and storage_users(storage) == 1
+            ):
+                yield saved.tensor, partial(self._has_sent, saved.move_to_host)
+        for rung in range(1, self.rung + 1):
+            for value in sorted(self.profile.rungs[rung].keeps.intersection(store.kept)):
+                yield (
+                    store.kept[value],
+                    partial(self._has_sent, partial(store.move_to_host, value), rung=rung),
+                )
+
+    def _has_sent(self, replace: Callable[[HostCopy], None], copy: HostCopy, rung: int = 0) -> None:
+        replace(copy)
+        self.lowest = max(self.lowest, rung)
+        self.log.offloaded_bytes += copy.nbytes
+
+    def copies(self) -> list[HostCopy]:
+        if (tape := self.tape()) is None or not self.log.offloaded_bytes:
+            return []
+        saved = [each.saved() for each in tape.outliving if each.saved]
+        return [*tape.store.on_host(), *[x.on_host for x in saved if x and x.on_host]]
 
     def backward_begins(self, tape: Tape) -> Stages:
         """Makes room for replay and backward, and gives the stages."""
-        step, ledger, store = self.step.present(), self.ledger, tape.store
-        self.in_backward = True
+        step = self.step.present()
+        self.in_backward, self.lowest = True, 0
         step.backward_begins()
-        step.arrive(BACKWARD, self.log.name, self.log.input_bytes)
+        step.intervals.arrive(BACKWARD, self.log.name, self.log.input_bytes)
         self.log.beside = step.beside
-        if self.step.last_offloaded is not None:
-            for each in store.on_host():
-                ledger.count_storage(each.start_back())
-            store.bring_back()
-        if self.log.second_run_bytes:
-            step.make_room(self.log.second_run_bytes + self.profile.backward_peak())
-            self.replayed(self.layout.graph.program(frozenset(self.layout.graph.producer)))
+        if self.step.offloads:
+            step.bring_back(self)
+            tape.store.bring_back(self.layout.geometries)
         return self._make_room(tape, step) if tape.invocations else Stages()
-
-    def _fetch_ahead(self, need: float, limit: float) -> None:
-        """Unless that takes a step over its budget. Then the next block waits for its own."""
-        tape = self._offloaded_before and self._offloaded_before()
-        coming = [each for each in tape.store.on_host() if each.moving is None] if tape else []
-        if coming and self.ledger.evict(need + sum(each.nbytes for each in coming), limit):
-            for each in coming:
-                self.ledger.count_storage(each.start_back())
 
     def _make_room(self, tape: Tape, step: Step) -> Stages:
         ledger, profile, store = self.ledger, self.profile, tape.store
@@ -190,21 +201,23 @@ class Booking(Owner):
             options = policy.whole_or_staged(need, staged, profile.staging_seconds(kept))
             self.log.staged = bool(ledger.first_that_fits(options, limit).choice)
         need = profile.backward_peak(kept, self.log.staged) - held
-        if self.rung > self.lowest and not ledger.clear_out(need, limit):
-            while self.rung > self.lowest:  # with nothing kept, stages have more to spare
+        if self.rung and not ledger.clear_out(need, limit):
+            while self.rung:  # with nothing kept, stages have more to spare
                 self.step_down()
             return self._make_room(tape, step)
-        self._fetch_ahead(need, limit)
         step.make_room(need)
+        ledger.shipping.fetch_ahead(limit - ledger.used - need)
         return profile.stages if self.log.staged else Stages()
 
     def backward_ends(self, tape: Tape) -> None:
         """The graph stays, so go back to what forward left, and be evictable again."""
         for value in list(self._released):
-            if tape.store.snapshots[value].source or tape.store.snapshots[value].on_host:
+            if tape.store.snapshots[value].source:
                 self._release_input(tape, value)
         self.in_backward = False
         self.ledger.offer(self)
+        if self.step.offloads:
+            self.ledger.shipping.add(self)
 
     def replayed(self, program: Program) -> None:
         self.log.programs.append(program)

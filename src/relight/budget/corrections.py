@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 _NEAR = 1.1  # a sample this close leaves nothing to measure
 _APART = 1.15  # two samples must be, for their slope to mean anything
-_FURTHEST = 2  # beyond this many times the largest batch so far, nothing is known
+_FAR = 2  # times the largest batch so far. Beyond, that bound would leave no room for anything
 _FIRST_DOUBT = 8  # per byte of input, that a step above the floor may take on top
 
 
@@ -63,6 +63,18 @@ def _beyond(before: Sample | None, last: Sample, size: int) -> tuple[float, floa
     return last.unseen + unseen, last.rise + rise, unseen + rise
 
 
+def _curved(low: Sample, middle: Sample, high: Sample, size: int) -> tuple[float, float]:
+    """The unseen and the rise on the curve through three samples, with a tenth to spare."""
+
+    def at(field: int) -> float:
+        early = (middle[field] - low[field]) / (middle.size - low.size)
+        late = (high[field] - middle[field]) / (high.size - middle.size)
+        bend = max(0, late - early) / (high.size - low.size)
+        return high[field] + 1.1 * (size - high.size) * (max(late, 0) + bend * (size - middle.size))
+
+    return at(1), at(2)
+
+
 def _at_least(sample: Sample, other: Sample) -> Sample:
     """The worst case stands, since a loss may be large only now and then."""
     share = min(1, sample.size / other.size) ** 2
@@ -81,7 +93,7 @@ class Fit:
     def largest(self) -> int:
         return self._samples[-1].size
 
-    def at(self, size: int) -> Bound | None:
+    def at(self, size: int) -> Bound:
         samples, size = self._samples, size or 1
         place = bisect.bisect_left(samples, (size,))
         if place == 0:
@@ -90,10 +102,12 @@ class Fit:
             low, high = samples[place - 1], samples[place]
             unseen, rise, doubt = _between(low, high, size)
             near = low if size * size < low.size * high.size else high
-        elif size <= _FURTHEST * (near := samples[-1]).size:
-            unseen, rise, doubt = _beyond(samples[-2] if place > 1 else None, near, size)
         else:
-            return None
+            near, before = samples[-1], samples[-2] if place > 1 else None
+            unseen, rise, doubt = _beyond(before, near, size)
+            if size > _FAR * near.size and place > 2:
+                most = _curved(samples[0], samples[(place - 1) // 2], near, size)
+                unseen, rise = min(unseen, most[0]), min(rise, most[1])
         if near.is_first:
             doubt += unseen + rise + _FIRST_DOUBT * size
         elif size <= _NEAR * near.size and near.size <= _NEAR * size:

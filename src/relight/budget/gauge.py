@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from relight.budget import memory
 from relight.compat import allocations, patches
 from relight.compat.allocations import Observer
+from relight.compat.devices import Counters, device_of
 from relight.compat.private import backward_id, dispatch_modes, storage_identity, top_saved_hooks
 from relight.replay.executor import never_unpacked
 from relight.values.arming import StorageRef
@@ -63,8 +63,9 @@ class Gauge:
         # Autograd stores a gradient as another tensor, so the one that was followed seems to go.
         self._gone: list[tuple[int, int]] = []  # in backward: each storage, and the most until then
         self._followed = self._high = self._kernels = self._trifles = 0
+        self._unknown = 0  # in use since before it began to follow, until the next reading
         self._thread = threading.get_ident()
-        self._counters: memory.Counters | None = None  # at the start of the step
+        self._counters: Counters | None = None  # at the start of the step
         self._last_peak = 0
         self._known_gradients: set[StorageRef] = set()
 
@@ -76,12 +77,12 @@ class Gauge:
         self.follows = self.goes_on = False
         self.gradients, self.before_backward, self._known_gradients = [], None, set()
         self._thread = threading.get_ident()
-        if (found := memory.counters(self.device)) is not None:
+        if (found := device_of(self.device).counters()) is not None:
             self._counters = found._replace(allocated=found.allocated - counted)
             self._last_peak = found.peak
             self._known_gradients = set(map(ref, _gradient_storages(parameters)))
         if _observer() is not None:
-            _gauges.add(self)
+            _own.gauges.add(self)
 
     def resume(self) -> None:
         if self.device.type != "meta" and (observer := _observer()) is not None:
@@ -108,7 +109,9 @@ class Gauge:
         line.nbytes = nbytes
         self._trifles *= nbytes < self.trifle
         if (ledger := self._ledger()) is not None:
-            self._high = max(self._high, ledger.counted + self._followed + self.gradient_bytes)
+            self._high = max(
+                self._high, ledger.counted + self._followed + self._unknown + self.gradient_bytes
+            )
 
     def _disown(self, key: int, line: _Allocation, place: int) -> None:
         line.owners.pop(place, None)
@@ -152,14 +155,25 @@ class Gauge:
     def read(self, counted: int, with_counters: bool) -> Measurement:
         unseen, high = self._followed, max([self._high, *[high for _, high in self._gone]])
         self._gone.clear()
-        self._high = self._kernels = self._trifles = 0
-        if with_counters and self._counters and (found := memory.counters(self.device)):
+        self._high = self._kernels = self._trifles = self._unknown = 0
+        if with_counters and self._counters and (found := device_of(self.device).counters()):
             start = self._counters.allocated
             unseen = max(unseen, found.allocated - start - self.gradient_bytes - counted)
             if found.peak > self._last_peak:  # only then is it known to be of this interval
                 high = max(high, found.peak - start)
             self._last_peak = found.peak
         return Measurement(unseen, high)
+
+    def in_use_beside(self, counted: int) -> int:
+        """By a card's counters, in forward: what the step holds beyond the ledger's count."""
+        found, start = device_of(self.device).counters(), self._counters
+        return found.allocated - start.allocated - counted if found and start else 0
+
+    def follow_from_here(self, held: list[Tensor], nbytes: int) -> None:
+        """In the middle of a step that holds `nbytes` so far, of which it knows these tensors."""
+        for tensor in held:
+            self.note(tensor, is_new=True)
+        self._unknown = 0 if held else nbytes
 
     def is_abandoned(self) -> bool:
         """Counts one kernel outside backward."""
@@ -187,7 +201,15 @@ def _gradient_storages(parameters: Iterable[Tensor]) -> list[UntypedStorage]:
 
 
 _listening: set[Gauge] = set()
-_gauges: WeakSet[Gauge] = WeakSet()  # that have seen a step
+_lock = threading.RLock()
+
+
+class _Own(threading.local):
+    def __init__(self) -> None:
+        self.gauges: WeakSet[Gauge] = WeakSet()  # that have seen a step on this thread
+
+
+_own = _Own()
 
 
 def can_follow() -> bool:
@@ -210,7 +232,7 @@ def _listen(result: Any, aliases: bool) -> None:
     in_backward, thread = backward_id() >= 0, threading.get_ident()
     gauges = [each for each in tuple(_listening) if each._thread == thread]
     if in_backward and not gauges:  # a GPU's runs on a thread of its own
-        gauges = list(_listening)
+        gauges = [each for each in tuple(_listening) if each._counters]
     # Replay makes none, and may hold a Function's result through an alias that is not seen here.
     is_replay = (hooks := top_saved_hooks()) is not None and hooks[1] is never_unpacked
     may_be_gradient = in_backward and not (is_replay or torch.is_grad_enabled())
@@ -232,7 +254,7 @@ def _around_backward(roots: Sequence[Any]) -> Iterator[None]:
         yield
         return
     # Once nothing of its step waits, a backward is somebody else's, and must not be slowed.
-    own = [gauge for gauge in _on_this_thread(_gauges) if not gauge.is_idle()]
+    own = [gauge for gauge in _on_this_thread(_own.gauges) if not gauge.is_idle()]
     before = _on_this_thread(_listening)
     for gauge in before:
         gauge.pause()
@@ -257,8 +279,13 @@ def _before_optimizer_step(*_: Any) -> None:
             gauge.pause()
 
 
-@cache
 def _observer() -> Observer | None:
+    with _lock:
+        return _set_up_observer()
+
+
+@cache
+def _set_up_observer() -> Observer | None:
     if (observer := allocations.observer()) is None:
         return None
     try:

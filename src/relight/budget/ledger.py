@@ -11,15 +11,16 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
-from weakref import ReferenceType, WeakSet, ref
+from weakref import ReferenceType, WeakMethod, WeakSet, ref
 
 import torch
 from torch import Tensor
 
 from relight.budget import policy
 from relight.budget.gauge import Gauge
+from relight.budget.offload import Shipping
 from relight.budget.policy import Offer, Option
-from relight.compat import private
+from relight.compat.devices import device_of
 from relight.values.snapshots import Snapshot
 
 
@@ -60,6 +61,8 @@ class Ledger:
         self.backward_seen = True
         self.after_block = False
         self.gauge = Gauge(device, self)
+        self.shipping = Shipping(device_of(device), _weakly(self.count_storage))
+        self.plain_bytes = 0  # that this step's blocks with no tape have come to hold
         self.end_interval: Callable[[bool], int] | None = (
             None  # of the step that last read the gauge
         )
@@ -83,7 +86,8 @@ class Ledger:
             return False
         self.backward_seen = self.after_block = False
         self.step, self.end_interval = next(_step_numbers), None
-        self.unseen = self.peak = 0
+        self.unseen = self.peak = self.plain_bytes = 0
+        self.shipping.step_begins()
         self.counted = sum(self._lines.values())  # the last step may have been interrupted
         self._optional = [entry for entry in self._optional if entry.holder() is not None]
         heapq.heapify(self._optional)
@@ -114,21 +118,6 @@ class Ledger:
         storage = tensor.untyped_storage()
         self.count(storage, storage.nbytes())
 
-    def count_until_backward(
-        self, node: Any, nbytes: int, begins: Callable[[], None]
-    ) -> ReferenceType[Any]:
-        """Count what autograd holds out of our sight, until backward reaches `node`."""
-        charge = _Charge(self, begins)
-        self.count(charge, nbytes)
-        self.waiting.add(charge)
-        node.register_prehook(charge)
-        return ref(charge)
-
-    def refund(self, line: ReferenceType[Any], nbytes: int) -> None:
-        if line() is not None and line in self._lines:
-            self._lines[line] -= nbytes
-            self.counted -= nbytes
-
     def forget(self, owner: Any) -> None:
         self._release(ref(owner))
         self.gauge.forget(owner)
@@ -146,24 +135,32 @@ class Ledger:
         self._inputs.append(_Droppable(ref(holder), value))
 
     def evict(self, need: float, limit: float, dearest: float = math.inf) -> bool:
-        """Drop optional tensors, cheapest first, until `need` more bytes fit. Whether they do."""
-        while self.used + need > limit:
-            if not self._optional or self._optional[0].price > dearest:
+        """Frees what costs least time, until `need` more bytes fit. Whether they do.
+
+        That is what has a copy on the host, and then what can be replayed or sent there, as long
+        as a byte costs no more than `dearest` seconds.
+        """
+        shipping = self.shipping
+        sending = shipping.price() if self.used + need > limit else math.inf
+        while (shortage := self.used + need - limit) > 0:
+            if shipping.let_one_go():
+                continue
+            if sending < (price := self.cheapest()) and sending <= dearest:
+                sending = sending if shipping.wait_for(shortage) else math.inf
+            elif not self._optional or price > dearest:
                 return False
-            holder = heapq.heappop(self._optional).holder()
-            if holder is not None and holder.offer(0) is not None:
+            elif (holder := heapq.heappop(self._optional).holder()) and holder.offer(0):
                 holder.step_down()
                 self.offer(holder)
         return True
 
+    def cheapest(self) -> float:
+        """The price of the next step down."""
+        return self._optional[0].price if self._optional else math.inf
+
     def evictable(self, dearest: float) -> int:
         holders = {each.holder() for each in self._optional if each.price <= dearest}
         return sum(holder.bytes_up_to(dearest) for holder in holders if holder is not None)
-
-    def plain_bytes(self) -> int:
-        """What blocks with no tape hold."""
-        charges = [each for each in self.waiting if type(each) is _Charge]
-        return sum(self._lines.get(ref(each), 0) for each in charges)
 
     def first_that_fits(self, options: Iterable[Option], limit: float) -> Option:
         """Or else the last."""
@@ -190,19 +187,19 @@ class Ledger:
         """After a failed allocation: drop all that can go, and aim lower. Whether anything went."""
         before, self._steps_since_failure = self.counted, 0
         self.ceiling = policy.ceiling_after_failure(self.ceiling, max(self.peak, self.used))
-        self.clear_out(0, -1)
+        self.give_up_all()
         return self.counted < before
 
+    def give_up_all(self) -> None:
+        self.clear_out(0, -1)
+        if self.shipping.wait_for(math.inf, to_survive=True):
+            self.evict(0, -1)
 
-class _Charge:
-    def __init__(self, ledger: Ledger, begins: Callable[[], None]) -> None:
-        self.ledger, self.begins = ledger, begins
 
-    def __call__(self, _: Any) -> None:
-        self.begins()
-        if not private.backward_keeps_graph():
-            self.ledger.forget(self)
-            self.ledger.waiting.discard(self)
+def _weakly(method: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+    """A ledger must go with its thread, and with no help from the garbage collector."""
+    reference = WeakMethod(method)
+    return lambda tensor: found(tensor) if (found := reference()) else None
 
 
 class _Ledgers(threading.local):

@@ -29,8 +29,6 @@ class BlockLog:
     programs: list[Program] = field(default_factory=list)
     staged: bool = False
     input_dropped: bool = False
-    second_run_bytes: int = 0  # of the pins that it gave up, to run a second time
-    runs_once: str = ""  # why it did not, although the budget asked for that
     offloaded_bytes: int = 0
     untaped: str = ""  # why it has no tape
     is_fallback: bool = False
@@ -38,6 +36,7 @@ class BlockLog:
     beside: int | None = None  # in its backward, outside it. Gradients still to come count less
     kind: int = -1  # of the block
     plain_bytes: int = 0  # that it holds, or would hold, with no tape
+    work: int = 0  # that its backward takes on top of that
     scale: float = 1.0  # with no tape, its layout is that of a batch this many times smaller
 
     def profile(self) -> Profile:
@@ -64,6 +63,7 @@ class StepLog:
     peak: int = 0  # estimated, with what the gauge has found on earlier steps
     measured: int | None = None  # None unless the gauge has followed all of the step
     pass_peak: int = 0  # of a pass without gradients, if that was the step's
+    least_peak: int = 0  # that the backward of its largest block will take, whatever is done
     floor: int = 0  # known only if the step ran at it
     is_careful: bool = False  # it ran at the floor, because the gauge had not seen its like
     logits_bytes: int = 0  # of a head that gave whole logits

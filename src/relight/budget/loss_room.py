@@ -4,9 +4,10 @@ from torch import Tensor
 
 from relight.budget import policy
 from relight.budget.gauge import can_follow
-from relight.budget.step import LOSS, OUTSIDE_BLOCKS, Step
+from relight.budget.intervals import LOSS, OUTSIDE_BLOCKS
+from relight.budget.step import Step
 from relight.compat import private
-from relight.plan.costs import speeds_of
+from relight.compat.devices import rates_of
 from relight.plan.profile import profile_of
 from relight.sizes import format_size
 
@@ -44,8 +45,8 @@ class LossRoom(Room):
     def chunks(self, rows: int, row_bytes: int, fixed_bytes: int, weight_bytes: int) -> int:
         step, log = self.step, self.step.log
         if not self._is_late():
-            step.arrive(LOSS, "chunks", self.input_bytes)
-        speeds = speeds_of(step.ledger.device.type)
+            step.intervals.arrive(LOSS, "chunks", self.input_bytes)
+        speeds = rates_of(step.ledger.device.type)
         seconds = 2 * weight_bytes / speeds.bandwidth + _CALLS_PER_CHUNK * speeds.per_call
         block_peak, rebuild = 0, 0.0
         if log.entries and (last := log.entries[-1]).layout:
@@ -82,7 +83,7 @@ class LossRoom(Room):
                 f"chunk_loss=True cannot chunk this loss: {cause} needs the whole logits, which "
                 f"take {format_size(need)} with their gradients. The budget makes room for them.",
             )
-        step.arrive(OUTSIDE_BLOCKS, "the head", self.input_bytes)
+        step.intervals.arrive(OUTSIDE_BLOCKS, "the head", self.input_bytes)
         step.make_room(0 if can_follow() else need)
 
     def _is_late(self) -> bool:

@@ -1,13 +1,13 @@
-"""Readings of the memory that is really free."""
+"""Readings of the memory that is really free, and budgets beside the size of their device."""
 
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
-import torch
 
 from relight.budget import policy
+from relight.compat.devices import Card, Device
+from relight.sizes import format_size
 
 CPU_SHARE = 0.5  # running out of host memory kills the process, with no error to catch
 
@@ -18,44 +18,11 @@ _CGROUP_FILES = (
 )
 
 
-class Counters(NamedTuple):
-    """Of CUDA's caching allocator."""
-
-    allocated: int
-    peak: int
-    holes: int  # free parts of segments that are in use, which cannot be given back
-    retries: int  # allocations that had to empty the cache first
-
-
-def counters(device: torch.device) -> Counters | None:
-    if device.type != "cuda":
-        return None
-    # Read at every block, and `memory_allocated` would flatten and sort all the statistics first.
-    if not (stats := torch.cuda.memory_stats_as_nested_dict(device)):
-        return Counters(0, 0, 0, 0)
-    allocated, holes = stats["allocated_bytes"]["all"], stats["inactive_split_bytes"]["all"]
-    return Counters(
-        allocated["current"], allocated["peak"], holes["current"], stats["num_alloc_retries"]
-    )
-
-
-def leaves_holes() -> bool:
-    """False for expandable segments and for CUDA's own pools, which join their free memory."""
-    names = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
-    conf = ",".join(os.environ.get(name, "") for name in names).replace(" ", "")
-    return "expandable_segments:True" not in conf and "backend:cudaMallocAsync" not in conf
-
-
-def usable(device: torch.device) -> int:
+def usable(device: Device) -> int:
     """The bytes that this process may safely add to what it has allocated on `device`."""
-    if (found := counters(device)) is None:
+    if not isinstance(device, Card):
         return int(CPU_SHARE * free_on_host())
-    free, total = torch.cuda.mem_get_info(device)
-    # Not from the total: torch still counts a pool that a sleeping vLLM has unmapped.
-    room = min(free + torch.cuda.memory_reserved(device) - found.allocated, total)
-    if (share := torch.cuda.get_per_process_memory_fraction(device)) < 1:
-        room = min(room, int(share * total) - found.allocated)
-    return policy.usable_on_gpu(room, found.holes, leaves_holes())
+    return policy.usable_on_gpu(device.free_bytes(), device.counters().holes, device.leaves_holes())
 
 
 def free_on_host() -> int:
@@ -68,3 +35,28 @@ def free_on_host() -> int:
                 free = min(free, int(limit) - int((_CGROUP / usage_file).read_text()))
     ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1
     return max(free, 0) // int(ranks)
+
+
+def share_of(device: Device, share: float, claimed: int) -> int:
+    """A share of a card is easily more than its weights leave, so there it stops at what is free.
+
+    `claimed` is for gradients and optimizer state that do not exist yet.
+    """
+    wanted = int(share * device.total_bytes())
+    return max(0, min(wanted, usable(device) - claimed)) if device.is_card else wanted
+
+
+def too_large(budget: int, device: Device) -> str:
+    """What to say of a budget that the device could never give. Empty for any other."""
+    if not (device.is_card or device.place.type == "cpu"):
+        return ""
+    total, found = device.total_bytes(), device.counters()
+    if budget <= total - (found.allocated if found else 0):
+        return ""
+    free = device.free_bytes() if isinstance(device, Card) else free_on_host()
+    return (
+        f"a budget of {format_size(budget)} is more than {device.place} can give: it has "
+        f"{format_size(total)}, of which {format_size(free)} is free. A budget is not the card's "
+        "size, but what a step may take beyond weights, gradients and optimizer state. Leave it "
+        "out to use what is free."
+    )

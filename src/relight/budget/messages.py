@@ -41,7 +41,7 @@ def about_pass(log: StepLog, options: Options) -> str:
 
 def allocation_failed(ceiling: float) -> str:
     return (
-        "an allocation failed, so optional tensors were dropped and the budget lowered "
+        "an allocation failed, so what was kept was dropped or offloaded, and the budget lowered "
         f"to {format_size(ceiling)} for a while. The numbers are the same."
     )
 
@@ -63,7 +63,7 @@ def advice(log: StepLog, options: Options, is_gpu: bool) -> str:
     if not (options.tile or options.compile) and (tiled := floor_with_tiles(log)):
         return f"Try tile=True (--tile): the floor would be about {format_size(tiled)}."
     first = f"Work outside the blocks takes {outside} of it. " * (2 * log.head_bytes > log.peak)
-    offload = ", or offload=True" * (is_gpu and not options.offload)
+    offload = ", or leave out offload=False" * (is_gpu and options.offload is False)
     return f"{first}Try a smaller or shorter batch{offload}."
 
 

@@ -1,66 +1,202 @@
-"""Sends a tape's values to pinned host memory."""
+"""What goes to host memory, and when. `values/host.py` makes the copies.
 
+The link is free for as many bytes as travel while a block runs. So when a step will not fit, each
+block sends that much of what the oldest blocks hold. What has been sent stays on the device until
+the ledger needs its room, and costs nothing to give up then. To send more makes the device wait,
+which is worth it only for what cannot be replayed in less time.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
+from typing import Protocol
+from weakref import ReferenceType, ref
 
-import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from relight.budget import memory
-from relight.budget.ledger import Ledger
-from relight.ir.records import OUTSIDE
-from relight.plan.profile import Profile
-from relight.plan.transfers import choose_shipment
-from relight.replay.tape import Tape
-from relight.values.host import HostCopy, HostLink
-from relight.values.kinds import bytes_of
-from relight.values.snapshots import Snapshot
+from relight.compat import private
+from relight.compat.devices import Card, Device
+from relight.errors import is_out_of_memory
+from relight.values.host import PINNING_RATE, SLAB, HostCopy, Link, link_of
 
-HOST_SHARE = 0.5  # of the host memory that is free to this rank when offloading starts
-DEVICE_TYPES = {"cuda"}
-_LEAST_BYTES = 2**16  # a smaller tensor is not worth a copy's latency
+# Of the host memory that is free to this rank when it first offloads.
+HOST_SHARES = {None: 0.25, True: 0.5}
+_TO_SURVIVE = 0.8  # after an allocation has failed
+_LINK_SHARE = 0.92  # of a block's time, since that is an estimate
+_HOLDERS_AHEAD = 2
+LEAST_BYTES = 2**16  # a smaller tensor is not worth a copy's latency
+
+Cargo = tuple[Tensor, Callable[[HostCopy], None]]  # and how to put a copy in its place
+
+
+class Holder(Protocol):
+    def cargo(self) -> Iterator[Cargo]:
+        """The storages that only it holds, those that it would miss most first."""
+
+    def copies(self) -> list[HostCopy]: ...
 
 
 @cache
-def link_of(device: torch.device) -> HostLink:
-    return HostLink(device, cap=int(HOST_SHARE * memory.free_on_host()))
+def _host_bytes() -> int:
+    return memory.free_on_host()
 
 
-def send(
-    tape: Tape, profile: Profile, rung: int, ledger: Ledger, hidden: Tensor | None
-) -> tuple[dict[int, HostCopy], int]:
-    """Gives the copies of its inputs, and the rung whose values have gone too."""
-    link, store = link_of(tape.device), tape.store
+class Shipping:
+    """Of one ledger. It holds nothing itself."""
 
-    def copy(tensor: Tensor) -> HostCopy | None:
-        nbytes = tensor.untyped_storage().nbytes()
-        if nbytes < _LEAST_BYTES or (numbers := link.take(nbytes)) is None:
-            return None
-        ledger.count_storage(tensor)
-        return HostCopy(link, numbers, tensor)
+    def __init__(self, device: Device, count: Callable[[Tensor], None]) -> None:
+        self._device, self._count = device, count
+        self.link: Link | None = None  # until a model may offload
+        self.sent = 0  # bytes, in this step
+        self.audits = False
+        self._holders: list[ReferenceType[Holder]] = []  # in the order of forward
+        self._unsent = 0  # the first of them that may still have cargo
+        self._on_the_way: deque[ReferenceType[HostCopy]] = deque()  # since this block began
+        self._arrived: deque[ReferenceType[HostCopy]] = deque()  # and still on the device too
+        self._cap = self._credit = self._may_pin = 0.0
+        self._wanted, self._most_wanted = 0.0, [0.0, 0.0]  # by this step, and by two earlier ones
 
-    # Only a hidden state: a mask or a rotary table is shared with the blocks to come. That of a
-    # frozen embedding is in no graph, and autograd holds one that is a leaf.
-    frozen = None if hidden is None or hidden.requires_grad else hidden.untyped_storage()
-    inputs = {
-        value: each.tensor
-        for value, each in store.snapshots.items()
-        if store.causes.get(value) is OUTSIDE and each.tensor is not None and not each.on_host
-        if each.in_graph or (frozen is not None and _is_all_of(each, frozen))
-    }
-    nbytes = sum(store.snapshots[value].nbytes for value in inputs)
-    rungs = profile.rungs[: rung + 1] if rung else ()
-    sample = max([*inputs.values(), *store.kept.values()], key=bytes_of, default=None)
-    if sample is None:
-        return {}, 0
-    room, speed = link.book.room(), link.speed(sample)
-    shipment = choose_shipment(nbytes, rungs, profile.forward_seconds, room, speed)
-    sent = {v: made for v, tensor in inputs.items() if shipment.inputs and (made := copy(tensor))}
-    for value in rungs[shipment.rung].keeps & store.kept.keys() if rungs else ():
-        if made := copy(store.kept[value]):
-            store.move_to_host(value, made)
-    return sent, shipment.rung
+    def allow(self, option: bool | None) -> bool:
+        """For a model with that `offload`. Whether there is a host for it to go to."""
+        if option is False or not (isinstance(self._device, Card) and self._device.has_own_memory):
+            return False
+        self.link, self._cap = link_of(self._device), HOST_SHARES[option] * _host_bytes()
+        return True
+
+    def step_begins(self) -> None:
+        self._holders = [each for each in self._holders if each() is not None]
+        self._most_wanted = sorted([*self._most_wanted, self._wanted])[1:]
+        self._unsent = self.sent = 0
+        self._credit = self._wanted = 0.0
+
+    def add(self, holder: Holder) -> None:
+        self._holders.append(ref(holder))
+
+    def leaving(self) -> int:
+        """The bytes on the device that have a copy on the host, or will when this block ends."""
+        return sum(x.nbytes for x in _on_device(self._arrived) + _on_device(self._on_the_way))
+
+    def could_take(self, nbytes: float) -> bool:
+        """Whether so much could leave if an allocation failed."""
+        return self.link is not None and nbytes <= self._room(_TO_SURVIVE * _host_bytes())
+
+    def _room(self, cap: float) -> float:
+        assert self.link is not None
+        return self.link.free_bytes() + max(0, cap - self.link.taken) // SLAB * SLAB
+
+    def _cap_for_speed(self, seconds: float) -> float:
+        """Pinning stops the host. That pays for what two steps have wanted, or in spare time."""
+        assert self.link is not None
+        spare = self.link.taken + self._may_pin + seconds * PINNING_RATE / 2
+        return min(self._cap, max(self._most_wanted[0] + SLAB, spare)) * self.link.can_pin
+
+    def free_within(self, seconds: float) -> float:
+        """The bytes that can leave in that time, unnoticed."""
+        if self.link is None:
+            return 0
+        return min(
+            _LINK_SHARE * self.link.rate() * seconds, self._room(self._cap_for_speed(seconds))
+        )
+
+    def wishes(self, shortage: float, seconds: float) -> None:
+        """Notes what the step would send in that time, had the host memory been pinned."""
+        if self.link is not None:
+            within = _LINK_SHARE * self.link.rate() * seconds
+            self._wanted = max(self._wanted, self.sent + min(shortage, within))
+
+    def price(self) -> float:
+        """The seconds that the device waits for each byte that is sent beyond that."""
+        return 1 / self.link.rate() if self.link else math.inf
+
+    def block_ends(self) -> None:
+        self._arrived += self._on_the_way
+        self._on_the_way.clear()
+
+    def send_ahead(self, shortage: float, seconds: float) -> None:
+        """As a block of that time begins."""
+        if self.link is None:
+            return
+        if shortage <= 0:
+            return
+        cap, before = self._cap_for_speed(seconds), self.link.taken
+        allowance = _LINK_SHARE * self.link.rate() * seconds
+        self._credit = min(self._credit, allowance / 2) + allowance
+        for holder in self._holders[self._unsent :]:
+            for cargo in self._cargo_of(holder):
+                nbytes = cargo[0].untyped_storage().nbytes()
+                if shortage <= 0 or nbytes > 2 * self._credit or nbytes > self._room(cap):
+                    self._may_pin += seconds * PINNING_RATE / 2 - (self.link.taken - before)
+                    self._may_pin = min(max(self._may_pin, 0), nbytes + SLAB)
+                    return
+                self._send(cargo)
+                shortage, self._credit = shortage - nbytes, self._credit - nbytes
+            self._unsent += 1
+
+    def _cargo_of(self, reference: ReferenceType[Holder]) -> Iterator[Cargo]:
+        assert self.link is not None
+        home = None
+        for cargo in holder.cargo() if (holder := reference()) else ():
+            if home is None:
+                home = self._home = self._device.current_stream()
+                self.link.look_at_streams()
+            is_large = cargo[0].untyped_storage().nbytes() >= LEAST_BYTES
+            is_here = cargo[0].device == self._device.place
+            if is_large and is_here and self.link.is_owned_by(cargo[0], home):
+                yield cargo
+
+    def _send(self, cargo: Cargo) -> None:
+        assert self.link is not None
+        tensor, replace = cargo
+        copy = HostCopy(self.link, tensor, self._home, self._count, self.audits)
+        replace(copy)
+        self._on_the_way.append(ref(copy))
+        self.sent += copy.nbytes
+
+    def let_one_go(self) -> bool:
+        """Frees the oldest copy that has arrived. Whether there was one."""
+        while self._arrived:
+            if copies := _on_device([self._arrived.popleft()]):
+                copies[0].let_go()
+                return True
+        return False
+
+    def wait_for(self, nbytes: float, to_survive: bool = False) -> bool:
+        """Makes so many bytes ready to be let go, sending them if need be. Whether any are."""
+        if self.link is None:
+            return False
+        nbytes -= self.leaving()
+        cap = max(self._cap, to_survive * _TO_SURVIVE * _host_bytes())
+        with private.without_torch_function():
+            for cargo in (x for each in self._holders if nbytes > 0 for x in self._cargo_of(each)):
+                if nbytes > 0 and (own := cargo[0].untyped_storage().nbytes()) <= self._room(cap):
+                    self._send(cargo)
+                    nbytes -= own
+        self.block_ends()
+        return bool(_on_device(self._arrived))
+
+    def backward_reaches(self, holder: Holder) -> None:
+        """Its own copies are about to be used, and it has no more to send."""
+        own = {ref(each) for each in holder.copies()}
+        self._holders = [each for each in self._holders if each() is not holder]
+        self.block_ends()
+        self._arrived = deque(each for each in self._arrived if each not in own and each())
+
+    def fetch_ahead(self, room: float) -> None:
+        """For the blocks that backward comes to next, as far as there is room."""
+        holders = [x for each in self._holders[: -_HOLDERS_AHEAD - 1 : -1] if (x := each())]
+        for copy in (x for each in holders for x in each.copies()[::-1] if x.on_device is None):
+            if (room := room - copy.nbytes) < 0:
+                return
+            try:
+                copy.start_back()
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    return
+                raise
+            self._arrived.appendleft(ref(copy))
 
 
-def _is_all_of(snapshot: Snapshot, storage: UntypedStorage) -> bool:
-    """A batch that is cut from a data set would take all of that along."""
-    return snapshot.storage() is storage and snapshot.nbytes == storage.nbytes()
+def _on_device(copies: Iterable[ReferenceType[HostCopy]]) -> list[HostCopy]:
+    return [x for each in copies if (x := each()) and x.on_device is not None and not x.is_fetched]

@@ -9,6 +9,6 @@ from relight.sizes import Budget
 class Options:
     budget: Budget = "auto"
     chunk_loss: bool = False
-    offload: bool = False
+    offload: bool | None = None
     compile: bool = False
     tile: bool = False

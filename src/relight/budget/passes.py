@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from relight.budget.books import Books
 from relight.budget.gauge import Gauge
-from relight.budget.step import Books
 from relight.compat import guard
 
 _MUCH_LARGER = 1.15

@@ -4,7 +4,6 @@ A decision that may push out kept values is a list of options, best first. The l
 first for which it can make room at the option's price.
 """
 
-import bisect
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -59,11 +58,6 @@ def limit_of(budget: int, ceiling: float, gradient_room: int = 0) -> float:
     return min(MARGIN * budget + gradient_room, MARGIN * ceiling)
 
 
-def need_with_pins(to_come: int, on_top: int, is_measured: bool) -> int:
-    """Pins cannot be evicted later, so a step that has not seen its loss leaves as much again."""
-    return (to_come + on_top) * (1 if is_measured else 2)
-
-
 def ceiling_after_failure(ceiling: float, reached: int) -> float:
     return 0.8 * min(ceiling, reached)
 
@@ -91,9 +85,9 @@ def is_worth_measuring(doubt: int, budget: int) -> bool:
     return 0 < _DOUBT * budget < doubt
 
 
-def looks_at_every_loss(device_type: str, input_bytes: int) -> bool:
-    """A GPU has counters for that."""
-    return device_type == "cpu" and input_bytes >= _LEAST_LOOKED_AT
+def looks_at_every_loss(input_bytes: int) -> bool:
+    """On a CPU, where that takes a walk through the graph."""
+    return input_bytes >= _LEAST_LOOKED_AT
 
 
 def holds_casts(nbytes: int, least: float, budget: float, gradient_room: int) -> bool:
@@ -106,23 +100,15 @@ def most_plain_bytes(least: float, limit: float) -> float:
     return min(_PLAIN_SHARE * limit, limit - least)
 
 
-def highest_useful_rung(rung_bytes: Sequence[float], alike: int, room: float) -> int:
-    """If `alike` blocks could not all keep it, anything above is kept only to be dropped again."""
-    return min(bisect.bisect_left(rung_bytes, room / max(alike, 1)), len(rung_bytes) - 1)
-
-
 def first_run_need(input_bytes: int) -> int:
     return _UNKNOWN_BLOCK * input_bytes
 
 
 def rungs_to_aim_at(
-    peaks: Sequence[int], scale: float, forward_seconds: float, input_bytes: int
+    peaks: Sequence[int], prices: Sequence[float], growth: float
 ) -> Iterator[Option]:
-    """`peaks` are those of each rung's forward, on an input `scale` times smaller."""
-    worst = max(scale, scale * scale)  # attention may be quadratic
-    # What is worth more than a block's input is not given up for anything optional.
-    dearest = forward_seconds * scale / max(input_bytes, 1)
-    return (Option(rung, worst * peaks[rung], dearest) for rung in reversed(range(len(peaks))))
+    """From the last down. A rung's forward may push out only what is worth no more than it is."""
+    return (Option(at, growth * peaks[at], prices[at]) for at in reversed(range(len(peaks))))
 
 
 def backward_limit(memory: Memory, estimated_peak: int, measured_peak: int) -> float:

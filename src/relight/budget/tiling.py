@@ -13,4 +13,4 @@ def need_without_tiles(step: Step, input_bytes: int, work: int, drops_inputs: bo
     inputs *= max(books.lessons.most_forwards, step.forwards())
     pins = sum(entry.pinned_bytes for entry in entries)
     # A mask is unseen before the first block, and a pin after it.
-    return inputs * input_bytes + max(pins, step.most_unseen(input_bytes)) + work
+    return inputs * input_bytes + max(pins, step.intervals.most_unseen(input_bytes)) + work

@@ -8,7 +8,8 @@ backward inherits, and costs nothing while that is off. A second key shows a ker
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -31,14 +32,18 @@ _NO_SCRATCH = ("_to_copy", "empty", "empty_like", "empty_strided", "fill_", "zer
 _ALLOCATIONS = "empty.memory_format", "empty_strided", "resize_"
 _COMPILED_ALLOCATIONS = "_empty_strided_cpu", "_empty_strided_cuda"  # these skip the dispatcher
 
+_lock = threading.RLock()
+
 Listener = Callable[[Any, bool], None]  # takes an op's results, and whether they alias its inputs
 Interceptor = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # makes the call itself
+Supplier = Callable[[Any, Callable[[], Any]], Any]  # takes a size, and a way to allocate it
 
 
 class _Listening(threading.local):
     is_listening = False
     interceptor: Interceptor | None = None
-    fill: Callable[[Any], object] | None = None
+    supplier: Supplier | None = None
+    collectives = 0  # that were called under a supplier
 
 
 class Observer:
@@ -48,6 +53,7 @@ class Observer:
         self._key, inner = (_C._dispatch_key_parse(name) for name in (_OUTER, _INNER))
         if any(map(_C._dispatch_has_backend_fallback, (self._key, inner))):
             raise RuntimeError(f"the dispatch key {_OUTER} or {_INNER} is taken")
+        self._inner = inner
         outers, inners = _C.DispatchKeySet(self._key), _C.DispatchKeySet(inner)
         exclude, include = _C._ExcludeDispatchKeyGuard, _C._IncludeDispatchKeyGuard
 
@@ -70,12 +76,20 @@ class Observer:
         def allocate(name: str, /, *args: Any, **kwargs: Any) -> Any:
             _, run, aliases, _ = _facts_of(name)
             with exclude(inners), without_torch_function():
-                self.listener(result := run(*args, **kwargs), aliases)
-                if thread.fill is not None and not aliases:
-                    thread.fill(result)
+                if thread.supplier is None or aliases:
+                    result = run(*args, **kwargs)
+                else:
+                    result = thread.supplier(args[0], partial(run, *args, **kwargs))
+                self.listener(result, aliases)
             return result
 
-        private.hide_from_dynamo(kernel, allocate)
+        def communicate(name: str, /, *args: Any, **kwargs: Any) -> Any:
+            thread.collectives += 1
+            with exclude(inners), without_torch_function():
+                return _facts_of(name)[1](*args, **kwargs)
+
+        private.hide_from_dynamo(kernel, allocate, communicate)
+        self._communicate, self._operators = communicate, set[str]()
         # Not one fallback for all: torch cannot call that inside a subclass's or a mode's handler.
         every, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
         self._libraries = {"_": every, "aten": aten}
@@ -87,6 +101,15 @@ class Observer:
             self._register(f"aten::{name}", _INNER, allocate)
         for name in _COMPILED_ALLOCATIONS:
             setattr(_C._dynamo.guards, name, self._seen(getattr(_C._dynamo.guards, name)))
+
+    def know_new_operators(self) -> None:
+        """Finds the collectives among those that have been defined since the last call."""
+        with _lock:
+            for name in set(_C._dispatch_get_all_op_names()) - self._operators:
+                self._operators.add(name)
+                with suppress(AttributeError):  # it has a kernel, and no schema
+                    if not name.startswith("aten::") and private.is_collective(_facts_of(name)[0]):
+                        self._register(name, _INNER, self._communicate)
 
     def _seen(self, allocate: Callable[..., Any]) -> Callable[..., Any]:
         key, is_on = self._key, _C._dispatch_tls_is_dispatch_key_included
@@ -123,31 +146,66 @@ class Observer:
         self._switch()
 
     @contextmanager
-    def filled(self, fill: Callable[[Any], object]) -> Iterator[None]:
-        self._thread.fill = fill
+    def supplied(self, supplier: Supplier) -> Iterator[None]:
+        before, self._thread.supplier = self._thread.supplier, supplier
         try:
-            with _C._IncludeDispatchKeyGuard(_C._dispatch_key_parse(_INNER)):
+            with _C._IncludeDispatchKeyGuard(self._inner):
                 yield
         finally:
-            self._thread.fill = None
+            self._thread.supplier = before
+
+    def works(self) -> bool:
+        """Whether a call is seen once, with its scratch, and still gives its result."""
+        seen: list[Any] = []
+        self.listener = lambda result, _: seen.append(result)
+        ones = torch.ones(4, dtype=torch.float32, device="cpu")
+        self.listen(True)
+        try:
+            twos = ones + ones
+        finally:
+            self.listen(False)
+        is_seen = len(seen) == 1 and seen[0] is twos
+        with self.supplied(lambda *_: twos):
+            is_supplied = torch.empty(4, device="cpu").tolist() == [2, 2, 2, 2]
+        self.listener = lambda *_: None
+        return is_seen and is_supplied
 
     def _switch(self) -> None:
         on = self._thread.is_listening or self._thread.interceptor is not None
         _C._dispatch_tls_set_dispatch_key_included(self._key, on)
 
 
-@cache
 def observer() -> Observer | None:
-    """None on a torch that has taken its dispatch keys."""
-    try:
-        return Observer()
-    except (AttributeError, RuntimeError):
-        return None
+    """None on a torch that has taken its dispatch keys, or treats them in another way."""
+    with _lock:
+        return _observer()
 
 
-def filled(fill: Callable[[Any], object]) -> AbstractContextManager[None]:
-    """On this thread, `fill` gets each new empty tensor, those that C++ makes too."""
-    return found.filled(fill) if (found := observer()) else nullcontext()
+@cache
+def _observer() -> Observer | None:
+    def make() -> Observer | None:
+        try:
+            return made if (made := Observer()).works() else None
+        except Exception:
+            return None
+
+    with ThreadPoolExecutor(1) as pool:  # outside the caller's modes
+        return pool.submit(make).result()
+
+
+def supplied(supplier: Supplier) -> AbstractContextManager[None]:
+    """On this thread, `supplier` gives each new empty tensor, those that C++ asks for too."""
+    return found.supplied(supplier) if (found := observer()) else nullcontext()
+
+
+def know_new_operators() -> None:
+    if found := observer():
+        found.know_new_operators()
+
+
+def collectives_seen() -> int:
+    """On this thread, under a supplier. A backend does not number them all."""
+    return found._thread.collectives if (found := observer()) else 0
 
 
 def hidden(is_hidden: bool) -> AbstractContextManager[None]:

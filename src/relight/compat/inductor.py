@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo.exc
+import torch._inductor.exc
 import torch.fx.experimental._config
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
@@ -28,6 +29,7 @@ Boxed = Callable[[list[Any]], Sequence[Any]]  # empties its list, so that it can
 
 # Raised before any of the function has run.
 ERRORS = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
+CodeError = torch._inductor.exc.InductorError  # one of those: it could not write or build code
 SkipFrame = torch._dynamo.exc.SkipFrame  # from a backend: run this frame eagerly
 
 _WATCHER = "_AnalyzeCustomOpInputOutputMode"

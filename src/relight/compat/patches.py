@@ -11,7 +11,13 @@ import torch.utils.checkpoint
 import wrapt
 from torch import Tensor
 
-from relight.compat.private import is_copy_on_write, without_torch_function
+from relight.compat.private import (
+    function_modes,
+    is_copy_on_write,
+    is_transparent,
+    set_function_modes,
+    without_torch_function,
+)
 
 _torch: Any = torch
 _C: Any = torch._C
@@ -56,6 +62,20 @@ def intercept_storage_upkeep(
     _torch.UntypedStorage.resize_ = resize_
     for name in ("record_stream", "resize_", "resize_as_"):
         setattr(Tensor, name, _announcing(getattr(Tensor, name), before_write))
+
+
+def announce_exports(exported: Callable[[torch.UntypedStorage], None]) -> None:
+    """Whoever takes a tensor through DLPack may write it at any later time, unseen."""
+    export = Tensor.__dlpack__
+
+    @wraps(export)
+    def __dlpack__(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        capsule = export(tensor, *args, **kwargs)
+        with without_torch_function():
+            exported(tensor.untyped_storage())
+        return capsule
+
+    _torch.Tensor.__dlpack__ = __dlpack__
 
 
 def _announcing(method: Any, before: Callable[[torch.UntypedStorage], None]) -> Any:
@@ -160,6 +180,34 @@ def watch_stock_checkpoints(bypass: bool) -> Iterator[list[None]]:
         yield calls
     finally:
         stock.CheckpointFunction, stock._checkpoint_without_reentrant_generator = reentrant, other
+
+
+def announce_backward(before: Callable[[], None]) -> None:
+    backward = Tensor.backward
+
+    @wraps(backward)
+    def announced(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            before()
+        return backward(*args, **kwargs)
+
+    _torch.Tensor.backward = announced
+
+
+def hide_transparent_modes_from_fast_paths() -> None:
+    """In evaluation, torch's own attention layers run other kernels under any mode."""
+    has_function = torch.overrides.has_torch_function
+
+    def has_torch_function(arguments: Any) -> bool:
+        if torch.compiler.is_compiling() or not any(map(is_transparent, modes := function_modes())):
+            return bool(has_function(arguments))
+        set_function_modes([each for each in modes if not is_transparent(each)])
+        try:
+            return bool(has_function(arguments))
+        finally:
+            set_function_modes(modes)
+
+    _torch.overrides.has_torch_function = has_torch_function
 
 
 def intercept_backward(around: Callable[[Any], AbstractContextManager[None]]) -> None:

@@ -1,7 +1,7 @@
 """Private names that are only read or called. One that this torch lacks fails the probes."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial, reduce
 from typing import Any, TypeVar
 
@@ -82,12 +82,34 @@ def cuda_stream_id() -> tuple[int, int]:
     return device, _C._cuda_getCurrentRawStream(device)
 
 
+def use_cuda_stream(stream: Any, stack: ExitStack) -> None:
+    """Until `stack` closes. `torch.cuda.stream` does the same in five times as long."""
+    if stream.device_index != _C._cuda_getDevice():
+        stack.enter_context(torch.cuda.stream(stream))
+        return
+    stack.callback(_C._cuda_setStream, *_C._cuda_getCurrentStream(stream.device_index))
+    _C._cuda_setStream(stream.stream_id, stream.device_index, stream.device_type)
+
+
+def cuda_segments(device: torch.device) -> list[tuple[int, int]]:
+    """The address of each that the allocator has there, and the stream that it serves."""
+    if torch.cuda.get_allocator_backend() != "native":  # CUDA's own pools keep streams in order
+        return []
+    own = [each for each in torch.cuda.memory_snapshot() if each["device"] == device.index]
+    return sorted((each["address"], each["stream"]) for each in own)
+
+
 def storage_users(storage: torch.UntypedStorage) -> int:
     """How many tensors use `storage`. Its Python object counts as one more, which is left out."""
     return int(_C._storage_Use_Count(storage._cdata)) - 1
 
 
 storage_address: Callable[[Tensor], int] = find("_C._storage_address")  # raises if it has none
+
+
+def is_held_by_cpp(tensor: Tensor) -> bool:
+    """Whether anything but its Python object holds it: a view, a graph, or DLPack."""
+    return bool(_torch.Tensor._use_count(tensor) > 1)
 
 
 def storage_identity(owner: Tensor | torch.UntypedStorage) -> int:
@@ -149,6 +171,14 @@ def written_by_schema(op: Any) -> tuple[tuple[int, str], ...]:
     )
 
 
+def is_collective(op: Any) -> bool:
+    """Whether a `torch.ops` operator is one of torch's for several ranks, or names a group."""
+    namespace = operator_name(op).partition("::")[0]
+    schemas = op._schemas.values() if isinstance(op, OPERATOR_TYPES[1]) else [op._schema]
+    names_group = any(each.name == "group_name" for one in schemas for each in one.arguments)
+    return names_group or "c10d" in namespace or namespace == "symm_mem"
+
+
 def as_operator(candidate: Any) -> Any:
     """The `torch.ops` operator that this is, or that `torch.library.custom_op` made for it."""
     operator = getattr(candidate, "_opoverload", candidate)
@@ -186,6 +216,14 @@ def insert_innermost_mode(mode: TorchFunctionMode) -> None:
         _C._push_on_torch_function_stack(each)
 
 
+def insert_lasting_mode(mode: TorchFunctionMode) -> None:
+    """Under all that a `with` will pop. The mode of the default device must stay the lowest."""
+    others = _pop_modes()
+    at = int(bool(others) and isinstance(others[0], torch.utils._device.DeviceContext))
+    for each in (*others[:at], mode, *others[at:]):
+        _C._push_on_torch_function_stack(each)
+
+
 def remove_mode(mode: TorchFunctionMode) -> None:
     if _C._len_torch_function_stack() == 1 and _C._get_function_stack_at(0) is mode:
         _C._pop_torch_function_stack()
@@ -216,7 +254,17 @@ def foreign_modes(own: type) -> bool:
     if _C._len_torch_function_stack() == 1 and isinstance(_C._get_function_stack_at(0), own):
         return False
     harmless = own, torch.utils._device.DeviceContext
-    return not all(isinstance(mode, harmless) for mode in function_modes())
+    return not all(isinstance(x, harmless) or is_transparent(x) for x in function_modes())
+
+
+def is_transparent(mode: TorchFunctionMode) -> bool:
+    """Whether it is one of ours that makes every call just as it is given."""
+    return bool(getattr(type(mode), "is_transparent", False))
+
+
+def has_subclass(types: tuple[type, ...]) -> bool:
+    """Among the `types` that a mode is given."""
+    return types.count(Tensor) < len(types)
 
 
 def _pop_modes() -> list[TorchFunctionMode]:
@@ -268,21 +316,56 @@ def version_counter(tensor: Tensor) -> Tensor:
     return counter
 
 
+def saved_by_nodes(nodes: list[Any], since: int = 0) -> Iterator[tuple[Any, str, Any, Tensor]]:
+    """What these nodes, and those before them from that number on, hold with no hooks.
+
+    For each tensor: its node, its name there, autograd's record of it, and itself.
+    """
+    seen: set[object] = {None, *nodes}
+    waiting = [each for each in nodes if each is not None]
+    while waiting and len(seen) < _MOST_NODES_WALKED:
+        if (node := waiting.pop())._sequence_nr() < since:
+            continue
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)
+                waiting.append(following)
+        for name in _saved_names(node.__class__):
+            try:
+                found = getattr(node, name)
+            except RuntimeError:  # an earlier backward has freed them
+                continue
+            for record in found if type(found) is tuple else (found,):
+                if isinstance(data := getattr(record, "data", None), Tensor):
+                    yield node, name, record, data
+
+
 def saved_on_the_way_to(tensors: list[Tensor], since: int = 0) -> list[Tensor]:
     """What the nodes from that number on hold for their backward. No unpack hook runs."""
-    found: list[Any] = []
-    seen: set[object] = set()
-    waiting: list[Any] = [each.grad_fn for each in tensors]
-    while waiting and len(seen) < _MOST_NODES_WALKED:
-        if (node := waiting.pop()) is None or node in seen or node._sequence_nr() < since:
-            continue
-        seen.add(node)
-        waiting += [following for following, _ in node.next_functions]
-        for name in _saved_names(node.__class__):
-            with suppress(RuntimeError):  # an earlier backward has freed them
-                saved = getattr(node, name)
-                found += saved if isinstance(saved, tuple) else [saved]
-    return [data for each in found if isinstance(data := getattr(each, "data", None), Tensor)]
+    return [each[3] for each in saved_by_nodes([x.grad_fn for x in tensors], since)]
+
+
+def put_hooks_on(
+    node: Any, name: str, record: Any, tensor: Tensor, handle: Any, unpack: Any
+) -> bool:
+    """Makes autograd hold `handle` in place of a tensor that `saved_by_nodes` gave, if it can.
+
+    Hooks end autograd's check of the version. So a tensor that already fails it is left alone.
+    """
+    try:
+        if record.unpack_hook is not None:
+            return False
+        if tensor._version:
+            getattr(node, name.removeprefix("_raw"))
+        # autograd keeps the first hook, which must not hold the handle longer than backward does.
+        record.register_hooks(partial(_pop, [handle]), unpack)
+    except RuntimeError:
+        return False
+    return True
+
+
+def _pop(handles: list[Any], _: Tensor) -> Any:
+    return handles.pop()
 
 
 @cache

@@ -86,6 +86,7 @@ class Core(NamedTuple):
     gpu_autocast: torch.dtype | None
     default_dtype: torch.dtype
     threads: int
+    flushes_denormals: bool
 
 
 Settings = tuple[Any, ...]  # the fields of `Core`, and then as many switches as matter
@@ -93,6 +94,9 @@ Checks = tuple[tuple[Callable[[], Any], Any], ...]  # how to read a setting, and
 
 # Generators and backend switches are process-wide, and every device has its own backward thread.
 LOCK = RLock()
+
+# torch cannot tell whether it flushes denormals, but that is the thread's state, and Python's too.
+DENORMAL = 5e-324
 
 _autocasting, _autocast_dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
 
@@ -112,6 +116,7 @@ _CORE_FLAGS: tuple[Flag, ...] = (
     _autocast("cuda"),
     Flag(torch.get_default_dtype, torch.set_default_dtype),
     Flag(torch.get_num_threads, torch.set_num_threads),  # it decides how sums are split
+    Flag(lambda: not DENORMAL, torch.set_flush_denormal),
 )
 _PRODUCT_FLAGS = CPU_PRODUCT_FLAGS + GPU_PRODUCT_FLAGS
 _FLAGS = _CORE_FLAGS + _PRODUCT_FLAGS + OTHER_FLAGS
@@ -127,6 +132,7 @@ def core_settings() -> Settings:
         _autocast_dtype("cuda") if _autocasting("cuda") else None,
         torch.get_default_dtype(),
         torch.get_num_threads(),
+        not DENORMAL,
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from relight.compat.private import without_torch_function
+from relight.compat.private import is_held_by_cpp, without_torch_function
 
 _C: Any = torch._C
 _Tensor: Any = Tensor
@@ -18,11 +18,6 @@ def make_placeholder(
     made: Tensor = _Tensor._make_wrapper_subclass(cls, size, stride, dtype=dtype, device=device)
     _C._set_throw_on_mutable_data_ptr(made)  # or an extension would be handed a null pointer
     return made
-
-
-def is_held_by_cpp(tensor: Tensor) -> bool:
-    """Such a holder would be left with the placeholder."""
-    return bool(_Tensor._use_count(tensor) > 1)
 
 
 def is_watched(tensor: Any) -> bool:

@@ -31,8 +31,13 @@ class Attempt:
     refusal: str  # why it must not be traced, if nothing that was compiled before will do
     was_traced: bool = False
     has_begun: bool = False
+    is_broken: bool = False  # the compiler has failed on one of its parts
     only_compiles: bool = False
     has_copy: bool = False  # of its input, which needs a gradient where the input does not
+
+
+class Broken(Unfit):
+    """The compiler could not make code, as when its workers die. Parts would fare no better."""
 
 
 class _NotRun(Exception):
@@ -69,9 +74,10 @@ def run(
     except inductor.ERRORS as error:
         if attempt.has_begun:
             raise
-        raise Unfit(attempt.refusal or inductor.first_line_of(error)) from None
+        kind = Broken if isinstance(error, inductor.CodeError) else Unfit
+        raise kind(attempt.refusal or inductor.first_line_of(error)) from None
     finally:
-        _thread.attempt = None
+        _thread.attempt, attempt.has_copy = None, False
 
 
 def _run(attempt: Attempt, module: nn.Module, function: Any, args: Any, kwargs: Any) -> Any:
@@ -112,9 +118,12 @@ def _entry_for_parts() -> Callable[..., Any]:
 
 def relight_parts(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     try:
+        if _thread.attempt.is_broken:
+            raise Broken
         with allocations.hidden(True):
             return relight_pieces(graph, examples)
     except Exception as error:
+        _thread.attempt.is_broken |= isinstance(error, inductor.CodeError)
         raise inductor.SkipFrame(str(error)) from error
 
 

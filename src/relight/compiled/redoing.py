@@ -28,16 +28,14 @@ def unrepeatable(
     eager_forward = forward.union(filter(inductor.was_traced_in_forward, calls))
     inputs = {node for node in nodes if node.op == "placeholder" and _is_tensor(node)}
     eager_backward = [node for node in calls if node not in eager_forward]
-    unread = inputs - {_input_of(each) for node in eager_backward for each in node.all_input_nodes}
+    unread = inputs - {_base_of(each) for node in eager_backward for each in node.all_input_nodes}
     for node in calls:
         reads = [_base_of(each) for each in node.all_input_nodes]
         # Another kernel may round otherwise, and then no element equals the maximum of them all.
         if _jumps(node):
             yield from (node,) if node in forward else forward.intersection(reads)
         # These may change before backward, and eager training would not notice.
-        if node in eager_forward and any(
-            each in constants or _input_of(each) in unread for each in reads
-        ):
+        if node in eager_forward and any(each in constants or each in unread for each in reads):
             yield node
 
 
@@ -91,9 +89,3 @@ def _is_view(node: Node) -> bool:
 
 def _base_of(node: Node) -> Node:
     return _base_of(node.all_input_nodes[0]) if _is_view(node) else node
-
-
-def _input_of(node: Node) -> Node:
-    """Through casts too, which are redone: keeping each weight's would cost a copy of the model."""
-    base = _base_of(node)
-    return _input_of(base.all_input_nodes[0]) if base.target in _CASTS else base

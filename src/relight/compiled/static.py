@@ -10,6 +10,7 @@ from weakref import ref
 from torch import Tensor
 
 from relight.compat import generators, settings
+from relight.compat.devices import device_of
 from relight.compat.private import is_copy_on_write, lazy_clone
 from relight.compiled.precedent import Deviates, Graph, Precedent, describe
 from relight.errors import is_out_of_memory
@@ -56,7 +57,7 @@ def repeat(
 
 def _may_repeat(last: Precedent, tracker: Tracker) -> bool:
     request = tracker.request
-    if request.audits or request.on_save or request.expects is None or tracker.keeps is None:
+    if request.audits or request.expects is None or tracker.keeps is None:
         return False
     if (trace := request.expects.layout.trace) is not last.trace:
         if trace.wiring.calls != last.calls or not trace.is_straight:
@@ -127,7 +128,7 @@ def _take_inputs(
         store.pin(value, snapshot, OUTSIDE)
         tracker.sizes[value] = snapshot.nbytes
         tracker.storages[snapshot.storage] = Tracked(PINNED, value, snapshot.geometry, OUTSIDE)
-    shares, trusts = arming.may_share_on(tape.device), tracker.request.trusts_weights
+    shares, trusts = device_of(tape.device).is_on_default_stream(), tracker.request.trusts_weights
     for place, value, is_raw in last.weights:
         tensor, span = arguments[place], None if trusts else last.arguments[place]
         key = ref(tensor.untyped_storage())

@@ -109,7 +109,9 @@ def turn_on(model: nn.Module, stock: Callable[[], object], offload: bool = False
     _lower_where_enabled(model)
     if offload:
         for manager in {wrapper.manager for _, wrapper in blocks_in(model)}:
-            manager.configure(replace(manager.options, offload=True))
+            manager.configure(
+                replace(manager.options, offload=manager.options.offload is not False)
+            )
     switch(model, True)
 
 

@@ -39,7 +39,11 @@ def model_runs(manager: Manager) -> None:
     _thread.manager = ref(manager)
     hooks = private.top_saved_hooks()
     # Its hooks never see what a tape holds, so the tapes must offload by themselves.
-    if hooks and getattr(hooks[0], "__module__", "") == _OFFLOADING and not manager.options.offload:
+    if (
+        hooks
+        and getattr(hooks[0], "__module__", "") == _OFFLOADING
+        and manager.options.offload is None
+    ):
         manager.account.configure(replace(manager.options, offload=True))
 
 

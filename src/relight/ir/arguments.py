@@ -82,8 +82,9 @@ def always(*_: object) -> bool:
     return True
 
 
-def has_dropout(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    return any(type(each) is float and each > 0 for each in (*args, *kwargs.values()))
+def drops_in_cudnn(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    has_dropout = any(type(each) is float and each > 0 for each in (*args, *kwargs.values()))
+    return has_dropout and bool(args) and bool(torch.backends.cudnn.is_acceptable(args[0]))
 
 
 def moves_to_host_unawaited(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

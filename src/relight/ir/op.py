@@ -118,7 +118,7 @@ class Op:
 
 @lru_cache(maxsize=1024)
 def wobbling(op: Op) -> Op:
-    return replace(op, wobbles=True)
+    return op if op.wobbles else replace(op, wobbles=True)
 
 
 @lru_cache(maxsize=1024)  # traces compare ops by identity

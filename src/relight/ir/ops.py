@@ -16,8 +16,8 @@ from relight.ir.arguments import (
     always,
     casts_to_own_dtype,
     copies_to_host_unawaited,
+    drops_in_cudnn,
     drops_nothing,
-    has_dropout,
     indexes_plainly,
     is_contiguous,
     is_float32,
@@ -239,7 +239,7 @@ _pinned("linalg_lstsq", reason="its default driver gives other bits on each run"
 _row(
     "lstm gru rnn_tanh rnn_relu",
     reason="cuDNN keeps the state of its dropout to itself",
-    pinned_if=has_dropout,
+    pinned_if=drops_in_cudnn,
     flops=flops.recurrence,
 )
 
@@ -303,7 +303,7 @@ def _of_operator(func: Any) -> Op:
         return of_rule(qualified, rule, writes)
     if "c10d_functional" in namespace or namespace == "_dtensor":
         return _of_collective(qualified, name, writes)
-    if "c10d" in namespace or namespace == "symm_mem":
+    if private.is_collective(func):
         return Op(qualified, Kind.COLLECTIVE, COLLECTIVE)
     return Op(qualified, Kind.PINNED, "an operator with no rule", writes=writes, is_foreign=True)
 

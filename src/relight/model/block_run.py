@@ -6,15 +6,15 @@ from weakref import ref
 
 from torch import nn
 
-from relight.budget import offload, policy
+from relight.budget import policy
 from relight.budget.booking import Booking
 from relight.budget.log import BlockLog
+from relight.budget.planner import Course, Plan
 from relight.budget.step import Step
-from relight.compat import modules, private
+from relight.compat import modules
 from relight.ir.layout import Layout
 from relight.ir.records import OUTSIDE, Cause
-from relight.model import plain
-from relight.model.expectations import Course, Form, Run, Shapes
+from relight.model.expectations import Form, Run, Shapes
 from relight.model.history import BlockHistory
 from relight.model.manager import Manager
 from relight.plan.profile import Profile, profile_of
@@ -23,7 +23,6 @@ from relight.sizes import format_size
 from relight.trace.guide import Example
 from relight.trace.request import Request
 from relight.values import engines
-from relight.values.kinds import tensors_in
 
 _LEAST_PINS = 2**12
 _MOST_EXTRA_AUDITS = 8
@@ -46,14 +45,10 @@ class BlockRun(Request):
         self.priced_for = manager.priced_for
         self.shared_weights = manager.books.inventory.shared_weights
         self.rung: int | None = 0
-        self.arguments: object = ()  # while it runs
-        self.may_end_plainly = False  # the last blocks of its forward
         self._guess: float | None = None  # what was booked, if its shapes were not known
         self.tape: Callable[[], Tape | None] = _no_tape
-        device_type = step.ledger.device.type
-        self.offloads = manager.options.offload and device_type in offload.DEVICE_TYPES
         self.trusts_weights = engines.is_sharded(module)
-        self.audits = self._audit_is_due() and device_type != "meta"
+        self.audits = self._audit_is_due() and step.ledger.device.type != "meta"
         self.looks_closely = history.audits.looks_closely
         self.listens_below = history.audits.listens_below
         # If it has been silent so far, another rank may run it plainly.
@@ -63,7 +58,7 @@ class BlockRun(Request):
             history.look_at(module, manager.expectations)
             if not self.trusts_weights:
                 manager.swaps.look_at(module)
-        may_chain = history.may_be_rebuilt_from(manager.books, module) and not self.offloads
+        may_chain = history.may_be_rebuilt_from(manager.books, module) and not step.offloads
         self.chains = may_chain and step.blocks_to_come() > 0
 
     def _audit_is_due(self) -> bool:
@@ -78,8 +73,8 @@ class BlockRun(Request):
     def _modules_of(self, layout: Layout) -> Sequence[str] | None:
         return self.manager.expectations.call_modules.get((self.history.kind, layout.graph))
 
-    def prepare(self, form: Form, shapes: Shapes, like: Run | None) -> None:
-        """Make room for the forward, and aim at the highest rung that fits."""
+    def prepare(self, form: Form, shapes: Shapes, like: Run | None, plan: Plan | None) -> None:
+        """Make room for the forward, and aim at the planned rung if that fits."""
         step, ledger, history = self.step, self.step.ledger, self.history
         self._form, self._shapes = form, shapes
         expected = like.layout if like else None
@@ -87,7 +82,6 @@ class BlockRun(Request):
         if expected is not None and self.audits:
             self.like_audits = step.audited[expected.graph]
         self.labels = self.audits and (expected is None or self._modules_of(expected) is None)
-        self.like = like
         layout, then = (
             (like.layout, like.input_bytes) if like else (history.layout, history.input_bytes)
         )
@@ -98,44 +92,32 @@ class BlockRun(Request):
             self.keeps, self.rung = (None, None) if self.allowance > 0 else (frozenset(), 0)
             self._guess = 0
             return
-        scale, profile = self.input_bytes / max(then, 1), profile_of(layout)
-        need = scale * (self._aim(profile, scale) if step.limit > 0 else profile.least_forward_peak)
+        scale = self.input_bytes / then if self.input_bytes and then else 1.0
+        profile = profile_of(layout).scaled(scale)
+        if step.offloads and not step.limit:
+            work = profile.backward_peak(staged=True)
+            step.log.least_peak = max(step.log.least_peak, self.input_bytes + work)
+        need = self._aim(profile, scale, plan) if step.limit > 0 else profile.least_forward_peak
         step.make_room(need)
         self._guess = None if like and like.shapes == shapes else need
 
-    def _aim(self, profile: Profile, scale: float) -> int:
+    def _aim(self, profile: Profile, scale: float, plan: Plan | None) -> int:
         """Gives the peak of that rung's forward."""
         step, ledger, limit = self.step, self.step.ledger, self.step.limit
         is_other = self.expects is None  # its trace may number the values in another way
-        is_unsure = is_other or step.expects_more()
+        is_unsure = is_other or step.intervals.rise > 0
         peaks = profile.most_forward_peaks if is_unsure else profile.forward_peaks
-        within = peaks[: self._highest_useful_rung(profile, scale) + 1]
-        options = policy.rungs_to_aim_at(within, scale, profile.forward_seconds, self.input_bytes)
+        within = peaks if plan is None or plan.rung is None else peaks[: plan.rung + 1]
+        prices = [each.price for each in profile.rungs]
+        options = policy.rungs_to_aim_at(
+            within, prices, max(scale, 1)
+        )  # attention may be quadratic
         rung = ledger.first_that_fits(options, limit).choice
         self.keeps, self.allowance = profile.rungs[rung].keeps, int(limit - ledger.used)
         if is_other:
-            self.allowance = min(self.allowance, int(scale * profile.rungs[rung].nbytes))
+            self.allowance = min(self.allowance, profile.rungs[rung].nbytes)
         self.rung = None if rung == len(peaks) - 1 else rung
         return peaks[rung]
-
-    def _highest_useful_rung(self, profile: Profile, scale: float) -> int:
-        """To keep a value and then evict it costs the host as much as to replay it."""
-        step, alike = self.step, self._course.alike
-        if alike == 1 or self.offloads or not scale:  # offloaded values leave the device
-            return len(profile.rungs) - 1
-        if (
-            known := step.aims.get(key := (profile, scale, alike, self.may_end_plainly))
-        ) is not None:
-            return known
-        work = min(scale, 1) * (profile.backward_peak() - profile.saved_bytes)
-        room = (step.limit - alike * self.input_bytes) / scale - work
-        useful = policy.highest_useful_rung(profile.rung_bytes, alike, room)
-        if self.may_end_plainly and self._course.rest <= 1.01 * alike:
-            count = plain.expected_count(step, self.log.name, profile, scale, self.input_bytes)
-            left = room - count * (profile.made_bytes - self.input_bytes / scale)
-            beside = policy.highest_useful_rung(profile.rung_bytes, alike - count, left)
-            useful = min(useful, max(beside, profile.rungs_better_than_plain))
-        return step.aims.setdefault(key, useful)
 
     def locate(self) -> str:
         if not self._names and (module := self.module()) is not None:
@@ -146,7 +128,7 @@ class BlockRun(Request):
     def recorded(self, tape: Tape, example: Example) -> None:
         manager, history, step, layout = self.manager, self.history, self.step, tape.layout
         if self.log.layout is not None:  # the block ran a backward, which cut its tape
-            self.log = BlockLog(self.log.name)
+            self.log, manager.books.lessons.is_irregular = BlockLog(self.log.name), True
             step.log.entries.append(self.log)
         self.tape = history.tape = ref(tape)
         history.talks |= tape.talks_to_ranks
@@ -159,44 +141,26 @@ class BlockRun(Request):
         if not self.has_failed:
             history.layout, history.input_bytes = layout, self.input_bytes or 1
             history.log, history.is_tiled = self.log, step.log.is_tiled
-            run, form = (
-                Run(
-                    example, self._shapes, self.input_bytes, self.log.pinned_bytes, self.pins_much()
-                ),
-                self._form,
-            )
+            run = Run(example, self._shapes, self.input_bytes, self.log.pinned_bytes)
+            form = self._form
             form = form._replace(is_tiled=True) if history.is_tiled else form
             manager.expectations.note(form, history.traces.get(form), run)
             history.traces[form] = layout.trace
         self.log.kind, self.log.plain_bytes = history.kind, booking.profile.plain_bytes
+        self.log.work = booking.profile.backward_work
         if self._guess is not None:
             profile, rung = booking.profile, booking.rung
             need = profile.forward_peaks[rung] if rung else profile.least_forward_peak
-            step.book_afterwards(int(need - self._guess))
+            step.intervals.book_afterwards(int(need - self._guess))
             self._guess = None
-        if self.offloads:
-            booking.offload(tape, next(tensors_in(self.arguments), None))
         step.ledger.offer(booking)
         step.block_ends(self.log.name, self.input_bytes)
         if self.audits:
             step.audited[layout.graph] += 1
             if not self.trusts_weights:
                 step.audited_tapes.add(tape)
-            if not tape.has_new_kernel:
+            if not (tape.has_new_kernel or step.offloads):
                 self._warn_of_pins()
-
-    def pins_much(self) -> bool:
-        """Its arguments would stay for a second run too."""
-        log = self.log
-        if not self.is_much(log.pinned_bytes) or ((tape := self.tape()) and tape.has_new_kernel):
-            return False
-        outside = Counter(nbytes for cause, nbytes in log.pins if cause is OUTSIDE)
-        with private.without_torch_function():
-            given = outside & Counter(each.nbytes for each in tensors_in(self.arguments))
-        return self.is_much(sum(nbytes for _, nbytes in log.pins) - sum(given.elements()))
-
-    def is_much(self, pinned_bytes: int) -> bool:
-        return pinned_bytes >= max(self.input_bytes, _LEAST_PINS)
 
     def _warn_of_pins(self) -> None:
         causes: Counter[Cause] = Counter()
@@ -207,9 +171,9 @@ class BlockRun(Request):
             self.manager.books.warner.once(
                 "pins",
                 f"{self.name} pins {format_size(causes.total())}, more than twice its input, "
-                f"mostly for {call}: {reason}. The numbers are right, but it saves less "
-                "memory, or runs a second time where the budget needs that. "
-                "relight.replayable() declares a Function or operator safe to run again.",
+                f"mostly for {call}: {reason}. The numbers are right, but with no host memory to "
+                "offload to, pins stay. To free them, make that work an autograd.Function or a "
+                "custom operator that has no state, or declare one with relight.replayable().",
             )
 
     def make_room(self, nbytes: int) -> None:

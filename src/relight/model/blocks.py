@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from relight.budget import policy
+from relight.budget import planner, policy, rescue
 from relight.budget.log import BlockLog
+from relight.budget.planner import Outlook, Plan
 from relight.budget.step import Step
 from relight.compat import groups, private
 from relight.ir.arguments import CONSTANT_TYPES
-from relight.model import fallbacks, last_resort, plain
+from relight.model import fallbacks
 from relight.model.block_run import BlockRun
 from relight.model.compiling import around
 from relight.model.entrance import Visit, enter
@@ -21,11 +22,12 @@ from relight.model.fallbacks import compiled_checkpoint, obstacle
 from relight.model.forward import Wrapper, first_tensor
 from relight.model.history import BlockHistory
 from relight.model.manager import Manager
-from relight.model.modes import DEVICE_TYPES, PLAIN, Prospect, Situation
+from relight.model.modes import DEVICE_TYPES, PLAIN, Situation
+from relight.model.plain import PlainRun
 from relight.model.tiling import TileChoice
 from relight.plan.profile import profile_of
 from relight.rows.tiles.recorder import TilingRecorder
-from relight.trace import casts, recorder
+from relight.trace import casts, recorder, selftest
 from relight.trace.request import Casts
 from relight.values import engines
 from relight.values.kinds import bytes_of, tensors_in
@@ -47,16 +49,22 @@ class BlockWrapper(Wrapper):
 
     def compiled(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         options = self.manager.options
+        fallbacks.note_compiler()
         if options.budget not in ("min", "auto") or options.chunk_loss:
             fallbacks.warn_of_compiler()
         return compiled_checkpoint(forward, partial(self.run, module, forward), args, kwargs)
 
     def passes(self) -> None:
+        self.manager.has_run = True
         self.history.runs_again()
 
     def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        count = groups.count()
-        result = enter(BlockVisit(self, module, forward, args, kwargs))
+        count, visit = groups.count(), BlockVisit(self, module, forward, args, kwargs)
+        self.manager.has_run = True
+        rescue.stand_down()
+        result = enter(visit)
+        if visit.is_budgeted:
+            visit.step.stand_by()
         self.history.talks |= groups.count() != count
         return result
 
@@ -64,6 +72,7 @@ class BlockWrapper(Wrapper):
 class BlockVisit(Visit):
     step: Step
     log: BlockLog
+    is_budgeted = False
 
     def __init__(
         self, wrapper: BlockWrapper, module: nn.Module, forward: Any, args: Any, kwargs: Any
@@ -72,7 +81,8 @@ class BlockVisit(Visit):
         self.manager, self.history, self.name = wrapper.manager, wrapper.history, wrapper.name
         self.module = module
         self._compiles = False
-        self._offer: tuple[Prospect, plain.PlainRun] | None = None
+        self._plain: PlainRun | None = None
+        self._plan: Plan | None = None
 
     def run(self) -> Any:
         if not self._compiles:
@@ -82,18 +92,23 @@ class BlockVisit(Visit):
 
     def situation(self) -> Situation:
         manager, history, args = self.manager, self.history, self.args
+        hidden = args[0] if args and type(args[0]) is Tensor else first_tensor((args, self.kwargs))
+        if hidden is not None and hidden.is_cuda and not manager.failure:
+            manager.failure = selftest.failure(hidden.device)
         if manager.failure:
             return Situation(failure=manager.failure)
         history.runs_again()
-        hidden = args[0] if args and type(args[0]) is Tensor else first_tensor((args, self.kwargs))
         self._hidden = hidden
         self._compiles = (manager.options.compile or around.is_inductor) and self._may_compile()
-        if (booked := manager.plain_run) is not None:
-            is_like = history.layout and booked.covers(self.name, history.kind, hidden)
-            if is_like and not history.talks:
-                return _BOOKED
-            booked.end()
-            manager.plain_run = None
+        earlier: PlainRun | None = manager.plain_run
+        if earlier is not None and not earlier.is_like(self.name, history.kind, hidden):
+            earlier = manager.plain_run = None
+        is_usual = history.layout and not history.talks and private.top_saved_hooks() is None
+        if earlier is not None and earlier.plan.is_ample and is_usual:
+            self._plain, self.step, self.is_budgeted = earlier, earlier.step, True
+            self.step.blocks_run += 1
+            self.step.log.entries.append(earlier.log)
+            return _BOOKED
         device = self._device = device_of(self.module, hidden)
         manager.books.runs_on(self.name, device)
         self.step = manager.account.step(device, history, 0 if hidden is None else hidden.numel())
@@ -101,12 +116,12 @@ class BlockVisit(Visit):
         self.log = BlockLog(self.name)
         self.step.log.entries.append(self.log)
         is_frozen, why_not = self._is_frozen(), obstacle()
-        is_budgeted = not (is_frozen or why_not) and device.type in DEVICE_TYPES
-        prospect = self._begin() if is_budgeted else None
-        return Situation(False, False, "", why_not, device.type, is_frozen, prospect)
+        self.is_budgeted = not (is_frozen or why_not) and device.type in DEVICE_TYPES
+        has_room = self.is_budgeted and self._begin(earlier.measured if earlier else 0)
+        return Situation(False, False, "", why_not, device.type, is_frozen, has_room)
 
-    def _begin(self) -> Prospect | None:
-        """The block's place in the step, and what is expected of it."""
+    def _begin(self, plain_bytes: int) -> bool:
+        """Plans the block. Whether it is to run plainly, as one like it that held so much."""
         manager, history, step, hidden = self.manager, self.history, self.step, self._hidden
         engines.prepare()
         nbytes = self.log.input_bytes = 0 if hidden is None else bytes_of(hidden)
@@ -126,16 +141,24 @@ class BlockVisit(Visit):
         last = history.traces.get(self.form)
         self.expected = manager.expectations.look_up(self.form, last, self.shapes)
         self.course = manager.expectations.course_of(self.name, manager.books)
-        self._may_be_plain = bool(last and self.expected and self._may_run_plainly(self.expected))
-        if self.expected and self._may_be_plain:
-            given = self.name, self.expected, self.shapes, nbytes, self.course
-            self._offer = plain.offer(step, *given)
-        return self._offer and self._offer[0]
+        if self.expected is None:
+            return False
+        like, most = self.expected.latest, None
+        if last and self._may_run_plainly(self.expected):
+            most = max(plain_bytes, self.expected.most_plain_bytes(self.shapes), 1)
+        self._scale = nbytes / like.input_bytes if nbytes and like.input_bytes else 1.0
+        profile, pinned = (
+            profile_of(like.layout).scaled(self._scale),
+            like.pinned_bytes * self._scale,
+        )
+        outlook = Outlook(self.name, profile, nbytes, int(pinned), self.course, most)
+        self._plan = planner.plan_for(step, outlook)
+        return self._plan.rung is None
 
     def _tile_choice(self) -> TileChoice:
         manager, history = self.manager, self.history
         drops_inputs = history.may_be_rebuilt_from(manager.books, self.module)
-        drops_inputs |= manager.options.offload
+        drops_inputs |= self.step.offloads
         return TileChoice(manager, self.step, history.tiling, self.log, drops_inputs)
 
     def _choose_casts(self) -> Casts:
@@ -144,9 +167,9 @@ class BlockVisit(Visit):
             return Casts.REPLAYED
         if step.casts is None:
             work = profile_of(history.layout).backward_peak() if history.layout else 0
-            least = plain.least_need(step, self.name, nbytes, work * nbytes / history.input_bytes)
+            least = planner.least_need(step, self.name, nbytes, work * nbytes / history.input_bytes)
             budget = step.budget * bool(step.limit)
-            holds = policy.holds_casts(cast_bytes, least, budget, step.gradient_room)
+            holds = policy.holds_casts(cast_bytes, least, budget, step.intervals.gradient_room)
             step.casts = Casts.HELD if holds else Casts.OWN
         is_refused = step.casts is Casts.OWN and not manager.may_own_casts
         return casts.settle(Casts.REPLAYED if is_refused else step.casts)
@@ -177,7 +200,7 @@ class BlockVisit(Visit):
     def _may_run_plainly(self, expected: Expected) -> bool:
         step, hidden = self.step, self._hidden
         return (
-            not (step.gauge.follows or step.log.is_tiled or self.casts is Casts.OWN)
+            not (step.ledger.gauge.follows or step.log.is_tiled or self.casts is Casts.OWN)
             and hidden is not None
             and not hidden.is_nested
             # Off a tape, those checkpoints would be torch's again.
@@ -211,50 +234,32 @@ class BlockVisit(Visit):
             books.warner.once(why, f"{self.name or 'the model'} cannot be taped: {why}.")
 
     def run_plainly(self) -> Any:
-        """The first block books the like ones that follow too, so they have nothing to work out."""
-        if self._offer is None:
-            run = self.manager.plain_run
-            assert run is not None
-            run.blocks_left -= 1
-            run.step.blocks_run += 1
-            run.step.log.entries.append(self._plain_log(run))
-            result = self.run()
-        else:
-            prospect, run = self._offer
-            step, nbytes = run.step, (1 + run.blocks_left) * run.block_bytes
-            step.log.entries[-1] = self._plain_log(run)
-            step.make_room(prospect.need)
-            output = first_tensor(result := self.run())
-            if output is not None and output.grad_fn is not None and self._hidden is not None:
-                begins = step.backward_begins
-                run.line = step.ledger.count_until_backward(output.grad_fn, nbytes, begins)
-                run.kind, run.shape = self.history.kind, self._hidden.shape
-                self.manager.plain_run = run
-        if not run.blocks_left:
-            run.step.block_ends(self.name, run.input_bytes)
-        return result
+        if self._plain is None:
+            step, plan, hidden = self.step, self._plan, self._hidden
+            assert plan is not None and hidden is not None
+            self._plain = PlainRun(step, plan, self._plain_log(), hidden.shape)
+            self.manager.plain_run = self._plain
+            step.intervals.runs_plainly()
+            rest = (1 + step.blocks_to_come()) if plan.is_ample else 1
+            step.make_room(rest * plan.plain_bytes + plan.work)
+        return self._plain.run(self.name, self._hidden, self.run)
 
-    def _plain_log(self, run: plain.PlainRun) -> BlockLog:
-        last, layout, nbytes = self.history.log, run.like.layout, run.input_bytes
+    def _plain_log(self) -> BlockLog:
+        assert self.expected is not None
+        last, layout, nbytes = self.history.log, self.expected.latest.layout, self.log.input_bytes
         pinned = last.pinned_bytes * nbytes // (last.input_bytes or 1)
         modules = last.modules if last.layout and last.layout.graph is layout.graph else ()
         log = BlockLog(self.name, layout, modules, nbytes, pinned, last.chained, untaped=PLAIN.why)
-        log.kind, log.scale = self.history.kind, nbytes / (run.like.input_bytes or nbytes or 1)
-        log.beside = last.beside
-        log.plain_bytes = round(log.scale * profile_of(layout).plain_bytes)
+        log.kind, log.scale, log.beside = self.history.kind, self._scale, last.beside
+        log.plain_bytes, log.work = log.profile().plain_bytes, log.profile().backward_work
         return log
 
     def run_taped(self) -> Any:
         run = BlockRun(self.manager, self.history, self.module, self.step, self.log, self.course)
-        run.casts, run.may_end_plainly = self.casts or Casts.REPLAYED, self._may_be_plain
-        run.prepare(self.form, self.shapes, self.expected and self.expected.latest)
+        run.casts = self.casts or Casts.REPLAYED
+        run.prepare(self.form, self.shapes, self.expected and self.expected.latest, self._plan)
         kind = partial(TilingRecorder, self._tiles) if self._tiles and self._may_tile else None
-        record = partial(recorder.record, run, self._device, self.run, kind)
-        given = run.arguments = self.args, self.kwargs
-        try:
-            result = last_resort.run_block(run, record, self.module, self.function, *given)
-        finally:
-            run.arguments = ()  # autograd may hold the request as long as the graph
+        result = recorder.record(run, self._device, self.run, kind)
         if self._tiles and (self._may_tile or self._compiles):
             self._tiles.recorded()
         return result

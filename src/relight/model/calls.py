@@ -75,7 +75,7 @@ def modules_near(function: Any, args: Any) -> list[nn.Module]:
 def is_torchs(function: Any) -> bool:
     """Whether this call is not the script's to give: it is a part of something that has begun."""
     current = recorder.current
-    is_busy = current.recorder is not None or current.off or current.again
+    is_busy = current.recorder is not None or current.off
     return is_busy or private.backward_id() >= 0 or fallbacks.is_fallback(function)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import nn
 
-from relight.trace import recorder
 from relight.values import engines
 
 _MOST_COMPILATIONS = 8  # for one class of block, as in torch
@@ -43,6 +42,7 @@ class Compiler:
         self.user_backend = ""  # of the last `torch.compile` around the model
         self._warn_once = warn_once
         self._compilations: Counter[type] = Counter()
+        self._broken: dict[type, str] = {}  # why the compiler has failed on that class
         self._reasons: dict[type, list[str]] = {}
 
     def run(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
@@ -56,10 +56,8 @@ class Compiler:
         from relight.compiled import block
         from relight.compiled.cutting import Unfit
 
-        kind, present = type(module), recorder.current.recorder
+        kind = type(module)
         attempt = block.Attempt(name or "the model", self._refusal(kind))
-        if present is not None:
-            present.writer.tracker.tape.runs_once = "it is compiled"
         if engines.gathers_by_hand(module):
             return self._eagerly(name, _GATHERED, partial(forward, *args, **kwargs))
         if not (why := self.in_parts.get(name, "")):
@@ -67,10 +65,12 @@ class Compiler:
                 result = block.run(attempt, module, forward, args, kwargs)
             except Unfit as error:
                 why = str(error)
+                if isinstance(error, block.Broken):
+                    self._broken[kind] = why
             else:
                 self._compilations[kind] += attempt.was_traced
                 return result
-        if self._compilations[kind] >= _MOST_COMPILATIONS:
+        if self._compilations[kind] >= _MOST_COMPILATIONS or kind in self._broken:
             return self._eagerly(name, why, partial(forward, *args, **kwargs))
         result = block.run_in_parts(attempt, forward, args, kwargs)
         if name not in self.in_parts:  # had the fault been the caller's, that would have raised it
@@ -95,5 +95,7 @@ class Compiler:
                 f"its class has been compiled {_MOST_COMPILATIONS} times, for something in it that "
                 "keeps changing, which TORCH_LOGS=recompiles shows"
             )
+        if kind in self._broken:
+            return self._broken[kind]
         reasons = self._reasons.get(kind, [])
         return reasons[-1] if len(reasons) >= _MOST_FAILURES else ""

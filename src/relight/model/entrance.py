@@ -37,7 +37,7 @@ class Visit:
 
 
 def enter(visit: Visit) -> Any:
-    is_inside = recorder.current.recorder is not None or recorder.current.again
+    is_inside = recorder.current.recorder is not None
     decision = choose_mode(Situation(is_inside=True) if is_inside else visit.situation())
     match decision.mode:
         case Mode.TAPED:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from relight.budget.books import Books
 from relight.budget.log import BlockLog, StepLog
-from relight.budget.step import Books
+from relight.budget.planner import Course
 from relight.cache import Cache
 from relight.ir.layout import Layout
 from relight.ir.trace import Trace
@@ -53,7 +54,6 @@ class Run(NamedTuple):
     shapes: Shapes
     input_bytes: int
     pinned_bytes: int  # besides its input, and what an earlier block pinned too
-    pins_much: bool
 
     @property
     def layout(self) -> Layout:
@@ -78,14 +78,8 @@ class Expected(NamedTuple):
     latest: Run
     largest: Run  # of the same trace
 
-
-class Course(NamedTuple):
-    """One block's place in the step before."""
-
-    alike: int = 1  # how many had its kind and its size
-    place: int = 0  # among those
-    rest: float = 0.0  # what it and the later blocks of its forward held plainly, in what it did
-    last: str = ""  # the name of that forward's last block
+    def most_plain_bytes(self, shapes: Shapes) -> float:
+        return min(each.growth(shapes) * each.plain_bytes for each in self)
 
 
 class Expectations:
@@ -138,10 +132,10 @@ def _courses_in(run: list[BlockLog], blocks: int) -> dict[str, Course]:
     held = [max(each.plain_bytes, 1) for each in entries]
     skipped = max(0, blocks - len(run)) * max(held, default=0)  # they may run this time
     rests = [rest + skipped for rest in accumulate(held[::-1])][::-1]
+    works = list(accumulate([each.work for each in entries[::-1]], max))[::-1]
     alike, seen, courses = Counter(kinds), Counter[Hashable](), dict[str, Course]()
-    for entry, kind, own, rest in zip(entries, kinds, held, rests, strict=True):
-        courses.setdefault(
-            entry.name, Course(alike[kind], seen[kind], rest / own, entries[-1].name)
-        )
+    for entry, kind, own, rest, work in zip(entries, kinds, held, rests, works, strict=True):
+        course = Course(alike[kind], seen[kind], rest / own, work / own, entries[-1].name)
+        courses.setdefault(entry.name, course)
         seen[kind] += 1
     return courses

@@ -10,7 +10,7 @@ from relight.errors import warn
 
 
 def obstacle() -> str:
-    """Why nothing can be taped here and now, if so. A second run would not be safe either."""
+    """Why nothing can be taped here and now, if so. torch's checkpoint would not be safe either."""
     if private.transforms_active() or not private.saved_hooks_allowed():
         return "a torch.func transform is active"
     if torch.jit.is_tracing():  # type: ignore[attr-defined]
@@ -35,6 +35,15 @@ def stock_checkpoint(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     # torch restores the generators of the devices that it finds among these arguments.
     return torch.utils.checkpoint.checkpoint(inside, args, kwargs, use_reentrant=False)
+
+
+compiler_has_run = False  # through some block, whose calls leave no trace from then on
+
+
+@private.run_while_compiling
+def note_compiler() -> None:
+    global compiler_has_run
+    compiler_has_run = True
 
 
 @private.run_while_compiling

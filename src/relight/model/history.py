@@ -4,10 +4,9 @@ from collections.abc import Callable, Hashable
 
 from torch import nn
 
+from relight.budget.books import Books
 from relight.budget.log import BlockLog
-from relight.budget.step import Books
 from relight.compat import modules
-from relight.ir.graph import Graph
 from relight.ir.layout import Layout
 from relight.ir.trace import Trace
 from relight.model.expectations import Expectations
@@ -46,9 +45,6 @@ class BlockHistory(History):
         self.kind = -1
         self.talks = False  # to other ranks, so that its backward may begin with collectives
         self.has_backward_hooks = False
-        self.pins_much = False
-        self.tried: Graph | None = None  # the last one whose second run passed a trial
-        self.failed_trial = ""
         self.tiling = TileHistory()
         self.is_tiled = False  # the step of its last run was
 

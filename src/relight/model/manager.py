@@ -10,7 +10,6 @@ from relight.budget.account import Account
 from relight.budget.options import Options
 from relight.model.compiling import Compiler
 from relight.model.expectations import Expectations
-from relight.model.plain import PlainRun
 from relight.model.swapping import SwapWatch
 from relight.trace import selftest
 
@@ -24,11 +23,12 @@ class Manager:
         self.swaps = SwapWatch(self.books)
         self.account.on_step["swaps"] = self.swaps.step_begins
         self.paused = False  # by transformers' own switch
+        self.has_run = False  # any of its blocks, in whatever way
         self.failure = selftest.failure()
         self.priced_for = ""  # the type of device that `relight plan` answers for
         self.may_own_casts = True
         self.heads: WeakSet[nn.Module] = WeakSet()  # that give logits
-        self.plain_run: PlainRun | None = None
+        self.plain_run: Any = None  # the `PlainRun` of the present forward
         self._saved: dict[str, Any] = {}
 
     @property

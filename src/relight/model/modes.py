@@ -3,9 +3,6 @@
 from enum import Enum
 from typing import NamedTuple
 
-from relight.budget import policy
-from relight.budget.policy import Memory
-
 DEVICE_TYPES = ("cpu", "cuda", "meta")
 
 
@@ -18,16 +15,6 @@ class Mode(Enum):
     TAPED = "on a tape"
 
 
-class Prospect(NamedTuple):
-    """What it would take to run this block and all that follow it plainly."""
-
-    held: float  # by those, and by the plain ones so far
-    need: float  # on top of the ledger, at the highest point
-    least: float  # for another forward, at its floor
-    memory: Memory
-    cheap: int  # on the ledger, that saves less time per byte than running plainly would
-
-
 class Situation(NamedTuple):
     is_inside: bool = False  # of another block
     is_booked: bool = False  # an earlier block has chosen for it to run plainly
@@ -35,7 +22,7 @@ class Situation(NamedTuple):
     obstacle: str = ""  # why nothing can be taped here and now
     device_type: str = "cpu"
     is_frozen: bool = False
-    prospect: Prospect | None = None  # None if it must not run plainly
+    has_room: bool = False  # the planner has chosen for it to run plainly
 
 
 class Decision(NamedTuple):
@@ -56,13 +43,9 @@ def choose_mode(known: Situation) -> Decision:
         return Decision(Mode.STOCK, known.failure)
     if known.is_frozen:
         return Decision(Mode.FROZEN, "nothing in it needs a gradient")
-    if known.obstacle:  # a second run would not be safe either
+    if known.obstacle:  # torch's checkpoint would not be safe either
         return Decision(Mode.BARE, f"{known.obstacle}, so it runs plainly and saves no memory")
     if known.device_type not in DEVICE_TYPES:
         why = f"it is on {known.device_type}, so torch's checkpoint runs it twice"
         return Decision(Mode.STOCK, why)
-    if known.prospect is None:
-        return _TAPED
-    held, need, least, memory, cheap = known.prospect
-    fits = held <= policy.most_plain_bytes(least, memory.limit) and memory.fits(need - cheap)
-    return PLAIN if fits else _TAPED
+    return PLAIN if known.has_room else _TAPED

@@ -20,7 +20,7 @@ class OuterWrapper(Wrapper):
 
     def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         hidden = first_tensor((args, kwargs))
-        is_busy = recorder.current.recorder or recorder.current.again or private.backward_id() >= 0
+        is_busy = recorder.current.recorder or private.backward_id() >= 0
         if is_busy or hidden is None or obstacle():
             return forward(*args, **kwargs)
         engines.prepare()  # before the first block's own hooks
@@ -37,8 +37,7 @@ class OuterWrapper(Wrapper):
             return forward(*args, **kwargs)
         except RuntimeError as error:
             # Only a layer that is known to have no side effect can be run again.
-            if not (is_out_of_memory(error) and step.out_of_memory(error, False)):
-                raise
-            if type(module) is not nn.Linear:
+            is_relieved = is_out_of_memory(error) and step.out_of_memory(error)
+            if not is_relieved or type(module) is not nn.Linear:
                 raise
         return forward(*args, **kwargs)

@@ -65,7 +65,7 @@ class _RegionVisit(Visit):
             self._device = hidden.device
         else:  # a closure may hold tensors on a GPU
             self._device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
-        failure = selftest.failure()
+        failure = selftest.failure() or selftest.failure(self._device)
         why_not = "" if failure else obstacle()
         return Situation(failure=failure, obstacle=why_not, device_type=self._device.type)
 
@@ -77,7 +77,7 @@ class _RegionVisit(Visit):
         return recorder.record(_Region(self.function, self.args), self._device, self.run)
 
     def falls_back(self, why: str) -> None:
-        if not selftest.failure():  # which has warned
+        if not (selftest.failure() or selftest.failure(self._device)):  # which has warned
             warn(f"a checkpointed function cannot be taped: {why}.")
 
 

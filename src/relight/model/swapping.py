@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from relight.budget.step import Books
+from relight.budget.books import Books
 from relight.compat import private
 from relight.values.kinds import is_dense
 

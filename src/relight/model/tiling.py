@@ -6,12 +6,11 @@ from relight.budget.log import BlockLog
 from relight.budget.step import Step
 from relight.budget.tiling import need_without_tiles
 from relight.compat import swapping
+from relight.compat.devices import rates_of
 from relight.model.history import TileHistory
 from relight.model.manager import Manager
-from relight.plan.costs import speeds_of
 from relight.plan.profile import profile_of
 from relight.rows.tiles.fusing import Fuser
-from relight.rows.tiles.recorder import PUTS_CALLS_OFF
 from relight.values import engines
 
 
@@ -22,7 +21,8 @@ class TileChoice:
         self, manager: Manager, step: Step, history: TileHistory, log: BlockLog, drops_inputs: bool
     ) -> None:
         self._manager, self._step, self._history, self._log = manager, step, history, log
-        self._limit, self._drops_inputs = manager.account.limit_for_tiles(step), drops_inputs
+        # A step that is at the floor only to be careful has its whole budget to fit in.
+        self._limit, self._drops_inputs = min(step.budget, step.ledger.ceiling), drops_inputs
         self.block_bytes = log.input_bytes
         self.fuser: Fuser | None = None
 
@@ -30,7 +30,7 @@ class TileChoice:
         """A compiled block's backward needs all its rows at once, so its tiles are compiled."""
         from relight.compiled import tiles  # importing torch's compiler takes seconds
 
-        bandwidth = speeds_of(self._step.ledger.device.type).bandwidth
+        bandwidth = rates_of(self._step.ledger.device.type).bandwidth
         self.fuser = Fuser(tiles.fuse, tiles.SECONDS_PER_CALL * bandwidth)
 
     def may_tile(self, module: nn.Module) -> bool:
@@ -59,13 +59,9 @@ class TileChoice:
         return self._learn(whole_bytes + self.block_bytes)  # with what the stretch reads
 
     def recorded(self) -> None:
-        log, history = self._log, self._history
+        log = self._log
         if log.layout is not None and not log.layout.tiled:  # it shows the work between stretches
             self._learn(profile_of(log.layout).backward_peak(staged=True))
-        all_pins = log.pinned_bytes * self._manager.books.block_count / self.block_bytes
-        work = history.work_bytes / max(history.input_bytes, 1)
-        if log.runs_once == PUTS_CALLS_OFF and all_pins > work:
-            self._refuse("it has to run a second time, to give up its pins")
 
     def bypassed(self) -> None:
         self._refuse("code that Python does not see, such as vmap, works in it")

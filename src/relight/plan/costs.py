@@ -5,43 +5,25 @@ from typing import NamedTuple
 
 import torch
 
+from relight.compat.devices import Rates, rates_of
 from relight.ir.graph import Program
 from relight.ir.layout import Layout
 from relight.ir.op import Kind
 from relight.ir.records import RESULT, Call, Geometry
 
-
-class Speeds(NamedTuple):
-    """Rough ones: they rank calls, and say which calls of a tile are worth compiling."""
-
-    half_flops: float
-    single_flops: float
-    bandwidth: float
-    per_call: float  # seconds of host time
-    runs_ahead: bool  # the host does not wait for each kernel
-
-    def taping_seconds(self, calls: int, forward_kernel_seconds: float) -> float:
-        """What a tape adds to a step. A busy device hides it, if the host runs ahead."""
-        host = calls * self.per_call
-        if not self.runs_ahead:
-            return _TAPING * host
-        idle = (_PLAIN_STEP + _TAPING) * host - 3 * forward_kernel_seconds
-        return min(_TAPING * host, max(idle, 0.0))
-
-    def seconds(self, flops: float, nbytes: float, dtype: torch.dtype) -> float:
-        rate = self.half_flops if dtype.itemsize <= 2 else self.single_flops
-        return flops / rate + nbytes / self.bandwidth + self.per_call
+# The host's time for one call of a block, in that of a bare call of torch's.
+_FORWARD, _BACKWARD, _TAPING, _REPLAY_ON_A_CARD = 3.0, 4.0, 4.0, 2.0
+_BACKWARD_KERNELS = 1.5  # in the time of forward's
+# By whether the device is a card, where such calls are single kernels.
+_FOREIGN_PASSES = 10, 4  # somebody has written a kernel for it, and its check comes on top
+_OTHER_PASSES = 3, 1
+_ATTENTION_EFFICIENCY = 0.4, 0.6  # its share of a product's rate: softmax is not in its FLOPs
 
 
-_CPU = Speeds(half_flops=1e11, single_flops=1e11, bandwidth=2e10, per_call=1e-5, runs_ahead=False)
-_GPU = Speeds(half_flops=4e14, single_flops=5e13, bandwidth=2e12, per_call=4e-6, runs_ahead=True)
-_TAPING, _PLAIN_STEP = 4.0, 4.5  # host time for a call, in that of replaying it
-_FOREIGN_PASSES = 10  # somebody has written a kernel for it, and its check comes on top
-_ATTENTION_EFFICIENCY = 0.4  # its share of a matrix product's rate: softmax is not in its FLOPs
-
-
-def speeds_of(device_type: str) -> Speeds:
-    return _CPU if device_type == "cpu" else _GPU
+def _kernel_seconds(rates: Rates, flops: float, nbytes: float, dtype: torch.dtype) -> float:
+    arithmetic = flops / (rates.half_flops if dtype.itemsize <= 2 else rates.single_flops)
+    moving = nbytes / rates.bandwidth
+    return rates.per_call + (max(arithmetic, moving) if rates.runs_ahead else arithmetic + moving)
 
 
 class Cost(NamedTuple):
@@ -56,6 +38,24 @@ class Duration(NamedTuple):
     kernels: float
 
 
+def _together(rates: Rates, host: float, kernels: float) -> float:
+    """A card takes as long as the slower clock, and a little longer where the two are near."""
+    return float((host**4 + kernels**4) ** 0.25) if rates.runs_ahead else host + kernels
+
+
+def plain_forward_seconds(rates: Rates, forward: Duration) -> float:
+    return _together(rates, _FORWARD * forward.host, forward.kernels)
+
+
+def taped_seconds(rates: Rates, forward: Duration, replay: Duration) -> float:
+    """How much longer a block's forward and backward take with a tape and this replay."""
+    host, kernels = _BACKWARD * forward.host, _BACKWARD_KERNELS * forward.kernels
+    plain = plain_forward_seconds(rates, forward) + _together(rates, host, kernels)
+    host += replay.host * (_REPLAY_ON_A_CARD if rates.runs_ahead else 1)
+    recording = _together(rates, (_FORWARD + _TAPING) * forward.host, forward.kernels)
+    return recording + _together(rates, host, kernels + replay.kernels) - plain
+
+
 def seconds_of(program: Program, costs: Sequence[Cost]) -> float:
     return sum(
         costs[each.call].early_seconds if each.stops_early else costs[each.call].seconds
@@ -64,7 +64,7 @@ def seconds_of(program: Program, costs: Sequence[Cost]) -> float:
 
 
 def duration_of(layout: Layout, program: Program, costs: Sequence[Cost]) -> Duration:
-    host = len(program.instructions) * speeds_of(layout.device_type).per_call
+    host = len(program.instructions) * rates_of(layout.device_type).per_call
     return Duration(host, seconds_of(program, costs) - host)
 
 
@@ -90,19 +90,21 @@ def flops_in(layout: Layout, call: Call) -> tuple[float, float]:
 
 
 def price(layout: Layout, call: Call) -> Cost:
-    op, sizes, speeds = call.op, layout.sizes, speeds_of(layout.device_type)
+    op, sizes, rates = call.op, layout.sizes, rates_of(layout.device_type)
     (count, _), dtype = flops_in(layout, call), _first_result(layout, call).dtype
     if tiles := op.tiles:
-        seconds = speeds.seconds(count, tiles.moved_bytes, dtype)
-        seconds += tiles.tiles * tiles.calls * speeds.per_call
+        seconds = _kernel_seconds(rates, count, tiles.moved_bytes, dtype)
+        seconds += tiles.tiles * tiles.calls * rates.per_call
         return Cost(seconds, seconds)
     read = sum(min(layout.geometry_of(each).nbytes, sizes[each.value]) for each in call.reads)
     made = sum(sizes[make.value] for make in call.makes)
     copies = sum(sizes[make.value] for make in call.makes if make.origin is not RESULT)
     # Whatever is neither a product nor known to be simple usually takes a few passes.
-    passes = _FOREIGN_PASSES if op.is_foreign else 3 if op.kind is Kind.OTHER else 1
-    efficiency = _ATTENTION_EFFICIENCY if op.kind is Kind.ATTENTION else 1
+    on_card = rates.runs_ahead
+    passes = _OTHER_PASSES[on_card and op.pure] if op.kind is Kind.OTHER else 1
+    passes = _FOREIGN_PASSES[on_card] if op.is_foreign else passes
+    efficiency = _ATTENTION_EFFICIENCY[on_card] if op.kind is Kind.ATTENTION else 1
     return Cost(
-        speeds.seconds(count / efficiency, passes * (read + made), dtype),
-        speeds.seconds(0, 3 * copies, dtype),
+        _kernel_seconds(rates, count / efficiency, passes * (read + made), dtype),
+        _kernel_seconds(rates, 0, 3 * copies, dtype),
     )

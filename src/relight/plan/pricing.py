@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from relight.cache import Cache
+from relight.compat.devices import rates_of
 from relight.ir.graph import Graph, Stages
 from relight.ir.layout import Layout
 from relight.plan.costs import Cost, Duration, duration_of, price
@@ -92,7 +93,7 @@ def pricing_of(layout: Layout, saved_bytes: int) -> Pricing:
     """Layouts share one if their weights are alike, and their batches within 16 times."""
     sizes, dtypes = layout.sizes, tuple([each.dtype for each in layout.geometries])
     widths = tuple([sizes[value] for value in sorted(layout.weights)])
-    scale = layout.device_type, saved_bytes.bit_length() // 4, widths, dtypes
+    scale = rates_of(layout.device_type), saved_bytes.bit_length() // 4, widths, dtypes
     if (found := _pricings.get((layout.trace, scale))) is not None:
         return found
     key = layout.graph, scale

@@ -5,9 +5,10 @@ from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, ref
 
+from relight.compat.devices import rates_of
 from relight.ir.graph import Program, Stages
 from relight.ir.layout import Layout
-from relight.plan.costs import Duration, flops_in, speeds_of
+from relight.plan.costs import Duration, flops_in, plain_forward_seconds, taped_seconds
 from relight.plan.pricing import pricing_of
 from relight.plan.stages import split_into_stages
 
@@ -17,7 +18,7 @@ _NOTHING: frozenset[int] = frozenset()
 class Rung(NamedTuple):
     keeps: frozenset[int]
     nbytes: int
-    seconds: float  # of what is still replayed
+    seconds: float  # that the block takes longer than a plain one
     price: float  # seconds that stepping down from here costs, per byte that it frees
 
 
@@ -42,7 +43,7 @@ class Profile:
             self._sizes = [n if v in fixed else round(scale * n) for v, n in enumerate(self._sizes)]
             self.saved_bytes = self.bytes_of(self.graph.saved)
         self._growth = self.saved_bytes / self._pricing.saved_bytes
-        self._speeds = speeds_of(layout.device_type)
+        self._rates = rates_of(layout.device_type)
         self.wanted, self.held_casts = self._pricing.wanted, self._pricing.held_casts
         # Each tile's backward repeats its forward, whatever the rung.
         self.tile_flops = sum(each.repeated_flops for each in layout.tiled.values())
@@ -102,12 +103,23 @@ class Profile:
     def forward_seconds(self) -> float:
         return self._seconds(self._pricing.forward)
 
+    def _grown(self, duration: Duration) -> Duration:
+        return Duration(duration.host, self._growth * duration.kernels)
+
+    @cached_property
+    def link_seconds(self) -> float:
+        """The least that its forward takes, and so leaves to the link."""
+        return plain_forward_seconds(self._rates, self._grown(self._pricing.forward))
+
     @cached_property
     def rungs(self) -> tuple[Rung, ...]:
         rungs: list[Rung] = []
-        nbytes, before = 0, None
+        nbytes, before, forward = 0, None, self._grown(self._pricing.forward)
         for keeps, added, replay in self._pricing.steps:
-            more, seconds = self.bytes_of(added), self._seconds(replay)
+            more, seconds = (
+                self.bytes_of(added),
+                taped_seconds(self._rates, forward, self._grown(replay)),
+            )
             price = 0.0 if before is None else (before - seconds) / max(more, 1)
             nbytes, before = nbytes + more, seconds
             rungs.append(Rung(keeps, nbytes, seconds, price))
@@ -120,10 +132,8 @@ class Profile:
     @cached_property
     def plain_price(self) -> float:
         """The seconds that running plainly saves, per byte that it takes beyond the next best."""
-        kernels = self._growth * self._pricing.forward.kernels
-        taping = self._speeds.taping_seconds(len(self.graph.nodes), kernels)
         own = self.made_bytes - self.held_casts - self.bytes_of(self.graph.outputs)
-        return min((each.seconds + taping) / max(own - each.nbytes, 1) for each in self.rungs)
+        return min(each.seconds / max(own - each.nbytes, 1) for each in self.rungs)
 
     @cached_property
     def rungs_better_than_plain(self) -> int:
@@ -161,6 +171,11 @@ class Profile:
     def most_forward_peaks(self) -> tuple[int, ...]:
         """If Python holds values past their last use, so that the kept ones come on top."""
         return tuple([self.least_forward_peak + rung.nbytes for rung in self.rungs])
+
+    @cached_property
+    def backward_work(self) -> int:
+        """What its backward takes on top of all that it has saved."""
+        return self.backward_peak(self.graph.saved) - self.saved_bytes
 
     def backward_peak(self, kept: frozenset[int] = _NOTHING, staged: bool = False) -> int:
         if (peak := self._backward_peaks.get((kept, staged))) is None:

@@ -10,22 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from relight.compat import allocations
-from relight.errors import ReplayError
-from relight.ir.graph import Graph
 from relight.ir.records import RESULT, WRITTEN, Call
+from relight.replay.findings import Findings
+from relight.values.checks import is_due
+from relight.values.digests import Digest, rounding_of
 from relight.values.kinds import tensors_in
 
-Fingerprint = Tensor | list[float]  # on a CPU as numbers, which take nothing of the budget
-
-_SAMPLE, _PICKS = 2**15, 29
 _ALWAYS, _SOMETIMES = 128, 17
 _GROUPS = 8
-
-
-def is_due(count: int) -> bool:
-    """Runs 1, 2, 4, 8 and so on: LoRA's zero matrices hide faults at first."""
-    return count & (count - 1) == 0
+_ON_A_CPU = 1e-4
+_OTHER_NUMBERS = (
+    "replaying {} gave other numbers than forward did. Either the optimizer steps inside autocast, "
+    "whose cached casts then go stale, or a sharded weight has changed since forward, or the call "
+    "depends on state that a tape does not see: pass its result to relight.pin() then."
+)
 
 
 class Schedule:
@@ -44,55 +42,14 @@ class Schedule:
         return is_due(self._steps) and (place - self._steps.bit_length()) % groups == 0
 
 
-def tolerance_on(device: torch.device) -> float:
-    """GPU kernels may add in any order, and half precision carries such differences on."""
-    return 1e-4 if device.type == "cpu" else 3e-2
-
-
-def _fingerprint(tensor: Tensor) -> Fingerprint:
-    with allocations.hidden(True):  # from the gauge, which would take longer than it does
-        return _summary(tensor)
-
-
-def _summary(tensor: Tensor) -> Fingerprint:
-    """A sample's sum, its two norms, and a few of its elements. It stays on the device."""
-    sample = tensor.detach()
-    for axis in sorted(range(sample.ndim), key=sample.size, reverse=True):  # so all rows are in it
-        step = min(sample.numel() // _SAMPLE, sample.shape[axis])
-        if step > 1:
-            sample = sample[(slice(None),) * axis + (slice(None, None, step),)]
-    sample = sample.abs() if sample.is_complex() else sample
-    sample = sample.float()
-    norms = [torch.linalg.vector_norm(sample, order) for order in (1, 2)]
-    places = torch.linspace(0, sample.numel() - 1, _PICKS, dtype=torch.int64, device=sample.device)
-    totals, picks = [sample.sum(), *norms], sample.take(places)
-    if sample.is_cpu:
-        return [*map(float, totals), *picks.tolist()]
-    return torch.cat([torch.stack(totals), picks])
-
-
-def _differ(first: list[Fingerprint], second: list[Fingerprint]) -> Tensor:
-    """Row by row. Each gap is held against what rounding of every element could add up to."""
-    want, got = (torch.stack(list(map(torch.as_tensor, each))) for each in (first, second))
-    gap, tolerance = got - want, tolerance_on(want.device)
-    absolute, norm, picks = want[:, 1], want[:, 2], want[:, 3:]
-    typical = norm * norm / absolute  # an element's size, with the large ones weighing most
-    return (
-        (gap[:, 0].abs() > tolerance * absolute)
-        | (gap[:, 2].abs() > tolerance * norm)
-        | (gap[:, 3:].abs() > tolerance * (picks.abs() + typical[:, None])).any(1)
-        | (got.isnan() & want.isfinite()).any(1)
-    )
-
-
-class Fingerprints:
+class Audit:
     """Of one tape's values, as forward made them and as replay makes them again."""
 
-    def __init__(self, like_it: int) -> None:
+    def __init__(self, like_it: int, findings: Findings) -> None:
         """`like_it` tapes of the same graph have been audited in this step."""
         self._always = 0 if like_it else _ALWAYS
-        self.forward: dict[int, Fingerprint] = {}
-        self._replay: dict[int, Fingerprint] = {}
+        self._findings = findings
+        self.forward: dict[int, Digest] = {}
         self._count = like_it  # so that they look at different values
         self._with_gaps: set[int] = set()
 
@@ -113,26 +70,10 @@ class Fingerprints:
             if origin in sources and not (op.raw and origin is RESULT and place):
                 tensor = sources[origin][place]
                 if tensor.numel() and (tensor.element_size() > 1 or tensor.dtype is torch.bool):
-                    self.forward[value] = _fingerprint(tensor)
+                    self.forward[value] = Digest(tensor)
 
-    def again(self, value: int, tensor: Tensor) -> None:
-        self._replay[value] = _fingerprint(tensor)
-
-    def verify(self, place: str, graph: Graph) -> None:
-        replayed, self._replay = self._replay, {}
-        by_device: dict[object, list[int]] = {}
-        for value, found in replayed.items():
-            if isinstance(found, Tensor) or found != self.forward[value]:
-                by_device.setdefault(getattr(found, "device", None), []).append(value)
-        for values in by_device.values():
-            want, got = ([each[value] for value in values] for each in (self.forward, replayed))
-            if not any(differs := _differ(want, got).tolist()):  # the one sync
-                continue
-            name = graph.nodes[graph.producer[values[differs.index(True)]]].name
-            raise ReplayError(
-                f"relight: in {place}, replaying {name} gave other numbers than forward did, so "
-                "the gradients would be wrong. Either the optimizer steps inside autocast, whose "
-                "cached casts then go stale, or a sharded weight has changed since forward, "
-                "or the call depends on state that a tape does not see: pass its "
-                "result to relight.pin() then."
-            )
+    def again(self, name: str, value: int, tensor: Tensor) -> None:
+        # A card's kernels may add in any order, and half precision carries such differences on.
+        tolerance = _ON_A_CPU if tensor.is_cpu else rounding_of(torch.bfloat16)
+        differs = self.forward[value].differs_from(tensor, tolerance)
+        self._findings.add(differs, _OTHER_NUMBERS.format(name))

@@ -14,7 +14,7 @@ from relight.ir.graph import Program
 from relight.ir.layout import Layout
 from relight.ir.op import Op
 from relight.ir.records import NO_BYTES, RESULT, SAVED, SENT, WRITTEN, Call, Geometry, Make, Saving
-from relight.replay.audit import Fingerprints
+from relight.replay.audit import Audit
 from relight.replay.straight import Straight
 from relight.values.kinds import Positional, is_dense, tensors_in, writable
 from relight.values.views import copy_of_storage, geometry_of, view
@@ -45,7 +45,8 @@ def run(
     invocations: Sequence[Invocation],
     program: Program,
     values: dict[int, Tensor],
-    audit: Fingerprints | None = None,
+    audit: Audit | None = None,
+    shares_casts: bool = True,
 ) -> None:
     """Turn `values` from the program's inputs into the values that it was sliced for.
 
@@ -56,7 +57,7 @@ def run(
     made: Any
     result: Any = None
     calls, gradless, views, in_force = layout.calls, layout.gradless, layout.views, None
-    idle = () if audit or layout.graph.nested else layout.idle
+    idle = layout.idle if shares_casts and not (audit or layout.graph.nested) else ()
     private.push_saved_hooks(saved.append, never_unpacked)
     try:
         with settings.LOCK, settings.Switcher() as switcher:
@@ -94,7 +95,7 @@ def run(
                         made = _collect(op.name, make, result, args, saved, len(saves))
                         values[value] = _as_in_forward(op.name, made, layout.geometries[value])
                         if audit and value in audit.forward:
-                            audit.again(value, values[value])
+                            audit.again(op.name, value, values[value])
                 saved.clear()
                 result = made = None
     finally:

@@ -1,31 +1,19 @@
 """One more run of a kernel that has no rule: as forward found things, and leaving no trace."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from contextvars import copy_context
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from relight.compat import allocations, groups, private
-from relight.replay import checks
-from relight.replay.checks import Digest, Doubt, Flag
+from relight.compat import groups, private
 from relight.replay.executor import never_unpacked
+from relight.replay.findings import Findings
+from relight.replay.trial import Buffers
+from relight.values.digests import Digest, Flag, checksum_of, differ, is_marked, mark, rounding_of
 from relight.values.kinds import Positional, tensors_in
 from relight.values.reachable import State
-
-
-def with_zeros(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Memory that it leaves uninitialised, such as padding, then compares equal."""
-    with allocations.filled(Tensor.zero_):
-        return func(*args, **kwargs)
-
-
-def zero(tensor: Tensor) -> None:
-    """With no trace on its version, which a raw kernel would not move either."""
-    with torch.no_grad():
-        tensor.data.zero_()
 
 
 def made_by(result: Any, written: Sequence[Tensor], saved: Sequence[Tensor]) -> list[Tensor]:
@@ -39,7 +27,8 @@ class Replay:
         self.name, self._func, self._states, self._reached = name, func, states, reached
         self._context = copy_context() if any(each.reads_context for each in states) else None
         self.talks = False
-        self.doubts: list[Doubt] = []  # its tape's
+        self.findings = Findings()  # its tape's
+        self.buffers = Buffers()
         self.written: list[int] = []  # places among its tensors
         self.blank: list[int] = []  # those of them that come uninitialised
         self.inputs: dict[int, Any] = {}  # checksums, of others that may be uninitialised in part
@@ -64,11 +53,11 @@ class Replay:
                 undo.callback(setattr, tensor, "data", tensor.detach())
                 tensor.data = then.detach()
             for place in self.blank:
-                zero(tensors[place])
+                mark(tensors[place])
             private.push_saved_hooks(note, unpack)
             undo.callback(private.pop_saved_hooks)
             context = self._context.copy() if self._context else copy_context()
-            result = context.run(with_zeros, self._func, *tensors)
+            result = context.run(self.buffers.marked, self._func, *tensors)
         for tensor in tensors_in(result) if self.talks else ():
             groups.wait_for(tensor)
         made = made_by(result, [tensors[place] for place in self.written], saved)
@@ -76,12 +65,21 @@ class Replay:
         return result, made
 
     def __call__(self, *tensors: Tensor) -> Any:
-        is_same: Flag = True
+        is_excused: Flag = False
         for place, then in self.inputs.items():
-            is_same = is_same & (checks.differ(then, checks.checksum(tensors[place])) ^ True)
+            is_excused = is_excused | differ(then, checksum_of(tensors[place]))
         result, made = self.run(*tensors)
         what = f"replaying {self.name} gave other numbers. Pass its results to relight.pin()."
+        findings, readable = self.findings, len(list(tensors_in(result))) + len(self.written)
+        all_gaps = findings.gaps
         for place, digest in self.results.items():
-            differs = place >= len(made) or digest.differs_from(made[place])
-            self.doubts.append(Doubt(is_same & differs, what))
+            if place >= len(made):
+                findings.add(True, what)
+                continue
+            tensor, gaps = made[place], is_marked(made[place])
+            differs = digest.differs_from(tensor, rounding_of(tensor.dtype), gaps)
+            findings.add(differs if is_excused is False else differs > is_excused, what)
+            if gaps is not None and place < readable and tensor.is_floating_point():
+                all_gaps = all_gaps | gaps.any()
+        findings.gaps = all_gaps
         return result

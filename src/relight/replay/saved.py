@@ -101,6 +101,8 @@ def _from_tape(saved: Saved, storage: SavedStorage) -> Tensor:
     if tape.backward != backward_id():
         tape.enter_backward()
     tensor = storage.tensor
+    if storage.on_host is not None:
+        return view(storage.on_host.fetch(), saved.geometry or storage.geometry)  # type: ignore[arg-type]
     if tensor is None:
         tensor = tape.supply(storage)
     if storage.is_lent:

@@ -11,23 +11,26 @@ import torch
 from torch import Tensor
 
 from relight.compat import private
+from relight.compat.devices import device_of
 from relight.compat.guard import guarded
 from relight.errors import is_out_of_memory
 from relight.ir.graph import Program, Stages
 from relight.ir.layout import Layout
 from relight.ir.printing import format_tape
 from relight.ir.records import Cause
-from relight.replay import checks, executor
-from relight.replay.audit import Fingerprints
-from relight.replay.checks import Doubt
+from relight.replay import executor
+from relight.replay.audit import Audit
 from relight.replay.executor import Invocation
+from relight.replay.findings import Findings
 from relight.replay.straight import straight
+from relight.values import checks
 from relight.values.arming import StorageRef, disarm, may_share, own_copy
 from relight.values.snapshots import Snapshot
 from relight.values.store import Place, SavedStorage, Store
 from relight.values.weights import Weight, lasting
 
-live: WeakSet["Tape"] = WeakSet()
+_live: WeakSet["Tape"] = WeakSet()
+_live_lock = threading.RLock()
 _thread = threading.local()  # .serving: the tape whose backward this thread is in
 
 
@@ -55,14 +58,16 @@ class Outliving(NamedTuple):
     """A storage that outlives the block, and that the store does not hold."""
 
     storage: StorageRef
-    cause: Cause | None  # if autograd holds it pinned
+    cause: Cause | None = None  # if autograd holds it pinned
+    saved: ReferenceType[SavedStorage] | None = None  # by way of this
 
 
 class Tape:
-    def __init__(self, name: str, device: torch.device, audit: Fingerprints | None) -> None:
-        self.name, self.audit = name, audit
-        self.device = device
-        self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.name, self.device = name, device
+        self.stream = device_of(device).current_stream()
+        self.audit: Audit | None = None
+        self.findings = Findings()
         self.store = Store()
         self.owner = Owner()
         self.layout: Layout
@@ -72,25 +77,21 @@ class Tape:
         self.casts: list[Tensor] = []  # of weights, which autograd holds; until they are booked
         self.twinned: list[Weight] = []
         self.read_raw: list[Weight] = []  # the weights to which its calls take pointers
-        self.doubts: list[Doubt] = []  # to be settled in backward
-        self.doubts_if_replayed: dict[int, Doubt] = {}  # by the place of a call
         self.collectives: list[SavedStorage] = []  # each is filled by replaying one
         self.fetched: list[Any] = []  # what an engine has gathered for during the recording
         self.inner_units: dict[int, Callable[[], None]] = {}  # each gathers its weights again
         self.depth = 0
         self.is_straight = False  # it is one compiled graph, which generated code can replay
         self.opaque_bytes = 0  # that autograd holds, in tensors of kinds that are not known
-        self.let_out: set[StorageRef] = set()  # that it made; known if a second run may follow
         self.has_new_kernel = False  # whose pins later tapes will not have
-        self.runs_once = ""  # why the block's Python must not run again
-        self.forget_second_run: Callable[[], None] | None = None  # if one stands in for replay
         self.finish: Callable[[], None] | None = None  # set while it is being recorded
         self.backward: int | None = None  # the backward that it is serving
         self._feeds: list[ReferenceType[Snapshot]] = []  # later tapes' inputs that it can rebuild
         self._keeps_graph = False  # that backward
         self._stages: list[frozenset[int]] = []
         self._carried: frozenset[int] = frozenset()
-        live.add(self)
+        with _live_lock:
+            _live.add(self)
 
     def __str__(self) -> str:
         needed = self.layout.graph.program(self.layout.graph.saved, self.store.optional()).made
@@ -112,14 +113,6 @@ class Tape:
     def feed(self, snapshot: Snapshot) -> bool:
         self._feeds.append(ref(snapshot))
         return bool(self.invocations)
-
-    def give_up(self, snapshots: Iterable[int], forget_second_run: Callable[[], None]) -> None:
-        """A second run stands in for replay from now on."""
-        with self.store.lock:
-            self.invocations, self.forget_second_run = [], forget_second_run
-            self.store.drop(self.store.optional())
-            for value in self.store.causes.keys() & snapshots:
-                self.store.unpin(value)
 
     def share_weights(self, weights: Iterable[Weight]) -> None:
         """When its recording ends: gives a witness to those that have none."""
@@ -151,8 +144,6 @@ class Tape:
             self._stages, self._carried = list(groups), carried - self.store.optional()
             if groups or self._keeps_graph:
                 self.expect_pointers()
-            if self.doubts:
-                checks.settle(self.doubts, self.name)
             self.store.gather(self.fetched, self.layout.geometries)
             if backward >= 0:
                 private.after_backward(partial(_leave, mine))
@@ -167,8 +158,6 @@ class Tape:
         with self.store.lock:
             stays = self.backward is not None and bool(self.invocations)
             self.store.end_backward(self.layout.graph.saved if stays else ())
-            if self.forget_second_run and self._keeps_graph:
-                self.forget_second_run()
             if stays:
                 self.store.drop(self._carried)
                 self.owner.backward_ends(self)
@@ -256,45 +245,40 @@ class Tape:
 
     def _run(self, wanted: frozenset[int]) -> dict[int, Tensor]:
         store, optional = self.store, self.store.optional()
-        program = self.layout.graph.program(wanted, optional)
+        # Then a kept value may not be what an earlier call read, so all runs as it did in forward.
+        if is_in_doubt := self.findings.has_unknown_writes():
+            program = self.layout.graph.program(wanted - optional | self.findings.suspects)
+        else:
+            program = self.layout.graph.program(wanted, optional)
         values, weights = {}, store.weights
         for value in program.inputs:
             if (weight := weights.get(value)) and not weight.sharded:
                 values[value] = weight.now(self.name)
             else:
                 values[value] = store.read(value, self.name)
+                store.check(value, self.findings.doubts)
+            if is_in_doubt:
+                values[value] = own_copy(values[value])
         with ExitStack() as stack:
             if private.dispatch_modes():
                 stack.enter_context(private.without_dispatch_modes())
             if private.batching_active():
                 stack.enter_context(private.without_batching())
-            if self.stream is not None:
-                self._enter_stream(self.stream, stack)
+            device_of(self.device).switch_to(self.stream, stack)
             proved = [each for each in self.read_raw if each.watch and each.is_untouched()]
             if self.is_straight and not self.audit:
                 code = straight(self.layout.trace, wanted, optional)
                 executor.run_straight(self.layout, self.invocations, code, values)
             else:
-                executor.run(self.layout, self.invocations, program, values, self.audit)
+                audit, shares_casts = self.audit, not is_in_doubt
+                executor.run(self.layout, self.invocations, program, values, audit, shares_casts)
             for weight in proved:
                 weight.rearm()
-            if doubted := self.doubts_if_replayed:
-                self.doubts += [doubted[x.call] for x in program.instructions if x.call in doubted]
-            if self.doubts:
-                checks.settle(self.doubts, self.name)
-            if self.audit:
-                self.audit.verify(self.name, self.layout.graph)
+            self.findings.settle(self.name)
         self.owner.replayed(program)
         for value in wanted & optional:
             values[value] = own_copy(store.read(value, self.name))
         return dict(zip(wanted, map(values.__getitem__, wanted), strict=True))
-
-    def _enter_stream(self, stream: torch.cuda.Stream, stack: ExitStack) -> None:
-        caller = torch.cuda.current_stream(self.device)
-        if caller != stream:
-            stream.wait_stream(caller)
-            stack.callback(caller.wait_stream, stream)
-        stack.enter_context(torch.cuda.stream(stream))
 
 
 def _leave(reference: ReferenceType[Tape] | None) -> None:
@@ -303,18 +287,22 @@ def _leave(reference: ReferenceType[Tape] | None) -> None:
 
 
 def live_weights() -> list[Weight]:
-    return [each for tape in list(live) for each in tape.store.weights.values()]
+    """Of all tapes that wait. Other threads may be adding to theirs, so each is copied at once."""
+    with _live_lock:
+        tapes = list(_live)
+    return [each for tape in tapes for each in list(tape.store.weights.values())]
 
 
 def around_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """Fused optimizers write weights without moving their version, and ZeRO writes others."""
     checks.read()  # an optimizer may step inside backward
-    if weights := [*live_weights(), *lasting]:
+    thread = threading.get_ident()
+    if weights := [*live_weights(), *lasting()]:
         groups = optimizer.param_groups
         stepped = {id(p) for group in groups for p in group["params"] if p.grad is not None}
         with private.without_torch_function():
             for weight in weights:
                 if id(weight.parameter) in stepped:
                     weight.distrust()
-                elif weight.twin is not None:
+                elif weight.twin is not None and weight.thread == thread:
                     weight.unshare(sums=True)

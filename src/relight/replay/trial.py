@@ -1,68 +1,126 @@
-"""The audit of a Function with a rule: a run on copies of its inputs, before the real one."""
+"""A trial: one more run of an opaque call, on copies, to see whether it repeats."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum
+from typing import Any, NamedTuple, TypeVar
+from weakref import ref
 
 import torch
 from torch import Tensor
 
 from relight.compat import allocations, generators, private
-from relight.replay.audit import tolerance_on
+from relight.ir.records import Geometry
 from relight.replay.executor import never_unpacked
-from relight.values.kinds import tensors_in, writable
-from relight.values.views import copy_of, same_bits
+from relight.values.arming import StorageRef
+from relight.values.digests import is_marked, mark
+from relight.values.kinds import writable
+from relight.values.views import copy_of, geometry_of, same_bits
+
+T = TypeVar("T")
 
 
-class Trial(NamedTuple):
-    """A run of an opaque call on copies of its inputs, just before the real one."""
-
-    writes: frozenset[int]  # places of the tensors that it changed
-    results: list[Tensor]
-
-    def has_gaps(self) -> bool:
-        return any(bool(result.isnan().any()) for result in self.results)
-
-    def agrees_with(self, result: Any) -> bool:
-        real = list(tensors_in(result))
-        return len(real) == len(self.results) and all(
-            is_close(trial, each, 0.0 if each.is_cpu else tolerance_on(each.device))
-            for trial, each in zip(self.results, real, strict=True)
-        )
+class _Buffer(NamedTuple):
+    storage: StorageRef
+    geometry: Geometry
+    device: torch.device
 
 
-def run_trial(
-    func: Callable[..., Any], tensors: Sequence[Tensor], own: Sequence[torch.Generator]
-) -> Trial:
-    copies: dict[int, Tensor] = {}
-    for tensor in tensors:
-        if id(tensor) not in copies:
-            copy = copy_of(tensor)
-            copies[id(tensor)] = writable(copy) if tensor.requires_grad else copy
-    draws = generators.states_of(generators.generators_for([*tensors, *own], {}))
-    private.push_saved_hooks(lambda _: None, never_unpacked)
-    try:
-        with allocations.filled(_poison):
-            result = generators.rewound(draws, func, *[copies[id(each)] for each in tensors])
-    finally:
-        private.pop_saved_hooks()
-    writes = [place for place, each in enumerate(tensors) if not same_bits(each, copies[id(each)])]
-    return Trial(frozenset(writes), [each.detach() for each in tensors_in(result)])
+class Buffers:
+    """The empty tensors that a call asks for, and of which it may leave a part as it finds it.
+
+    A later run gets them marked. They are filled before it begins, because the call may make a
+    stream of its own wait first, and whatever is queued after that races with its kernel.
+    """
+
+    def __init__(self) -> None:
+        self._noted: dict[int, _Buffer] = {}  # by the order in which it asked
+
+    def noting(self, func: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Makes the call just as it is."""
+
+        def note(_: object, make: Callable[[], Tensor]) -> Tensor:
+            made = make()
+            buffer = _Buffer(ref(made.untyped_storage()), geometry_of(made), made.device)
+            self._noted[len(self._noted)] = buffer
+            return made
+
+        with allocations.supplied(note):
+            result = func(*args, **kwargs)
+        self._noted = {at: x for at, x in self._noted.items() if x.storage() is not None}
+        return result
+
+    def marked(self, func: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        ready = {
+            at: mark(torch.empty_strided(size, stride, dtype=dtype, device=device))
+            for at, (_, (size, stride, _, dtype), device) in self._noted.items()
+        }
+        turns = iter(range(max(ready, default=0) + 1))
+
+        def give(size: Sequence[int], make: Callable[[], Tensor]) -> Tensor:
+            found = ready.pop(next(turns, -1), None)
+            return found if found is not None and found.shape == tuple(size) else make()
+
+        with allocations.supplied(give):
+            return func(*args, **kwargs)
 
 
-def _poison(empty: Tensor) -> None:
-    """To tell what a kernel left unwritten."""
-    empty.fill_(torch.nan if empty.is_floating_point() else 0)
+class Trial:
+    """It is made before the real call, and may run after it: it copies what that may overwrite."""
+
+    def __init__(
+        self, tensors: Sequence[Tensor], copied: Iterable[Tensor], own: Sequence[torch.Generator]
+    ) -> None:
+        self._tensors = tensors
+        self._copies = {id(each): copy_of(each.detach()) for each in copied}
+        self._draws = generators.states_of(generators.generators_for([*tensors, *own], {}))
+
+    def run(self, func: Callable[..., T]) -> T:
+        given = {id(each): self._stand_in(each) for each in self._tensors}
+        private.push_saved_hooks(lambda _: None, never_unpacked)
+        try:
+            return generators.rewound(self._draws, func, *[given[id(x)] for x in self._tensors])
+        finally:
+            private.pop_saved_hooks()
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        if (copy := self._copies.get(id(tensor))) is None:
+            return tensor.detach().requires_grad_(tensor.requires_grad)
+        return writable(copy) if tensor.requires_grad else copy
+
+    def written(self) -> set[int]:
+        """The ids of the tensors whose copies it has changed. The real call must not have run."""
+        copies = self._copies
+        return {id(x) for x in self._tensors if not same_bits(x, copies.get(id(x), x))}
 
 
-def is_close(trial: Tensor, real: Tensor, tolerance: float) -> bool:
+class Likeness(Enum):
+    SAME = "bit for bit"
+    NEAR = "as sums in another order are"
+    OTHER = "not even that"
+
+
+def has_gaps(trial: Sequence[Tensor]) -> bool:
+    return any(gaps is not None and bool(gaps.any()) for gaps in map(is_marked, trial))
+
+
+def likeness_of(trial: Sequence[Tensor], real: Sequence[Tensor]) -> Likeness:
+    found = {Likeness.OTHER} if len(trial) != len(real) else set(map(_likeness, trial, real))
+    return next((each for each in reversed(Likeness) if each in found), Likeness.SAME)
+
+
+def _likeness(trial: Tensor, real: Tensor) -> Likeness:
     if (trial.shape, trial.dtype) != (real.shape, real.dtype):
-        return False
+        return Likeness.OTHER
     if same_bits(trial, real):
-        return True
+        return Likeness.SAME
+    trial, real = trial.detach(), real.detach()
+    trial = trial if (gaps := is_marked(trial)) is None else real.where(gaps, trial)
     if not trial.is_floating_point():
-        return torch.equal(trial, real)
+        return Likeness.SAME if torch.equal(trial, real) else Likeness.OTHER
+    order = 4 * torch.finfo(trial.dtype).eps
     dtype = torch.float64 if trial.dtype is torch.float64 else torch.float32
-    trial, real = trial.to(dtype), real.detach().to(dtype)
-    written = trial.isfinite()
-    trial, real = trial.where(written, 0), real.where(written, 0)
-    return bool((trial - real).norm() <= tolerance * trial.norm())
+    trial, real = (each.to(dtype).nan_to_num(0, 1, -1) for each in (trial, real))
+    distance, size = float((trial - real).norm()), float(trial.norm())
+    return (
+        Likeness.OTHER if distance > order * size else Likeness.NEAR if distance else Likeness.SAME
+    )

@@ -126,10 +126,10 @@ class _Sums:
         self.totals: dict[int, Tensor] = {}
         self._rows, self._inputs, self._is_loss = loop.program.inputs, inputs, bool(loop.finish)
 
-    def _total(self, slot: int, is_wide: bool = True) -> Tensor:
+    def _total(self, slot: int) -> Tensor:
         if slot not in self.totals:
             like, own = self._inputs[slot], self._rows[slot]
-            dtype = widened(like.dtype) if is_wide else None
+            dtype = widened(like.dtype)
             self.totals[slot] = (
                 own.gradient_for(like) if own else torch.zeros_like(like, dtype=dtype)
             )
@@ -143,8 +143,8 @@ class _Sums:
             self._total(slot).add_(part)
 
     def add_product(self, slot: int, is_linear: bool, rows: Tensor, gradient: Tensor) -> None:
-        """A head's matrix is too large for a sum in float32, or for a temporary of its size."""
-        total = self._total(slot, is_wide=not self._is_loss)
+        """A head's matrix is too large for a temporary of its size."""
+        total = self._total(slot)
         left, right = (gradient.T, rows) if is_linear else (rows.T, gradient)
         if total.dtype is gradient.dtype:
             total.addmm_(left, right)

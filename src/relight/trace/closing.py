@@ -28,15 +28,11 @@ def close(tracker: SavingTracker, returned: list[Tensor]) -> Tape:
     tracker.exposed.clear()
     if tracker.repointed_weights or tracker.preserved:
         _settle_weights(tracker)
-    if tracker.repointed_weights or tracker.has_written_weights:
-        tape.runs_once = "it writes its weights"
     checked = [tracker.check(tensor) for tensor in returned if tensor.requires_grad]
     outputs = [each for each in checked if each and each.state == MADE]
     # The first output is the next block's input, which that block holds.
     stream = {each.value for each in outputs[:1]}
     store.drop(stream)
-    if request.on_save:
-        tape.let_out = _held_by_others(tracker)
     _share_copies(tracker)
     for snapshot in store.snapshots.values():
         if snapshot.is_small and (storage := snapshot.storage()) is not None:
@@ -64,9 +60,8 @@ def close(tracker: SavingTracker, returned: list[Tensor]) -> Tape:
     tape.layout = expected if expected and expected.is_like(layout) else layout
     tape.modules = tracker.modules
     tape.is_straight = tracker.compiled_graphs == 1 and trace.is_straight
-    if trace.wobbling:
-        tape.runs_once = "it adds in an order that need not repeat"
     _prune(tracker, exports)
+    tape.findings.recording_ends()
     tape.share_weights(tracker.unshared_weights)
     return tape
 
@@ -88,17 +83,6 @@ def _settle_weights(tracker: Tracker) -> None:
             store.add_saved(tracked.value, tracked.saved)
     for weight in [*tracker.preserved, *[w for w in live_weights() if id(w.parameter) in moved]]:
         weight.rejoin()
-
-
-def _held_by_others(tracker: Tracker) -> set[StorageRef]:
-    """The storages that the block has made, and that more than the tape holds."""
-    found = set()
-    for key, each in tracker.storages.items():
-        if each.state != WEIGHT and each.cause is not OUTSIDE and (storage := key()) is not None:
-            own = (each.saved and each.saved.tensor, tracker.store.kept.get(each.value))
-            if storage_users(storage) > sum(tensor is not None for tensor in own):
-                found.add(key)
-    return found
 
 
 def _share_copies(tracker: Tracker) -> None:
@@ -133,8 +117,10 @@ def _settle_storages(
         if (storage := key()) is None:
             continue
         if state == UNKNOWN:
-            if tracked.cause is not OUTSIDE or saved is not None:
-                outliving.append(Outliving(key, tracked.cause if saved else None))
+            if saved is not None:
+                outliving.append(Outliving(key, tracked.cause, ref(saved)))
+            elif tracked.cause is not OUTSIDE:
+                outliving.append(Outliving(key))
             continue
         kept = store.kept.get(value)
         if kept is not None and storage_users(storage) == 1:
@@ -160,7 +146,7 @@ def _settle_storages(
 def _prune(tracker: Tracker, exports: dict[int, UntypedStorage]) -> None:
     tape = tracker.tape
     graph, sizes, store = tape.layout.graph, tape.layout.sizes, tape.store
-    needed = graph.program(graph.saved).inputs.union(store.wanted())
+    needed = graph.program(graph.saved | tape.findings.suspects).inputs.union(store.wanted())
     if exports:
         further = graph.program(frozenset(exports)).inputs
         extra = sum(sizes[value] for value in further - needed if value in store.snapshots)

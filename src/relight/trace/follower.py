@@ -15,6 +15,7 @@ from weakref import ReferenceType, ref
 import torch
 from torch import Tensor, UntypedStorage
 
+from relight.compat.devices import device_of
 from relight.compat.private import (
     is_copy_on_write,
     storage_address,
@@ -57,7 +58,7 @@ class Follower:
         self.tracked, self.saved_inputs = tracker.storages, tracker.saved_inputs
         self.casts, self.held_casts = tracker.request.casts, tracker.tape.casts
         self.trusts_weights = tracker.request.trusts_weights
-        self.shares = arming.may_share_on(tracker.tape.device)
+        self.shares = device_of(tracker.tape.device).is_on_default_stream()
         self.sums = not self.shares
 
     def begin(self) -> bool:

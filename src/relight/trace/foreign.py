@@ -5,27 +5,26 @@ Python state that it can reach, and at whether it talks to other ranks. Replay c
 makes. Now and then a trial shows that it repeats at all.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from relight.compat import generators, groups, private
+from relight.compat import allocations, groups, private
 from relight.errors import is_out_of_memory, warn
 from relight.ir.arguments import CONSTANT_TYPES
-from relight.ir.op import Argument, Op
+from relight.ir.op import Argument, Op, wobbling
 from relight.ir.ops import COLLECTIVE
-from relight.replay import audit, checks
-from relight.replay.checks import Digest, Doubt
-from relight.replay.executor import never_unpacked
-from relight.replay.foreign import Replay, made_by, with_zeros, zero
-from relight.replay.trial import is_close
+from relight.replay.foreign import Replay, made_by
+from relight.replay.trial import Likeness, Trial, likeness_of
 from relight.trace import collectives, races
 from relight.trace.kernels import OTHER_RESULTS, Kernel
-from relight.trace.tracker import MADE, UNKNOWN, WEIGHT
+from relight.trace.tracker import MADE, PINNED, UNKNOWN, WEIGHT
 from relight.trace.writer import NO_KEYWORDS, NOT_OURS, Arguments, Keywords, Writer
+from relight.values import checks
+from relight.values.digests import Digest, checksum_of, differ
 from relight.values.kinds import (
     Positional,
     Splitter,
@@ -33,10 +32,8 @@ from relight.values.kinds import (
     is_dense,
     storages_in,
     tensors_in,
-    writable,
 )
 from relight.values.reachable import State
-from relight.values.views import copy_of
 from relight.values.weights import is_weight
 
 _MOST_REACHED = 32  # tensors
@@ -58,11 +55,8 @@ def call(
             raise Unrepeatable(kernel.failure)
         checked = _Call(writer, kernel, op, func, args, kwargs)
     except Unrepeatable as why:
-        result = writer.pinned_call(op, func, args, kwargs, str(why))
-    else:
-        result = checked.make()
-    kernel.has_run(writer.tracker.tape)
-    return result
+        return writer.pinned_call(op, func, args, kwargs, str(why))
+    return checked.make()
 
 
 class _Call:
@@ -83,9 +77,11 @@ class _Call:
         splitter = self._splitter = Splitter(any_object=not op.is_foreign)
         positional = Positional(func, splitter.split(args), splitter.split(kwargs))
         own = self._own = len(tensors := splitter.tensors)
+        if allocations.observer() is None:
+            self._pin("this torch does not show what it allocates")
         self._way = way = kernel.way(tensors, args)
         way.calls += 1
-        self._is_audited = audit.is_due(way.calls) or not way.has_passed
+        self._is_audited = checks.is_due(way.calls) or not way.has_passed
         reached = self._look_at_state()
         self._replay = Replay(kernel.name, positional, self._states, reached)
         tensors += reached
@@ -124,21 +120,27 @@ class _Call:
     def make(self) -> Any:
         writer, tracker, way, reading = self._writer, self._tracker, self._way, self._reading
         func, args, kwargs = self._given
-        self._zero_blanks()
-        before = self._checksums()
-        trial = self._prepare_trial() if self._is_audited and not self._why else None
-        count, known_writes = groups.count(), len(self._written)
-        outcome = writer.run(
-            way.op, partial(with_zeros, self._kernel.watched, func), args, kwargs, retry=False
-        )
+        blank = tracker.unsure.after(tracker.calls).blank  # the buffers that it is given to fill
+        self._replay.blank = [at for at in self._written if reading.reads[at].value in blank]
+        before, trial = self._checksums(), None
+        if self._is_audited and not self._why:
+            allocations.know_new_operators()
+            written = [reading.tensors[place] for place in self._written]
+            trial = Trial(reading.tensors, written, self._splitter.generators)
+        count, unnumbered = groups.count(), allocations.collectives_seen()
+        known_writes = len(self._written)
+        run = partial(self._replay.buffers.noting, self._kernel.watched, func)
+        outcome = writer.run(way.op, run, args, kwargs, retry=False)
         talks = self._replay.talks = groups.count() != count
+        if not talks and allocations.collectives_seen() != unnumbered:
+            self._kernel.failure = self._why = COLLECTIVE
         if talks:
             self._kernel.talks = True
             collectives.wait_for_all(outcome.result)
             if not tracker.request.replays_collectives:
                 return writer.pin_afterwards(way.op, COLLECTIVE, reading.tensors, outcome)
-        self._find_writes(before)
         self._look_for_effects(talks, outcome.result)
+        is_suspect = self._find_writes(before, outcome.result)
         saved = [tensor for _, tensor in outcome.pending]
         made = made_by(outcome.result, [reading.tensors[at] for at in self._written], saved)
         makes = writer.new_values(way.op, reading.reads, outcome)
@@ -155,6 +157,8 @@ class _Call:
         if talks or not self._why:
             self._expect(made, before)
         makes += writer.writes(way.op, reading, self._targets)
+        if is_suspect:
+            tracker.tape.findings.suspects |= {each.value for each in makes[:1]}
         makes += (collectives.note(tracker, outcome.pending, self._targets),) if talks else ()
         # The executor gives a collective that writes copies of all its arguments.
         op = replace(way.op, writes=(Argument(0),)) if talks and self._odd else way.op
@@ -165,38 +169,40 @@ class _Call:
             tracker.distrust_last(op, self._why)
         return result
 
-    def _zero_blanks(self) -> None:
-        """The buffers that it is given to fill."""
-        tracker, reads = self._tracker, self._reading.reads
-        for place in self._written:
-            if reads[place].value in tracker.unsure.after(tracker.calls).blank:
-                self._replay.blank.append(place)
-                zero(self._reading.tensors[place])
-
     def _checksums(self) -> dict[int, Any]:
         """Of what it may read. A raw kernel disarms that too, so arming cannot tell a write."""
         tensors, sources = self._reading.tensors, self._reading.sources
         self._watched = list(tensors_in(self._watched))
+        if not checks.can_read(
+            self._device
+        ):  # a copy spares waiting to learn whether it is written
+            for tensor, source in zip(tensors, sources, strict=True):
+                if source.state == WEIGHT and tensor.untyped_storage().nbytes() <= _LARGEST_STATE:
+                    self._tracker.store.weights[source.value].preserve()
         return {
-            place: checks.checksum(tensor)
+            place: checksum_of(tensor)
             for place, tensor in enumerate((*tensors, *self._watched))
             if (place < len(sources) and sources[place].state != WEIGHT)
             or self._is_audited
             or tensor.nbytes <= _LARGEST_STATE
         }
 
-    def _find_writes(self, before: dict[int, Any]) -> None:
+    def _find_writes(self, before: dict[int, Any], result: Any) -> bool:
+        """Whether the answer for some argument is left until the tape's backward."""
         (given, _, sources, _), tracker, kernel = self._reading, self._tracker, self._kernel
-        tensors = (*given, *self._watched)
+        tensors, is_suspect = (*given, *self._watched), False
+        may_wait = not (self._is_audited or self._why or tracker.request.audits or tracker.sent)
+        may_wait = may_wait and not (kernel.talks or checks.can_read(self._device))
+        may_wait = may_wait and not set(storages_in(result)) <= set(storages_in(given))
         for place in sorted(before.keys() - self._written):
             tensor, state = tensors[place], sources[place].state if place < len(given) else WEIGHT
             if state not in (UNKNOWN, WEIGHT) and private.is_copy_on_write(tensor):
                 continue
-            is_written = checks.differ(before[place], checks.checksum(tensor))
-            if not (self._is_audited or checks.can_read(tensor.device)):
-                what = f"{kernel.name} has overwritten an argument, as it never did before. "
-                what += "Declare that with relight.replayable(..., writes=...)."
-                tracker.tape.doubts.append(Doubt(is_written, what))
+            is_written = differ(before[place], checksum_of(tensor))
+            if may_wait and place < self._own and self._can_be_had_as_it_was(place):
+                learn = partial(self._way.writes.add, place)
+                tracker.tape.findings.suspect(torch.as_tensor(is_written), learn)
+                is_suspect = True
             elif is_written and state == WEIGHT:
                 if place < len(given):
                     tracker.store.weights[sources[place].value].distrust()
@@ -209,6 +215,17 @@ class _Call:
                 else:
                     kernel.failure = "it writes a tensor that is not its argument"
         self._pin(kernel.failure)
+        return is_suspect
+
+    def _can_be_had_as_it_was(self, place: int) -> bool:
+        """Whether replay could make this call again, should it turn out to have written there."""
+        source, store = self._reading.sources[place], self._tracker.store
+        if source.state == WEIGHT:
+            return bool(store.weights[source.value].is_copy)
+        return bool(
+            source.state == MADE
+            or (source.state == PINNED and store.snapshots[source.value].part())
+        )
 
     def _look_for_effects(self, talks: bool, result: Any) -> None:
         for tensor in self._odd:
@@ -230,66 +247,48 @@ class _Call:
         new = [each for each in tensors_in(result) if each.untyped_storage() not in given]
         return all((known := self._tracker.check(each)) and known.state == MADE for each in new)
 
-    def _prepare_trial(self) -> Callable[[], list[Tensor]]:
+    def _try(self, trial: Trial, made: list[Tensor]) -> bool:
         """It runs after the real call, and only if that had no other effect than its writes."""
-        tensors = self._reading.tensors
-        copies = {id(tensors[place]): copy_of(tensors[place].detach()) for place in self._written}
-        own = [*tensors, *self._splitter.generators]
-        draws = generators.states_of(generators.generators_for(own, {}))
-
-        def trial() -> list[Tensor]:
-            given = {id(each): _as_in_replay(each, copies.get(id(each))) for each in tensors}
-            return generators.rewound(draws, self._replay.run, *[given[id(x)] for x in tensors])[1]
-
-        return trial
-
-    def _try(self, trial: Callable[[], list[Tensor]], made: list[Tensor]) -> bool:
         kernel, way, writer = self._kernel, self._way, self._writer
         self._tracker.request.make_room(2 * sum(each.nbytes for each in made))
         # The real call may have set up state that was not there to be seen.
         state = kernel.state_of_library(self._objects) or kernel.state(self._objects)
         writer.pending = []  # so that the recorder lets Functions inside it pass
-        private.push_saved_hooks(lambda _: None, never_unpacked)
         try:
-            found = trial()
+            _, found = trial.run(self._replay.run)
         except Exception as error:
             if not is_out_of_memory(error):
                 kernel.failure = f"in a trial it raised {type(error).__name__}"
             self._pin(kernel.failure)
             return False
         finally:
-            private.pop_saved_hooks()
             writer.pending = None
             if state.has_changed():
                 state.mend()
                 self._pin("it changes Python state")
         if self._why:
             return False
-        pairs = list(zip(found, made, strict=False))
-        is_exact = len(found) == len(made) and all(is_close(*pair, 0.0) for pair in pairs)
-        if not is_exact:
-            is_near = all(is_close(one, x, checks.order_of(x.dtype)) for one, x in pairs)
-            if not (is_near and len(found) == len(made)):
-                warn(_FAILED_TRIAL.format(name=kernel.name))
-                kernel.failure = self._why = OTHER_RESULTS
-                return False
-            way.op = way.op if way.op.wobbles else replace(way.op, wobbles=True)
+        if (likeness := likeness_of(found, made)) is Likeness.OTHER:
+            warn(_FAILED_TRIAL.format(name=kernel.name))
+            kernel.failure = self._why = OTHER_RESULTS
+            return False
+        way.op = wobbling(way.op) if likeness is Likeness.NEAR else way.op
         way.has_infinities |= any(_has_infinities(each) for each in found)
         return True
 
     def _expect(self, made: list[Tensor], before: dict[int, Any]) -> None:
         """Notes what replay must give."""
         replay, way, tracker = self._replay, self._way, self._tracker
-        replay.doubts = tracker.tape.doubts
+        replay.findings = tracker.tape.findings
         if self._device.type == "meta" or self._why is _STILL_RUNNING:
             return
-        is_exact = (checks.can_read(self._device) or way.has_infinities) and not way.op.wobbles
+        is_exact = checks.can_read(self._device) and not way.op.wobbles
         tensors = self._reading.tensors
         seen = {_place_of(x) for place, x in enumerate(tensors) if place not in self._written}
         for place, tensor in enumerate(made):
             if tensor.numel() and not is_weight(tensor) and _place_of(tensor) not in seen:
                 seen.add(_place_of(tensor))
-                replay.results[place] = Digest(tensor, is_exact)
+                replay.results[place] = Digest(tensor, is_exact, way.has_infinities)
         with_gaps = tracker.unsure.after(tracker.calls).with_gaps
         for place, value, *_ in self._reading.reads:
             if value in with_gaps and place not in replay.blank:
@@ -303,9 +302,3 @@ def _place_of(tensor: Tensor) -> tuple[Any, ...]:
 def _has_infinities(tensor: Tensor) -> bool:
     is_summed = tensor.is_floating_point() and tensor.element_size() > 1
     return is_summed and bool(tensor.isinf().any())
-
-
-def _as_in_replay(tensor: Tensor, copy: Tensor | None) -> Tensor:
-    if copy is not None and tensor.requires_grad:
-        return writable(copy)
-    return (tensor if copy is None else copy).detach().requires_grad_(tensor.requires_grad)

@@ -19,10 +19,10 @@ from relight.errors import warn
 from relight.ir import ops, rules
 from relight.ir.arguments import CONSTANT_TYPES
 from relight.ir.op import Argument, Kind, Op
-from relight.replay import audit
 from relight.replay.saved import unpack
 from relight.trace.kernels import Kernel
 from relight.trace.tracker import Tracker
+from relight.values import checks
 from relight.values.kinds import is_dense
 from relight.values.weights import is_weight
 
@@ -39,7 +39,7 @@ class Usage:
 
     def audit_is_due(self) -> bool:
         self.calls += 1
-        return audit.is_due(self.calls)
+        return checks.is_due(self.calls)
 
     def learn(self, places: set[int], leaves_gaps: bool) -> None:
         writes = tuple(sorted({*self.op.writes, *map(Argument, places)}))
@@ -86,7 +86,7 @@ class Facts:
     def failed_audit(self) -> None:
         self.rule, self.kernel.failure = None, "it failed the audit"
         warn(
-            f"{self.name} has a rule that calls it replayable, but a second run on the same "
+            f"{self.name} has a rule that calls it replayable, but a trial on the same "
             "arguments gave other results. What it makes is pinned from now on."
         )
 
@@ -103,6 +103,10 @@ class RawWatch:
         """Whether it should be replayed whole from now on. A trifle is not worth its Python."""
         tracker, (nbytes, collectives, pins) = self._tracker, self._before
         unseen = tracker.unseen_bytes - nbytes
+        if tracker.unreplayed_collectives != collectives and groups.count() == self._count:
+            return (
+                False  # no number shows its collective, so no rank could tell that it replays one
+            )
         if groups.count() != self._count:  # then ranks must agree, whatever their batches
             is_raw = unseen > 0 or tracker.unreplayed_collectives != collectives
         else:

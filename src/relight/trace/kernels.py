@@ -12,7 +12,6 @@ from torch import Tensor
 
 from relight.compat import guard, private
 from relight.ir.op import Op
-from relight.replay.tape import Tape
 from relight.values.reachable import State, StateOfCode
 
 OTHER_RESULTS = "it gave other results in a trial"
@@ -31,8 +30,6 @@ class Way:
 
 
 class Kernel:
-    _is_operator = False
-
     def __init__(self, name: str, code: Callable[[], list[Any]], home: str) -> None:
         """`code` gives the Python that it runs, which is defined in the module `home`."""
         self.name, self._code, self._home = name, code, home
@@ -49,12 +46,6 @@ class Kernel:
     def watched(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Makes the real call."""
         return func(*args, **kwargs)
-
-    def has_run(self, tape: Tape) -> None:
-        if self.failure is OTHER_RESULTS:
-            tape.runs_once = f"{self.name} does not repeat"
-        elif self._is_operator and not self.state([]).can_mend:
-            tape.runs_once = f"the state of {self.name} cannot be put back"
 
     def way(self, tensors: Sequence[Tensor], args: tuple[Any, ...]) -> Way:
         flags = [each for each in args if type(each) is bool]
@@ -81,8 +72,6 @@ class Kernel:
 
 class _Operator(Kernel):
     """Only the dispatcher holds a kernel that `Library.impl` was given. Its first call shows it."""
-
-    _is_operator = True
 
     def __init__(self, name: str) -> None:
         self._functions = private.custom_operator_kernels(name)

@@ -36,6 +36,7 @@ _NAMES = {
         x.__name__: x for x in (Parameter, Reading, Saved, SavedStorage, Tensor, Weight, CastWeight)
     },
     "Cast": private.CastNode,
+    "DENORMAL": settings.DENORMAL,
     "MISS": MISS,
     "NO_KEYWORDS": NO_KEYWORDS,
     "dispatch_modes": private.dispatch_modes,
@@ -275,6 +276,7 @@ class _LineWriter:
             self._miss_if(
                 "not is_grad_enabled() or dispatch_modes() or transforms_active()",
                 f"get_num_threads() != {core.threads}",
+                "DENORMAL" if core.flushes_denormals else "not DENORMAL",
                 *["stream() != run.writer.stream"]
                 * (layout.device_type == "cuda" and torch.cuda.is_initialized()),
                 *[

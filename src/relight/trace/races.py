@@ -7,13 +7,13 @@ import torch
 from relight.compat import private
 from relight.ir.op import Op
 from relight.ir.records import Read
-from relight.replay import checks
-from relight.replay.checks import Doubt
 from relight.trace.tracker import Tracker
+from relight.values import checks
 from relight.values.kinds import Unrepeatable, tensors_in
 
 _TWICE = "it names a place twice, and any of the writes may win"
-_seen_twice: set[str] = set()  # the ops that did so, on a device that is only asked in audits
+_MAY_BE_TWICE = "it may name a place twice, and is too small to wait for the answer"
+_TRIFLE = 8  # times smaller than the block's input
 
 
 def is_strictly_deterministic() -> bool:
@@ -21,8 +21,11 @@ def is_strictly_deterministic() -> bool:
     return torch.are_deterministic_algorithms_enabled() and not warns_only
 
 
-def check_places(tracker: Tracker, place: int, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
-    """Before a write by index, which is to be the call at `place`."""
+def check_places(tracker: Tracker, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
+    """Before a write by index. On a card the host waits for the answer, unless a pin is cheaper.
+
+    Which write has won is known only to the result, so that cannot be decided any later.
+    """
     assert op.names_twice is not None
     if is_strictly_deterministic():
         return
@@ -33,14 +36,11 @@ def check_places(tracker: Tracker, place: int, op: Op, args: Any, kwargs: dict[s
         raise Unrepeatable("its index is of no known form") from error  # or the call will raise
     if twice is None or twice.is_meta:
         return
-    is_free = checks.can_read(twice.device)
-    is_known = not is_free and op.name in _seen_twice
-    if not (is_free or is_known or tracker.request.audits):
-        what = f"replay has repeated {op.name}, but {_TWICE}. Pass its result to relight.pin()."
-        tracker.tape.doubts_if_replayed[place] = Doubt(twice, what)
-    elif is_known or twice:
-        _seen_twice.update(() if is_free else [op.name])
-        tracker.tape.runs_once = f"{op.name} need not repeat"
+    target = next(tensors_in((args, kwargs)))
+    is_trifle = _TRIFLE * target.untyped_storage().nbytes() <= tracker.request.input_bytes
+    if is_trifle and not checks.can_read(twice.device):
+        raise Unrepeatable(_MAY_BE_TWICE)
+    if twice:
         raise Unrepeatable(_TWICE)
 
 

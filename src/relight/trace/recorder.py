@@ -22,20 +22,20 @@ from relight.compat.private import any_autocast
 from relight.compat.private import storage_address as address
 from relight.errors import ReplayError, is_out_of_memory
 from relight.ir import ops
-from relight.ir.op import Kind, Op
+from relight.ir.op import Kind, Op, wobbling
 from relight.replay.saved import Saved, unpack
 from relight.replay.tape import Tape, around_optimizer_step
-from relight.replay.trial import Trial, run_trial
-from relight.trace import casts, foreign, functions, kernels
+from relight.replay.trial import Buffers, Likeness, Trial, has_gaps, likeness_of
+from relight.trace import casts, foreign, functions, kernels, shared_casts
 from relight.trace.closing import close
 from relight.trace.collectives import finished
 from relight.trace.follower import Follower
 from relight.trace.guide import example_of
 from relight.trace.lines import MISS
 from relight.trace.request import Casts, Request
-from relight.trace.tracker import UNSEEN, WEIGHT, WRITES_OUTSIDE
+from relight.trace.tracker import UNSEEN, WEIGHT
 from relight.trace.writer import NO_KEYWORDS, Arguments, Keywords, Writer
-from relight.values import engines
+from relight.values import arming, engines
 from relight.values.kinds import Positional, Splitter, is_dense, tensors_in
 from relight.values.snapshots import before_write
 from relight.values.weights import before_resizing
@@ -49,7 +49,6 @@ _NEVER_CAST = ("out", "out_dtype")
 class _Recording(threading.local):
     recorder: "Recorder | None" = None
     off = False  # during the plain run of `relight.check`
-    again = False  # during a block's second run
 
 
 current = _Recording()
@@ -107,7 +106,6 @@ def paused() -> Iterator[None]:
 def pin(tensor: Tensor) -> None:
     if (recorder := current.recorder) is not None:
         recorder.catch_up()
-        recorder.writer.tracker.tape.runs_once = "it calls relight.pin"
         recorder.writer.tracker.pins_asked_for += 1
         with private.without_torch_function():
             for inner in tensors_in(tensor):
@@ -125,7 +123,7 @@ class Recorder(TorchFunctionMode):
         self.hooks_lifted = False
         self.expects_function = False  # the next one to begin has come through `apply`
         self._start()
-        is_watchful = request.audits or request.looks_closely or request.on_save
+        is_watchful = request.audits or request.looks_closely
         if request.expects and request.keeps is not None and not is_watchful:
             self.follower = Follower(self.writer, request.expects)
 
@@ -190,7 +188,6 @@ class Recorder(TorchFunctionMode):
         """End the tape here and go on with a new one: a backward inside the block needs it."""
         self.finish()
         self._start()
-        self.writer.tracker.tape.runs_once = "it runs a backward"
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
@@ -234,7 +231,6 @@ class Recorder(TorchFunctionMode):
                 writer.tracker.aliased(args[0])
             return func(*args, **kwargs)
         if kind is Kind.REPOINT:
-            writer.tracker.tape.runs_once = WRITES_OUTSIDE
             for tensor in tensors_in(args):
                 writer.tracker.touch(tensor)
             func(*args)
@@ -320,16 +316,13 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _record(self, op: Op, func: Any, *args: Any) -> Any:
-        return self.write(op, func, args, NO_KEYWORDS)
+        cast = self.write(op, func, args, NO_KEYWORDS)
+        if op is ops.AS_AUTOCAST and self.request.casts is Casts.OWN:
+            shared_casts.note_explicit(cast)  # autocast would not have taken it from its cache
+        return cast
 
     def push_hooks(self) -> None:
-        private.push_saved_hooks(self._pack_and_tell if self.request.on_save else self.pack, unpack)
-
-    def _pack_and_tell(self, tensor: Tensor) -> Saved:
-        saved = self.pack(tensor)
-        if self.request.on_save:
-            self.request.on_save(saved, tensor)
-        return saved
+        private.push_saved_hooks(self.pack, unpack)
 
     def pack(self, tensor: Tensor) -> Saved:
         writer = self.writer
@@ -411,7 +404,6 @@ class Recorder(TorchFunctionMode):
                     for part in tensors_in(weight):
                         tracker.read(part, weight)
         watch = functions.RawWatch(tracker)
-        known.kernel.has_run(tracker.tape)
         blamed, tracker.blamed = tracker.blamed, known.name
         self.expects_function = True
         try:
@@ -433,30 +425,35 @@ class Recorder(TorchFunctionMode):
 
     def _try(
         self, known: functions.Facts, usage: functions.Usage, call: Any, args: Arguments
-    ) -> Trial | None:
-        """Runs the Function on copies, and learns what it writes."""
-        splitter = Splitter(any_object=True)
+    ) -> list[Tensor] | None:
+        """Runs the Function on copies, and learns what it writes. Gives its results."""
+        splitter, buffers = Splitter(any_object=True), Buffers()
         positional = Positional(call, splitter.split(args), {})
         tensors = splitter.tensors
         self.request.make_room(2 * sum(tensor.nbytes for tensor in tensors))
         try:
-            trial = run_trial(positional, tensors, splitter.generators)
+            Trial(tensors, tensors, splitter.generators).run(partial(buffers.noting, positional))
+            trial = Trial(tensors, tensors, splitter.generators)
+            found = list(tensors_in(trial.run(partial(buffers.marked, positional))))
         except Exception as error:
             if not is_out_of_memory(error):
                 known.failed_audit()  # if the fault is the caller's, the real call raises it again
             return None
-        written = {id(tensors[place]) for place in trial.writes}
-        usage.learn({place for place, x in enumerate(args) if _holds(x, written)}, trial.has_gaps())
-        return trial
+        written = trial.written()
+        usage.learn({place for place, x in enumerate(args) if _holds(x, written)}, has_gaps(found))
+        return [each.detach() for each in found]
 
     def _apply_whole(self, known: functions.Facts, call: Any, args: Arguments) -> Any:
         if (usage := known.usage(args)) is None:
             return MISS
-        trial = self._try(known, usage, call, args) if usage.audit_is_due() else None
+        found = self._try(known, usage, call, args) if usage.audit_is_due() else None
         if not known.rule:
             return MISS
         result = self.write(usage.op, call, args, NO_KEYWORDS, opaque=not usage.is_flat)
-        if trial and not trial.agrees_with(result):
+        likeness = found and likeness_of(found, list(tensors_in(result)))
+        if likeness is Likeness.NEAR:
+            usage.op = wobbling(usage.op)
+        elif likeness is Likeness.OTHER:
             known.failed_audit()
             self.take_over()
             self.writer.tracker.distrust_last(usage.op, "it failed the audit")
@@ -530,8 +527,6 @@ def _function_begins(ctx: Any) -> None:
 
 def nested(function: Any, args: Arguments, kwargs: Keywords, stock: Callable[[], Any]) -> Any:
     """A checkpoint inside a block. Its calls go on the block's tape, as a stage of their own."""
-    if current.again:
-        return function(*args, **kwargs)
     if (recorder := current.recorder) is None or not recorder.listening() or is_compiling():
         return stock()
     recorder.take_over()
@@ -569,6 +564,7 @@ def intercept() -> None:
     patches.intercept_functions(apply, _function_begins)
     patches.intercept_hook_bans(_lift_hooks, _restore_hooks)
     patches.intercept_storage_upkeep(before_resizing, before_write)
+    patches.announce_exports(arming.exposed)
     patches.hide_copy_on_write_from_kernels()
     checkpoints.intercept_checkpoint(nested)
     register_optimizer_step_pre_hook(around_optimizer_step)
@@ -584,6 +580,5 @@ private.hide_from_dynamo(
     Recorder.write,
     Recorder.listen_below,
     Recorder.pack,
-    Recorder._pack_and_tell,
     Recorder.call_from_below,
 )

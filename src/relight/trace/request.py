@@ -1,13 +1,10 @@
 """What the recorder is asked to do with one run of a block. The defaults keep nothing."""
 
 import math
-from collections.abc import Callable, Set
+from collections.abc import Set
 from enum import Enum
 from typing import Any
 
-from torch import Tensor
-
-from relight.replay.saved import Saved
 from relight.replay.tape import Tape
 
 
@@ -32,12 +29,12 @@ class Request:
     chains = False  # stay able to rebuild the outputs
     keeps: frozenset[int] | None = frozenset()  # the values to keep; None: whatever is saved
     allowance = 0  # at most this many bytes of them
+    input_bytes = 0  # of the block's hidden state, if that is known
     discrete_bytes: float = math.inf  # a larger discrete choice is replayed, not pinned
     casts = Casts.REPLAYED
     shared_weights: Set[int] = frozenset()  # by id; these are cast by autocast in any case
     priced_for = ""  # the type of device, if not the one that it runs on
     has_failed = False  # so its tape is only the beginning of one
-    on_save: Callable[[Saved, Tensor], None] | None = None
 
     def locate(self) -> str:
         """The module within the block that makes the present call."""

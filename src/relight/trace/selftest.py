@@ -1,6 +1,8 @@
 """Whether tapes can be trusted on this torch: its probes, and a tape of two calls."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -15,7 +17,7 @@ from relight.trace import recorder
 from relight.trace.request import Request
 
 
-def _function_interception() -> bool:
+def _function_interception(device: torch.device) -> bool:
     seen = []
 
     class Probe(torch.autograd.Function):
@@ -27,29 +29,29 @@ def _function_interception() -> bool:
             return tensor.clone()
 
     def block() -> None:
-        saved = ones().requires_grad_().exp()
+        saved = ones(device).requires_grad_().exp()
         Probe.apply(saved)
         patches.unpatched_apply(Probe)(saved)  # as an alias would
 
     recorder.intercept()
-    recorder.record(Request(), torch.device("cpu"), block)
+    recorder.record(Request(), device, block)
     return seen == [(True, False), (False, True)]
 
 
-def _recording_and_replay() -> bool:
+def _recording_and_replay(device: torch.device) -> bool:
     tapes: list[Tape] = []
 
     class Noting(Request):
         def recorded(self, tape: Tape, example: object) -> None:
             tapes.append(tape)
 
-    tensor = ones().requires_grad_()
+    tensor = ones(device).requires_grad_()
     result = recorder.record(Noting(), tensor.device, lambda: tensor.exp().sin())
     names = [node.name for node in tapes.pop().layout.graph.nodes]
     return names == ["exp", "sin"] and torch.equal(result.grad_fn._saved_self, tensor.exp())
 
 
-def _first_failure() -> str:
+def _first_failure(device: torch.device) -> str:
     if private.missing:
         return f"it has no {private.missing[0]}"
     own = {
@@ -58,7 +60,9 @@ def _first_failure() -> str:
     }
     for name, probe in (PROBES | own).items():
         try:
-            if not probe():
+            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                has_passed = probe(device)
+            if not has_passed:
                 return f"its probe of {name} failed"
         except Exception as error:
             return f"its probe of {name} raised {error!r}"
@@ -66,19 +70,23 @@ def _first_failure() -> str:
 
 
 @cache
-def _result() -> str:
+def _result(device: torch.device) -> str:
     # A thread of its own is outside the caller's modes, hooks, autocast and transforms.
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(_first_failure).result()
+        return pool.submit(_first_failure, device).result()
 
 
 _warned = False
+_lock = threading.RLock()
+_CPU = torch.device("cpu")
 
 
-def failure() -> str:
-    """Why tapes cannot be trusted on this torch, or nothing. It warns the first time."""
+def failure(device: torch.device = _CPU) -> str:
+    """Why tapes cannot be trusted on this torch and device, or nothing. It warns the first time."""
     global _warned
-    if (why := _result()) and not _warned:
+    with _lock:
+        why = _result(device if device.type == "cuda" else _CPU)
+    if why and not _warned:
         _warned = True
         warn(
             f"torch {torch.__version__} is not as relight expects: {why}. So torch's own "

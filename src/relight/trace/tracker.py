@@ -12,7 +12,7 @@ from relight.compat.private import is_copy_on_write, lazy_clone, storage_users, 
 from relight.ir.op import Op
 from relight.ir.records import NO_BYTES, OUTSIDE, SENT, Call, Cause, Geometry, Make
 from relight.ir.trace import Unsure
-from relight.replay.audit import Fingerprints
+from relight.replay.audit import Audit
 from relight.replay.saved import Saved
 from relight.replay.tape import Tape, live_weights
 from relight.trace.request import Request
@@ -29,8 +29,6 @@ MADE, PINNED, UNKNOWN, WEIGHT = range(4)
 
 _MOST_EXPOSED = 32
 
-WRITES_OUTSIDE = "it writes outside state"
-RUNS_A_COLLECTIVE = "it runs a collective"
 UNSEEN = "it was written, or its memory was handed out, where torch cannot see"
 
 
@@ -81,8 +79,9 @@ class Tracker:
 
     def __init__(self, request: Request, device: torch.device) -> None:
         self.request = request
-        audit = Fingerprints(request.like_audits) if request.audits else None
-        self.tape = Tape(request.name, device, audit)
+        self.tape = Tape(request.name, device)
+        if request.audits:
+            self.tape.audit = Audit(request.like_audits, self.tape.findings)
         self.store = self.tape.store
         self.storages: dict[StorageRef, Tracked] = {}
         self.results: dict[int, Tracked] = {}  # by the id of a result, which spares looking at it
@@ -166,7 +165,6 @@ class Tracker:
     def communicated(self) -> Make:
         """A replayable call has talked to other ranks."""
         self.sent.add(value := self._number(0, NO_BYTES))
-        self.tape.runs_once = RUNS_A_COLLECTIVE
         return Make(SENT, 0, value, False)
 
     def keep(self, value: int, tensor: Tensor, nbytes: int) -> None:
@@ -341,8 +339,6 @@ class Tracker:
         """Prepare for a declared write. Gives the storage, if a tape can replay such a write."""
         storage = tensor.untyped_storage()
         tracked = self.storages.get(ref(storage))
-        if tracked is None or tracked.cause is OUTSIDE:
-            self.tape.runs_once = WRITES_OUTSIDE
         if tracked is None or tracked.state != MADE:
             self.has_written_weights |= tracked is not None and tracked.state == WEIGHT
             for weight in live_weights():

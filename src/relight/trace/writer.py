@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
 from relight.compat import generators, groups, private, settings
+from relight.compat.devices import device_of
 from relight.compat.generators import Draws
 from relight.compat.private import any_autocast, dispatch_modes, is_copy_on_write, transforms_active
 from relight.compat.settings import Settings
@@ -24,7 +25,7 @@ from relight.replay.saved import Saved
 from relight.trace import collectives, races, shared_casts
 from relight.trace.request import Casts, Request
 from relight.trace.saves import Pending, SavingTracker
-from relight.trace.tracker import MADE, PINNED, RUNS_A_COLLECTIVE, UNKNOWN, WEIGHT, Tracked
+from relight.trace.tracker import MADE, PINNED, UNKNOWN, WEIGHT, Tracked
 from relight.values.arming import rearm
 from relight.values.kinds import (
     Positional,
@@ -67,7 +68,7 @@ class Reading(NamedTuple):
 class Writer:
     def __init__(self, request: Request, device: torch.device) -> None:
         self.tracker = SavingTracker(request, device)
-        self.stream = private.cuda_stream_id() if device.type == "cuda" else None
+        self.stream = private.cuda_stream_id() if device_of(device).is_card else None
         self.settings: Settings = ()
         # While a call runs: what it has saved so far. Its results are not known yet.
         self.pending: Pending | None = None
@@ -210,7 +211,6 @@ class Writer:
         tracker = self.tracker
         if self.follower:
             self.follower.hand_over()
-        tracker.tape.runs_once = "a call in it failed"
         tracker.save_all(pending)
         return is_out_of_memory(error) and tracker.request.out_of_memory(
             error, tracker.keep_nothing()
@@ -301,10 +301,7 @@ class Writer:
         inputs = {tensor.untyped_storage() for tensor in tensors}
         tracker.breaks.add(len(tracker.calls))
         if op.kind is Kind.COLLECTIVE or why == COLLECTIVE:
-            tracker.tape.runs_once = RUNS_A_COLLECTIVE
             tracker.unreplayed_collectives += 1
-        elif op.adds or op.pinned_if:
-            tracker.tape.runs_once = f"{op.name} need not repeat"
         for tensor in tensors:
             tracker.check(tensor, op.name, why)
             tracker.touch(tensor)  # it may have been given an alias
@@ -327,7 +324,6 @@ class Writer:
         if dispatch_modes() or transforms_active() or torch.is_inference_mode_enabled():
             raise Unrepeatable("it ran under a torch mode or transform")
         if not torch.is_grad_enabled() and any_autocast() and _depends_on_cast_cache(op, inputs):
-            self.tracker.tape.runs_once = f"autocast's cache chooses the kernel of {op.name}"
             raise Unrepeatable("without gradients, autocast's cache chooses its kernel")
         if op.autocasts and self._has_stale_cast(inputs):
             raise Unrepeatable("autocast's cache holds a weight as it was before a write")
@@ -338,13 +334,12 @@ class Writer:
         if op.pinned_if and op.pinned_if(args, kwargs):
             raise Unrepeatable(op.reason)
         if op.names_twice:
-            place = self.follower.line.place if self.follower else len(self.tracker.calls)
-            races.check_places(self.tracker, place, op, args, kwargs)
+            races.check_places(self.tracker, op, args, kwargs)
 
     def _has_stale_cast(self, inputs: Sequence[Any]) -> bool:
         """Whether the block has written a weight that autocast had cast before."""
         tracker, weights = self.tracker, self.tracker.store.weights
-        if not ((tracker.tape.runs_once or tracker.has_written_weights) and any_autocast()):
+        if not ((tracker.preserved or tracker.has_written_weights) and any_autocast()):
             return False
         trained = {id(each) for each in inputs if type(each) is Parameter and each.requires_grad}
         return any(

@@ -10,9 +10,9 @@ from types import MappingProxyType
 from typing import Any
 from weakref import ReferenceType, ref
 
-import torch
 from torch import Tensor, UntypedStorage
 
+from relight.compat.devices import device_of
 from relight.compat.private import is_copy_on_write, lazy_clone
 from relight.values.views import copy_of_storage
 
@@ -30,6 +30,12 @@ class Watch:
 
 
 watches: dict[StorageRef, Watch] = {}
+_exposed: set[StorageRef] = set()
+
+
+def exposed(storage: UntypedStorage) -> None:
+    """Somebody keeps a pointer to it, so no write to it can be noticed from now on."""
+    _exposed.add(ref(storage, _exposed.discard))
 
 
 def watch(tensor: Tensor, key: StorageRef) -> Watch | None:
@@ -51,7 +57,7 @@ def watch_again(tensor: Tensor, key: StorageRef, old: Watch) -> tuple[Watch | No
     except RuntimeError:
         twin = None
     if twin is None:
-        del watches[key]
+        watches.pop(key, None)
         return None, None
     made = watches[key] = Watch()  # under the old key, which ends it with the storage
     return made, twin
@@ -59,7 +65,8 @@ def watch_again(tensor: Tensor, key: StorageRef, old: Watch) -> tuple[Watch | No
 
 def can_watch(tensor: Tensor, storage: UntypedStorage) -> bool:
     """Arms it, if so. A numpy array may point into a storage that is not resizable."""
-    return storage.resizable() and (is_copy_on_write(tensor) or arm(tensor))
+    is_reachable = not storage.resizable() or (_exposed and ref(storage) in _exposed)
+    return not is_reachable and (is_copy_on_write(tensor) or arm(tensor))
 
 
 def _end_watch(key: StorageRef) -> None:
@@ -97,14 +104,7 @@ def may_share(tensor: Tensor) -> bool:
 
     The copy that a write then forces lands on the current device, by way of the null stream.
     """
-    return not tensor.is_cuda or may_share_on(tensor.device)
-
-
-def may_share_on(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return True
-    is_current = device.index in (None, torch.cuda.current_device())
-    return is_current and torch.cuda.current_stream() == torch.cuda.default_stream()
+    return device_of(tensor.device).is_on_default_stream()
 
 
 def own_copy(tensor: Tensor) -> Tensor:

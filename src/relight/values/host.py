@@ -1,110 +1,175 @@
-"""Copies of values in pinned host memory, and the stream that they travel on."""
+"""Copies of storages in host memory. All of relight's own stream logic for them is in this file.
 
-import math
-import time
-from collections.abc import Iterable
+A card has one side stream for them, so every use of a host buffer is in order. A copy starts after
+the work that is queued so far. Its memory on the device is let go, or read, only after the stream
+that owns that memory has been told to wait for the copy. The host itself never waits.
+"""
+
+import threading
+from bisect import bisect_right
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from relight.plan.transfers import BufferBook, parts_of
-from relight.values.views import as_bytes, geometry_of, view
+from relight.compat import private
+from relight.compat.devices import Card
+from relight.values import checks
+from relight.values.checks import Doubt
+from relight.values.digests import checksum_of, differ
+from relight.values.views import as_bytes
 
-_SATURATING_BYTES = 2**25
+SLAB = 2**26  # bytes. torch would round each pinned tensor up to a power of two
+PINNING_RATE = 2e9  # bytes that the host pins in a second, roughly
+_FIRST_GUESS, _PAGEABLE_RATE = 1e10, 5e9  # bytes per second, until a copy has been timed
+_LEAST_TIMED = 2**20
+_OTHER_BYTES = "a tensor came back from host memory with other bytes than it left with."
 
 
-class HostLink:
-    """One device's side stream and host buffers. All copies are in order on that one stream."""
+class _Slab:
+    """Host memory that copies share, one after another. It is free again when all are gone."""
 
-    def __init__(self, device: torch.device, cap: int) -> None:
-        self.device = device
-        self.api: Any = torch.get_device_module(device)
-        self.stream = self.api.Stream(device) if device.type == "cuda" else self.api.Stream()
-        self.book = BufferBook(cap)
-        self.buffers: dict[int, Tensor] = {}
-        self._timed_bytes, self._speed = 0, math.inf
+    def __init__(self, memory: Tensor, free: list[Tensor]) -> None:
+        self.memory, self.used, self._free = memory, 0, free
 
-    def speed(self, sample: Tensor) -> float:
-        """Bytes per second. To time a copy waits for the device, so few of them are timed."""
-        source = as_bytes(sample)
-        is_due = 4 * self._timed_bytes <= len(source) and self._timed_bytes < _SATURATING_BYTES
-        if is_due and (numbers := self.take(len(source))) is not None:
-            self.api.synchronize(self.device)
-            start = time.perf_counter()
-            for on_host, part in self.pairs(numbers, source):
-                on_host.copy_(part)
-            self._timed_bytes = len(source)
-            self._speed = len(source) / (time.perf_counter() - start)
-            self.give_back(numbers)
-        return self._speed
+    def __del__(self) -> None:
+        self._free.append(self.memory)
 
-    def take(self, nbytes: int) -> list[int] | None:
-        """The numbers of the buffers for so many bytes. None if the cap forbids them."""
-        numbers = list[int]()
-        for part in parts_of(nbytes):
-            if (taken := self.book.take(part)) is None:
-                self.give_back(numbers)
-                return None
-            number, destroyed = taken
-            for each in destroyed:
-                del self.buffers[each]
-            if number not in self.buffers:
-                size, pinned = self.book.sizes[number], self.device.type == "cuda"
-                self.buffers[number] = torch.empty(
-                    size, dtype=torch.uint8, device="cpu", pin_memory=pinned
-                )
-            numbers.append(number)
-        return numbers
 
-    def give_back(self, numbers: list[int]) -> None:
-        for number in numbers:
-            self.book.give_back(number)
+class Link:
+    """The way between one card and the host."""
 
-    def pairs(self, numbers: list[int], whole: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Each part of these bytes on the host, and on the device."""
-        parts = zip(numbers, whole.split(parts_of(len(whole))), strict=True)
-        return [(self.buffers[number][: len(part)], part) for number, part in parts]
+    def __init__(self, card: Card) -> None:
+        self.card, self.stream = card, torch.cuda.Stream(card.place)
+        self.taken = 0  # bytes of host memory, which stay with this process: pinning is slow
+        self.can_pin = True
+        self._rate = _FIRST_GUESS
+        self._timing: Any = None  # the events around one copy, and its bytes
+        self._free: list[Tensor] = []
+        self._open: _Slab | None = None
+        self._lock = threading.RLock()
+        self._segments, self._starts, self._owners = -1, list[int](), list[int]()
 
-    def copy(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Any:
-        """Takes targets and sources, and starts after the work so far. Gives its end's event."""
-        self.stream.wait_stream(self.api.current_stream(self.device))
-        with self.api.stream(self.stream):
+    def rate(self) -> float:
+        """Bytes per second, from real copies. So it shows what other ranks leave of the link."""
+        if (timing := self._timing) is not None and timing[1].query():
+            start, end, nbytes = timing
+            self._timing, found = None, nbytes / max(start.elapsed_time(end), 1e-3) * 1e3
+            self._rate = found if self._rate is _FIRST_GUESS else (self._rate + found) / 2
+        return self._rate if self.can_pin else min(self._rate, _PAGEABLE_RATE)
+
+    def free_bytes(self) -> int:
+        """Of the host memory that it has taken."""
+        return SLAB * len(self._free) + (SLAB - self._open.used if self._open else 0)
+
+    def take(self, nbytes: int) -> list[tuple[_Slab, Tensor]]:
+        parts = []
+        with self._lock:
+            while nbytes:
+                if self._open is None or self._open.used == SLAB:
+                    self._open = _Slab(self._free.pop() if self._free else self._new(), self._free)
+                start, size = self._open.used, min(nbytes, SLAB - self._open.used)
+                parts.append((self._open, self._open.memory[start : start + size]))
+                self._open.used, nbytes = min(SLAB, start + size + -size % 512), nbytes - size
+        return parts
+
+    def _new(self) -> Tensor:
+        try:
+            memory = torch.empty(SLAB, dtype=torch.uint8, device="cpu", pin_memory=self.can_pin)
+        except RuntimeError:
+            memory, self.can_pin = torch.empty(SLAB, dtype=torch.uint8, device="cpu"), False
+        self.taken += SLAB
+        return memory
+
+    def look_at_streams(self) -> None:
+        """Learns which stream owns each part of the card's memory, if that may have changed."""
+        if self._segments != (segments := self.card.counters().segments):
+            found = private.cuda_segments(self.card.place)
+            self._starts, self._owners = [x for x, _ in found], [x for _, x in found]
+            self._segments = segments
+
+    def is_owned_by(self, tensor: Tensor, stream: Any) -> bool:
+        """The allocator gives freed memory to its stream at once, whoever still reads it."""
+        at = bisect_right(self._starts, private.data_address(tensor))
+        return not at or self._owners[at - 1] == stream.cuda_stream
+
+    def copy(self, pairs: list[tuple[Tensor, Tensor]], after: Any) -> Any:
+        """Takes targets and sources, and starts after that stream's work. Gives its end's event."""
+        self.stream.wait_stream(after)
+        with ExitStack() as stack:
+            private.use_cuda_stream(self.stream, stack)
             for target, source in pairs:
+                if is_timed := self._timing is None and len(source) >= _LEAST_TIMED:
+                    start = self.stream.record_event(torch.cuda.Event(enable_timing=True))
                 target.copy_(source, non_blocking=True)
-        done = self.api.Event()
-        done.record(self.stream)
-        return done
+                if is_timed:
+                    end = self.stream.record_event(torch.cuda.Event(enable_timing=True))
+                    self._timing = start, end, len(source)
+        return self.stream.record_event()
+
+
+@cache
+def link_of(card: Card) -> Link:
+    return Link(card)
 
 
 class HostCopy:
-    """One storage on the host. Its device side is held for as long as a copy may touch it."""
+    """One storage that nobody else holds, on its way to the host, there, or on its way back."""
 
-    def __init__(self, link: HostLink, numbers: list[int], tensor: Tensor) -> None:
-        self.link, self.numbers, self.geometry = link, numbers, geometry_of(tensor)
-        self.owner = link.api.current_stream(link.device)  # the stream that will reuse its memory
-        self.nbytes = tensor.untyped_storage().nbytes()
-        self.moving: Tensor | None = as_bytes(tensor)
-        self.event = link.copy(link.pairs(numbers, self.moving))
+    on_device: Tensor | None = None  # its bytes
 
-    def settle(self) -> Tensor | None:
-        moving, self.moving = self.moving, None
-        if moving is not None:
-            self.event.wait(self.owner)
-        return moving
+    def __init__(
+        self, link: Link, tensor: Tensor, home: Any, count: Callable[[Tensor], None], audits: bool
+    ) -> None:
+        """`home` is the stream that owns its memory. `count` is told of what it takes there."""
+        self._link, self._home, self._count = link, home, count
+        whole = as_bytes(tensor)
+        self.nbytes, self._parts = len(whole), link.take(len(whole))
+        self._checksum = checksum_of(whole) if audits else None
+        self._done = link.copy(self._pairs(whole), home)
+        self.on_device, self._waiting = whole, set[Any]()
+        self.is_fetched = False
+        count(whole)
 
-    def start_back(self) -> Tensor:
-        if self.moving is None:
-            self.moving = torch.empty(self.nbytes, dtype=torch.uint8, device=self.link.device)
-            pairs = self.link.pairs(self.numbers, self.moving)
-            self.event = self.link.copy((part, on_host) for on_host, part in pairs)
-        return self.moving
+    def _pairs(self, whole: Tensor) -> list[tuple[Tensor, Tensor]]:
+        on_host = [part for _, part in self._parts]
+        pieces = whole.split([len(each) for each in on_host]) if on_host[1:] else [whole]
+        return list(zip(on_host, pieces, strict=True))
+
+    def let_go(self) -> None:
+        """Frees its memory on the device, which waits for the copy if that has not ended."""
+        if self.on_device is not None and not self.is_fetched:
+            self._home.wait_event(self._done)
+            self.on_device = None
+
+    def start_back(self) -> None:
+        if self.on_device is None:
+            with ExitStack() as stack, private.without_torch_function():
+                self._link.card.switch_to(self._home, stack)
+                whole = torch.empty(self.nbytes, dtype=torch.uint8, device=self._link.card.place)
+                self._done = self._link.copy([x[::-1] for x in self._pairs(whole)], self._home)
+                self.on_device = whole
+                self._count(whole)
 
     def fetch(self) -> Tensor:
-        whole = self.start_back()
-        self.settle()
-        return view(whole, self.geometry)
+        """Its bytes, for work on the present stream. From now on it stays on the device."""
+        self.start_back()
+        whole, stream = self.on_device, private.cuda_stream_id()
+        assert whole is not None
+        if stream not in self._waiting:
+            self._waiting.add(stream)
+            self._home.wait_event(self._done)
+            if stream != (self._home.device_index, self._home.cuda_stream):
+                (reader := self._link.card.current_stream()).wait_event(self._done)
+                whole.record_stream(reader)
+        self.is_fetched, self._parts = True, []
+        if self._checksum is not None:
+            before, self._checksum = self._checksum, None
+            checks.settle([Doubt(differ(before, checksum_of(whole)), _OTHER_BYTES)], "offloading")
+        return whole
 
     def __del__(self) -> None:
-        self.settle()
-        self.link.give_back(self.numbers)
+        self.let_go()

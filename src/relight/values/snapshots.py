@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
-from weakref import ReferenceType, WeakKeyDictionary, WeakValueDictionary, ref
+from weakref import ReferenceType, WeakKeyDictionary, WeakSet, WeakValueDictionary, ref
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from relight.compat.private import data_address, is_copy_on_write, lazy_clone
+from relight.compat.devices import device_of
+from relight.compat.private import data_address, is_copy_on_write, is_held_by_cpp, lazy_clone
 from relight.values import arming
 from relight.values.arming import StorageRef, disarm
 from relight.values.host import HostCopy
@@ -52,7 +53,14 @@ class Snapshot:
         self.in_graph = tensor.grad_fn is not None
         # Running statistics and the like are copied outright, so that a write never moves them.
         self.is_small = outside and not self.in_graph and storage.nbytes() <= _SMALL_BYTES
-        self.shares = not self.is_small and arming.may_share(tensor)
+        # Whoever takes a pointer to shared memory gets a copy. On a card that is queued too late
+        # for a stream that has waited already, as NCCL's has. So an activation is copied now.
+        is_open = self.in_graph and device_of(tensor.device).is_card
+        self.shares = not (self.is_small or is_open) and arming.may_share(tensor)
+        # Arming shows no write through a pointer that was taken earlier: in another step, or by
+        # whatever has made this block pin the tensor.
+        self.is_checked = self.shares and (storage in _met or not outside)
+        _met.add(storage)
         # A batch cut from a large tensor does not bring all of that tensor into the step.
         is_cut = not (self.in_graph or self.is_small) and 2 * tensor.nbytes < storage.nbytes()
         self.watch = None
@@ -61,7 +69,10 @@ class Snapshot:
         else:
             self.watch = None if is_cut else arming.watch(tensor, self.storage)
             self.is_copy = self.watch is None
+        if outside and tensor.is_cpu and _may_be_exported(tensor):
+            self.is_copy = True
         if self.is_copy:
+            self.is_checked = False
             self.tensor, self.shares, self.is_small = copy_of(tensor), False, False
         else:
             self.tensor = lazy_clone(tensor.detach()) if self.shares else copy_of_storage(tensor)
@@ -85,6 +96,12 @@ class Snapshot:
         if self.shares and self.tensor is not None:
             self.tensor, self.shares = copy_of_storage(self.tensor), False
 
+    def part(self) -> bool:
+        """If it is a copy: no later reader takes it for the storage's state. Whether it is."""
+        if self.watch is not None:
+            self.watch.ended = True
+        return not self.shares
+
     def restore(self, tensor: Tensor) -> None:
         """With values that were rebuilt, or came back from the host."""
         self.tensor, self.is_copy = view(tensor, self.geometry), True
@@ -95,6 +112,7 @@ class Snapshot:
             self.source.rebuild()
         elif self.tensor is None and self.on_host:
             self.restore(self.on_host.fetch())
+            self.on_host = None
         assert self.tensor is not None
         return self.tensor
 
@@ -111,6 +129,10 @@ class Snapshot:
             self.retake(tensor)
         return is_same
 
+    def move_to_host(self, copy: HostCopy) -> None:
+        self.on_host, self.source, self.is_checked = copy, None, False
+        self.release()
+
     def release(self) -> None:
         self.tensor, self.shares = None, False
         if not (self.is_copy or self.is_small) and (storage := self.storage()) is not None:
@@ -122,6 +144,13 @@ class Snapshot:
             self.release()
 
 
+def _may_be_exported(tensor: Tensor) -> bool:
+    """DLPack holds what it was given before relight was there to see that."""
+    is_constant = not tensor.requires_grad and tensor._base is None
+    return is_constant and is_held_by_cpp(tensor)
+
+
+_met: WeakSet[UntypedStorage] = WeakSet()
 _snapshots: WeakValueDictionary[StorageRef, Snapshot] = WeakValueDictionary()
 _exports: WeakKeyDictionary[UntypedStorage, "_Export"] = WeakKeyDictionary()
 

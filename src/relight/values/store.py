@@ -8,13 +8,21 @@ from weakref import ReferenceType, ref
 
 from torch import Tensor, UntypedStorage
 
+from relight.compat.private import storage_users
 from relight.ir.records import Cause, Geometry
 from relight.values import engines
-from relight.values.arming import StorageRef, own_copy
+from relight.values.arming import StorageRef, exposed, own_copy
+from relight.values.checks import Doubt
+from relight.values.digests import checksum_of, differ
 from relight.values.host import HostCopy
 from relight.values.snapshots import Snapshot, snapshot_of
 from relight.values.views import view, view_storage
 from relight.values.weights import Weight
+
+_WRITTEN_UNSEEN = (
+    "a tensor from outside was overwritten after the block had read it, through a pointer that was "
+    "taken earlier. Give the block a clone of it."
+)
 
 
 class Place(Enum):
@@ -35,10 +43,14 @@ class SavedStorage:
     is_ready = False  # replay has filled it for this backward, and there is nothing to check
     is_lent = False  # a stretch needs it as it was, whatever another backward does to it
     counter: Tensor | None = None  # of versions, for those that have none of their own
+    on_host: HostCopy | None = None  # in place of a pinned tensor that no call has read
     original: StorageRef | None = None  # forward's own storage, if it outlived the block
 
     def fill(self, tensor: Tensor, geometry: Geometry) -> None:
         self.tensor, self.geometry = tensor, geometry
+
+    def move_to_host(self, copy: HostCopy) -> None:
+        self.tensor, self.on_host = None, copy
 
     def empty(self, original: StorageRef | None = None) -> None:
         self.tensor, self.original, self.is_ready = None, original or self.original, False
@@ -52,6 +64,7 @@ class Store:
         self._weights: dict[int, Weight] = {}
         self._gathered: dict[int, Tensor] = {}
         self._on_host: dict[int, HostCopy] = {}
+        self._checksums: dict[int, Any] = {}  # of the snapshots that arming does not prove
         self._saved: dict[int, ReferenceType[SavedStorage]] = {}
         self.kept: Mapping[int, Tensor] = self._kept
         self.snapshots: Mapping[int, Snapshot] = self._snapshots
@@ -86,6 +99,8 @@ class Store:
 
     def pin(self, value: int, snapshot: Snapshot, cause: Cause) -> None:
         self._snapshots[value], self._causes[value] = snapshot, cause
+        if snapshot.is_checked and snapshot.tensor is not None:
+            self._checksums[value] = checksum_of(snapshot.tensor)
 
     def unpin(self, value: int) -> None:
         del self._snapshots[value], self._causes[value]
@@ -110,13 +125,26 @@ class Store:
                     self._snapshots.pop(value, None)
 
     def drop_input(self, value: int, on_host: HostCopy | None = None) -> None:
-        """Let go of an input that an earlier tape can rebuild, or that is on the host."""
+        """Let go of an input that an earlier tape can rebuild, or of a pin that is on the host."""
         with self.lock:
             snapshot = self._snapshots[value]
-            snapshot.on_host = on_host or snapshot.on_host
             if saved := self.saved(value):
                 saved.empty(snapshot.storage)
-            snapshot.release()
+            snapshot.move_to_host(on_host) if on_host else snapshot.release()
+
+    def holds_alone(self, value: int) -> bool:
+        """Whether to let go of this snapshot would free its memory, and lose nothing else."""
+        snapshot, saved = self._snapshots[value], self.saved(value)
+        original, own = snapshot.storage(), saved.tensor if saved else None
+        if (
+            snapshot.tensor is None
+            or snapshot.is_small
+            or (own is not None and not snapshot.shares)
+        ):
+            return False
+        if original is None or not snapshot.shares:
+            return True
+        return storage_users(original) == 1 and own is not None and snapshot.covers(own)
 
     def move_to_host(self, value: int, copy: HostCopy) -> None:
         self._on_host[value] = copy
@@ -128,8 +156,9 @@ class Store:
 
     # In backward.
 
-    def bring_back(self) -> None:
-        self._kept.update({value: each.fetch() for value, each in self._on_host.items()})
+    def bring_back(self, geometries: Sequence[Geometry]) -> None:
+        for value, each in self._on_host.items():
+            self._kept[value] = view(each.fetch(), geometries[value])
         self._on_host.clear()
 
     def gather(self, fetched: list[Any], geometries: Sequence[Geometry]) -> None:
@@ -153,6 +182,15 @@ class Store:
         if not weight.is_untouched():
             raise weight.changed(owner)
         return self._gathered[value]
+
+    def check(self, value: int, doubts: list[Doubt]) -> None:
+        """After `read`. A storage that fails is copied by all later tapes."""
+        snapshot = self._snapshots.get(value)
+        if value in self._checksums and snapshot and snapshot.tensor is not None:
+            is_written = differ(self._checksums[value], checksum_of(snapshot.tensor))
+            if is_written is True and (storage := snapshot.storage()) is not None:
+                exposed(storage)
+            doubts.append(Doubt(is_written, _WRITTEN_UNSEEN))
 
     def saved(self, value: int) -> SavedStorage | None:
         found = self._saved.get(value)

@@ -7,6 +7,7 @@ the memory, which costs nothing unless that pointer is taken, and then keeps the
 """
 
 from collections.abc import Callable
+from threading import RLock, get_ident
 from typing import Any
 from weakref import WeakSet, finalize, ref
 
@@ -19,6 +20,7 @@ from relight.errors import ReplayError
 from relight.ir.records import Geometry
 from relight.values import arming
 from relight.values.arming import StorageRef
+from relight.values.digests import checksum_of, differ
 from relight.values.kinds import is_dense
 from relight.values.snapshots import before_write
 from relight.values.views import (
@@ -27,33 +29,23 @@ from relight.values.views import (
     copy_of_storage,
     extent_of,
     geometry_of,
-    host_bytes,
     same_bits,
     view,
 )
 
-_NARROW, _WIDE = 251, 4093  # primes, so that a matrix's own rows never line up with these
-_MOST_HASHED = 2**14  # bytes
-
-
-def checksum_of(tensor: Tensor, extent: range) -> Any:
-    """Sums of rows and of columns, with no temporary of its size. On a GPU they need no sync."""
-    if tensor.is_meta:
-        return 0
-    if tensor.is_cpu and len(extent) <= _MOST_HASHED:
-        return hash(host_bytes(tensor, extent))
-    raw = as_bytes(tensor, extent)
-    raw = raw.clone() if extent.start % 8 else raw
-    columns = _NARROW if len(raw) < 8 * _NARROW * _WIDE else _WIDE
-    rows = len(raw) // (8 * columns)
-    body, rest = raw.tensor_split([8 * columns * rows])
-    table = body.view(torch.int64).view(rows, columns)
-    whole = torch.cat([table.sum(0).view(torch.uint8), table.sum(1).view(torch.uint8), rest])
-    return hash(host_bytes(whole)) if whole.is_cpu else whole
-
-
 # Weights that must outlast an engine's freeing them, as the head's must for lazy logits.
-lasting: WeakSet["Weight"] = WeakSet()
+_lasting: WeakSet["Weight"] = WeakSet()
+_lasting_lock = RLock()
+
+
+def make_lasting(weight: "Weight") -> None:
+    with _lasting_lock:
+        _lasting.add(weight)
+
+
+def lasting() -> list["Weight"]:
+    with _lasting_lock:
+        return list(_lasting)
 
 
 _NOWHERE: Any = type(None)  # as a reference to a storage that is gone
@@ -62,7 +54,7 @@ _disturbed: set[int] = set()  # the ids of parameters to which a pointer was tak
 
 def before_resizing(storage: UntypedStorage) -> None:
     if backward_id() < 0:
-        for weight in [each for each in lasting if each.storage() is storage]:
+        for weight in [each for each in lasting() if each.storage() is storage]:
             weight.preserve()
     if storage.device.type in ("cpu", "cuda") and storage.resizable():
         before_write(storage)
@@ -92,6 +84,7 @@ class Weight:
         If it `shares`, no kernel will take a pointer to it, and it has its twin from the start.
         """
         self.parameter, self.storage, self.span = parameter, storage, span
+        self.thread = get_ident()  # whose step it belongs to
         try:
             self.version = parameter._version
         except RuntimeError:  # it was made in inference mode
@@ -240,10 +233,7 @@ class Weight:
         extent = extent_of(self.span)
         if self.checksum is None or tensor.untyped_storage().nbytes() < extent.stop:
             return False
-        found = checksum_of(tensor, extent)
-        return (
-            torch.equal(found, self.checksum) if type(found) is Tensor else found == self.checksum
-        )
+        return not differ(self.checksum, checksum_of(tensor, extent))
 
     def is_repointed(self) -> bool:
         """False for a wrapper subclass, which has no storage of its own to compare."""

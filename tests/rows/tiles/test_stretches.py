@@ -12,7 +12,6 @@ from support import WIDE, WIDTH, Block, assert_same_as_plain, history, stack
 from torch import nn
 
 import relight
-from relight.budget import offload
 
 ROWS = 250  # no multiple of a tile's
 
@@ -269,14 +268,6 @@ def test_a_second_backward_and_a_second_derivative():
         slope.square().sum().backward()
 
     assert_agrees(lambda: stack(depth=2), penalised)
-
-
-@pytest.mark.filterwarnings("ignore:.*offload=True does nothing")
-def test_tiles_read_inputs_that_come_back_from_the_host(monkeypatch):
-    monkeypatch.setattr(offload, "DEVICE_TYPES", {"cpu"})
-    monkeypatch.setattr(offload, "_LEAST_BYTES", 1)
-    model = assert_agrees(lambda: stack(depth=4), offload=True)
-    assert "offloaded to the host" in relight.report(model).to_dict()["rows"][1]["notes"]
 
 
 @partial(relight.replayable, rows=[0, 1])

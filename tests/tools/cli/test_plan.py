@@ -4,11 +4,9 @@ import shlex
 import pytest
 import torch
 import transformers
-from support import ROOT, causal_model, peak, python, quantised, tokens, with_lora
+from support import ROOT, causal_model, peak, python, tokens, with_lora
 
 import relight
-from relight.budget import offload
-from relight.plan import tiles
 from relight.tools.cli import main
 from relight.tools.cli.cards import find_card
 
@@ -54,32 +52,6 @@ def test_a_plan_with_tiles_is_close_to_the_real_model(tmp_path, capsys):
     relight.enable(model, "min", chunk_loss=True, tile=True)
     floor = [peak(lambda: model(**tokens(1, 1024)).loss.backward()) for _ in "12"][-1]
     assert tiled["floor_peak_bytes"] == pytest.approx(floor, rel=0.1)
-
-
-@pytest.mark.filterwarnings("ignore:.*offload=True does nothing")
-def test_a_plan_for_long_qlora_is_close_to_what_stays_on_the_device(tmp_path, capsys, monkeypatch):
-    """Later steps reuse the host's buffers, so what they allocate is the device's."""
-    import peft
-
-    monkeypatch.setattr(offload, "DEVICE_TYPES", {"cpu"})
-    monkeypatch.setattr(tiles, "_AMPLE_ROWS", 128)  # small tiles, as a long sequence has
-    sizes = {"hidden_size": 128, "intermediate_size": 448, "head_dim": 32, "num_key_value_heads": 1}
-    model = quantised(torch.bfloat16, num_hidden_layers=2, **sizes)
-    model.config.save_pretrained(tmp_path)
-    model = with_lora(peft.prepare_model_for_kbit_training(model, False), lora_dropout=0.0)
-    options = "--tokens 4k --device cpu --dtype bf16 --lora 4 --quantize --tile --offload"
-    answer = plan(capsys, tmp_path, *options.split())
-
-    def step():
-        with torch.autocast("cpu", torch.bfloat16):
-            loss = model(**tokens(1, 4096)).loss
-        loss.backward()
-
-    relight.enable(model, "min", chunk_loss=True, tile=True, offload=True)
-    step()
-    assert answer["floor_peak_bytes"] == pytest.approx(peak(step), rel=0.1)
-    assert answer["host_bytes"] == 2 * 4096 * 128 * 4
-    assert "--tile --offload" in answer["command"]
 
 
 def test_the_longest_sequence_and_largest_batch_just_fit(tmp_path, capsys):

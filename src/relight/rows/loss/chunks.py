@@ -64,7 +64,9 @@ class Chunks:
         width, dtype = first.results[0].size[-1], first.results[0].dtype
         weights = [(x, each.results[0].dtype) for each in products for x in each.inputs[1:]]
         casts = sum(x.size.numel() * own.itemsize for x, own in weights if x.dtype is not own)
-        gradients = sum(each.nbytes for each in self.edges if each is not None)
+        # Those of weights are summed in float32, and then rounded.
+        narrow = sum(x.size.numel() for x, _ in weights if x.requires_grad and x.dtype.itemsize < 4)
+        gradients = 4 * narrow + sum(each.nbytes for each in self.edges if each is not None)
         # An adapter's product, its scaled copy and the sum exist beside the head's own.
         beside = sum(3 * width * each.results[0].dtype.itemsize for each in others)
         saving = sum(each.rule.form is not Form.PRODUCT and each.saves_rows for each in calls)

@@ -65,7 +65,7 @@ class Held(Given):
         storage, span = ref(tensor.untyped_storage()), geometry_of(tensor)
         self.witness = weights.Weight(tensor, tensor, storage, span, sums=False)
         self.witness.share(arming.may_share(tensor))
-        weights.lasting.add(self.witness)
+        weights.make_lasting(self.witness)
         if outlasts_writes:  # which costs memory only if one comes
             self.witness.preserve(arming.own_copy if self.witness.watch else copy_of)
 

@@ -122,7 +122,7 @@ def _note(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             return first
         if pure:
             given, result = operation.inputs[0], operation.results[0]
-            is_free = is_unmade(first) and swapping.works() and not swapping.is_held_by_cpp(first)
+            is_free = is_unmade(first) and swapping.works() and not private.is_held_by_cpp(first)
             if not is_free or result._replace(stride=given.stride) != given:
                 return None
             operation = replace(operation, results=(given,))

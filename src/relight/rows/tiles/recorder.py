@@ -53,8 +53,6 @@ from relight.values.arming import StorageRef
 from relight.values.kinds import is_dense, tensors_in
 from relight.values.weights import is_weight
 
-PUTS_CALLS_OFF = "tile=True has put its calls off"
-
 _VIEWS = (Form.VIEW, Form.RESHAPE)
 _MOST_PUT_OFF = 256  # each looks back over the others, which a long loop must not make quadratic
 
@@ -105,7 +103,6 @@ class TilingRecorder(Recorder):
     def _start(self) -> None:
         super()._start()
         self._inputs = SavedInputs(self.writer.tracker)
-        self.writer.tracker.tape.runs_once = PUTS_CALLS_OFF  # a second run would save other tensors
 
     def finish(self, result: Any = None) -> None:
         with private.without_torch_function(), private.without_transforms():

@@ -62,7 +62,7 @@ class TileState(LazyState):
 def turn_real(lazy: Tensor, real: Tensor) -> None:
     """`real` must not be used afterwards."""
     state = state_of(lazy)
-    if state.is_bypassed or swapping.is_held_by_cpp(lazy):
+    if state.is_bypassed or private.is_held_by_cpp(lazy):
         state.real, state.version = real, real._version
     else:
         del vars(lazy)[STATE]

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "of the card: a size such as 20GiB, a share such as 80%%, min, or auto (the default)",
     )
     add("--chunk-loss", "--chunk_loss", action="store_true", help="never hold the full logits")
-    add("--offload", action="store_true", help="move kept tensors to host memory when short")
+    add("--offload", action=argparse.BooleanOptionalAction, help="allow more host memory, or none")
     add("--compile", action="store_true", help="fuse each block's work with torch's compiler")
     add("--tile", action="store_true", help="do row-wise work in tiles if a batch does not fit")
     add("--check", action="store_true", help="check a Trainer's first batch against plain training")

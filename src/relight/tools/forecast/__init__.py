@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
-from relight.budget.offload import HOST_SHARE
-from relight.plan.transfers import page_locked_bytes
+from relight.budget.offload import HOST_SHARES
 from relight.sizes import format_size
 from relight.tools.forecast.answer import Answer, Stock
 from relight.tools.forecast.command import command_for
@@ -110,14 +109,14 @@ def _fit(answer: Answer, estimator: Estimator, state_bytes: int) -> None:
 def _add_host_memory(answer: Answer, skeleton: Skeleton) -> None:
     def pinned(tokens: int) -> int:
         links = skeleton.trace(answer.question.rows * answer.question.batch, tokens).links
-        return sum(page_locked_bytes(each.input_bytes) for each in links)
+        return sum(each.input_bytes for each in links)
 
     answer.host_bytes = pinned(answer.question.tokens)
     longest = answer.longest_sequence
     more = f", and {format_size(pinned(longest))} at {longest} tokens" if longest else ""
     answer.notes.append(
         f"At the floor, offloading takes {format_size(answer.host_bytes)} of host memory for each "
-        f"device{more}. It uses at most {HOST_SHARE:.0%} of what is free."
+        f"device{more}. It uses at most {HOST_SHARES[True]:.0%} of what is free."
     )
 
 

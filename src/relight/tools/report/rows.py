@@ -66,8 +66,6 @@ def _notes(entry: BlockLog) -> list[str]:
         "tiled": entry.tiled(),
         "replayed in stages": entry.staged,
         "input dropped, and rebuilt by the block before": entry.input_dropped,
-        "its Python runs a second time, and so do its hooks": entry.second_run_bytes,
-        f"not run a second time, because {entry.runs_once}": entry.runs_once,
         "offloaded to the host": entry.offloaded_bytes,
     }
     return [note for note, applies in notes.items() if applies]

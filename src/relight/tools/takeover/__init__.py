@@ -18,7 +18,7 @@ def install(
     budget: int | str = "auto",
     *,
     chunk_loss: bool = False,
-    offload: bool = False,
+    offload: bool | None = None,
     check: bool = False,
     report: bool = False,
     compile: bool = False,
@@ -30,8 +30,10 @@ def install(
     first batch, and `report` adds its table to the summary at exit. The rest is as for `enable`.
     Calling it again changes the settings, except for a model that you have enabled yourself.
     """
-    flags = map(bool, (chunk_loss, offload, check, report, compile, tile))
-    settings = RunSettings(parse_budget(budget), *flags)
+    flags = map(bool, (check, report, compile, tile))
+    settings = RunSettings(
+        parse_budget(budget), bool(chunk_loss), None if offload is None else bool(offload), *flags
+    )
     warn_of_missing_unit(budget)
     if _takeover is not None:
         _takeover.change(settings)

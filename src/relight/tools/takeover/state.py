@@ -82,7 +82,9 @@ class Takeover:
                 with_unit(had.budget),
                 blocks=[*known, *bare] or None,
                 chunk_loss=(had.chunk_loss or own.chunk_loss) and has_head(model),
-                offload=had.offload or own.offload or offload,
+                offload=next(
+                    (x for x in (had.offload, own.offload) if x is not None), offload or None
+                ),
                 compile=had.compile or (own.compile and not had.tile),
                 tile=had.tile or (own.tile and not had.compile),
             )
@@ -156,7 +158,7 @@ class Takeover:
         self.is_echo = not self._say_for_all(
             f"relight: checkpointing {what}, "
             f"budget {format_size(budget) if isinstance(budget, int) else budget}"
-            f"{', chunked loss' * options.chunk_loss}{', offload' * options.offload}"
+            f"{', chunked loss' * options.chunk_loss}{', offload' * bool(options.offload)}"
             f"{', compiled' * options.compile}{', tiles if needed' * options.tile}{facts}."
         )
 

@@ -24,7 +24,7 @@ _PLACE_OF_ENV = 11  # among the arguments of `Popen.__init__`
 class RunSettings:
     budget: Budget
     chunk_loss: bool
-    offload: bool
+    offload: bool | None
     check: bool
     report: bool
     compile: bool = False

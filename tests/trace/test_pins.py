@@ -1,7 +1,6 @@
-"""Blocks that a tape cannot explain, and that run a second time where the budget needs it."""
+"""Blocks that a tape cannot explain. Their pins stay, and the numbers are plain training's."""
 
 import itertools
-import logging
 import random
 from contextvars import ContextVar
 from functools import partial
@@ -9,16 +8,14 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support import WIDE, Block, assert_same_as_plain, batch, loss_of, one_step, peak, stack
+from support import WIDE, Block, assert_same_as_plain, batch, loss_of, one_step, stack
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import relight
-from relight.model import last_resort
+from relight.replay.tape import live_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(more than twice|below this batch's floor)")
 
-AGAIN = "its Python runs a second time, and so do its hooks"
 CALLS = 0
 COLLECTOR = ContextVar("collector")
 
@@ -126,10 +123,6 @@ def collects(model, collected):
     return torch.tensor(len(collected))
 
 
-def notes(model):
-    return {note for row in relight.report(model).to_dict()["rows"] for note in row["notes"]}
-
-
 def seeded_step(model):
     random.seed(0)
     np.random.seed(0)
@@ -147,19 +140,8 @@ UNEXPLAINED = {
 
 
 @pytest.mark.parametrize("name", UNEXPLAINED)
-def test_the_numbers_are_plain_trainings_and_the_floor_is_stocks(name):
-    def stock_step():
-        x = batch(512)
-        for block in model:
-            x = checkpoint(block, x, use_reentrant=False)
-        x.square().mean().backward()
-
+def test_the_numbers_are_plain_trainings(name):
     assert_same_as_plain(lambda: stack(UNEXPLAINED[name]), seeded_step)
-    model = stack(UNEXPLAINED[name], depth=12)
-    stock = [peak(stock_step) for _ in range(2)][-1]
-    relight.enable(model, "min")
-    assert max(peak(lambda: loss_of(model, 512).backward()) for _ in range(3)) <= 1.1 * stock
-    assert notes(model) == {AGAIN}
 
 
 def changes_before_backward(model):
@@ -192,7 +174,7 @@ def gradient_penalty(model):
     "step",
     [changes_before_backward, two_forwards_and_two_backwards, under_autocast, gradient_penalty],
 )
-def test_it_runs_again_as_it_ran_first(step):
+def test_pins_hold_what_forward_found(step):
     assert_same_as_plain(lambda: stack(ReadsABuffer()), step)
 
 
@@ -208,74 +190,36 @@ def test_a_collector_in_a_context_variable_gets_each_tensor_once():
     assert_same_as_plain(lambda: stack(middle), partial(collects, collected=[]))
 
 
-def test_a_collector_that_cannot_be_reached_prevents_a_second_run():
-    def middle(h):
-        logging.getLogger("relight tests").collected.append(h.mean())
-        return through_numpy(h)
-
-    def step(model):
-        collected = logging.getLogger("relight tests").collected = []
-        (loss_of(model) + sum(collected)).backward()
-
-    assert_same_as_plain(lambda: stack(middle), step)
-
-
 def test_a_hook_on_the_input_is_not_added_twice():
     assert_same_as_plain(partial(stack, block=hooks_its_input))
 
 
-@pytest.mark.filterwarnings("ignore:.*keeps its pins")
 @pytest.mark.parametrize(
-    ("middle", "why"),
+    "middle",
     [
-        (RawState(), "in a trial it wrote outside state"),
-        (Touchy(), "its state cannot be put back"),
-        (Iterates(), "its state cannot be put back"),
-        (
-            lambda h: through_numpy(h) + 0 * ticks(h.detach()),
-            "the state of tests::ticks cannot be put back",
-        ),
-        (nn.Sequential(nn.BatchNorm1d(WIDE), Counts()), "it writes outside state"),
-        (lambda h: relight.pin(through_numpy(h)), "it calls relight.pin"),
+        RawState(),
+        Touchy(),
+        Iterates(),
+        lambda h: through_numpy(h) + 0 * ticks(h.detach()),
+        nn.Sequential(nn.BatchNorm1d(WIDE), Counts()),
     ],
 )
-def test_what_cannot_run_again_keeps_its_pins(middle, why):
+def test_state_moves_once(middle):
     assert_same_as_plain(lambda: stack(middle))
-    one_step(model := relight.enable(stack(middle), "min"))
-    assert f"not run a second time, because {why}" in notes(model) and AGAIN not in notes(model)
 
 
-def test_only_as_many_blocks_run_again_as_the_budget_needs():
-    model, counts = stack(through_numpy, depth=12), []
-    plain = [peak(lambda: loss_of(model, 512).backward()) for _ in range(2)][-1]
-    for budget in (plain // 3, plain, 2 * plain):
-        relight.enable(model, budget)
-        assert max(peak(lambda: loss_of(model, 512).backward()) for _ in "123") <= 1.03 * budget
-        rows = relight.report(model).to_dict()["rows"]
-        counts.append(sum(len(row["blocks"]) for row in rows if AGAIN in row["notes"]))
-    assert counts[0] > counts[1] > counts[2] == 0
-
-
-def test_a_block_whose_pins_fit_is_not_prepared_for_a_second_run(monkeypatch):
-    model = relight.enable(stack(through_numpy), 2**30)
-    one_step(model)
-    monkeypatch.setattr(last_resort, "SecondRun", None)
-    one_step(model)
-    assert AGAIN not in notes(model)
-
-
-def test_a_difference_raises_before_any_gradient(tmp_path):
-    (scale := tmp_path / "scale").write_text("1")
-    model = relight.enable(stack(lambda h: through_numpy(h, float(scale.read_text()))), "min")
-    loss = loss_of(model)
-    scale.write_text("1.00001")
-    with pytest.raises(relight.ReplayError, match=r"second time .* gave other numbers"):
-        loss.backward()
-    assert model[-1].up.weight.grad is None
+def test_one_warning_names_the_edit_that_frees_them():
+    model = relight.enable(stack(through_numpy), "min")
+    with pytest.warns(
+        relight.RelightWarning, match=r"pins .* make that work an autograd.Function"
+    ) as said:
+        for _ in range(3):
+            one_step(model)
+    assert len(said) == 1
 
 
 def test_nothing_waits_for_the_collector(no_collector):
     model = relight.enable(stack(through_numpy), "min")
     one_step(model)
     loss_of(model)
-    assert not relight.replay.tape.live
+    assert not live_weights()

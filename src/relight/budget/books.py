@@ -1,0 +1,37 @@
+"""What the steps of one model share."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from relight.budget.inventory import Inventory
+from relight.budget.lessons import Lessons
+from relight.budget.log import Logbook
+from relight.budget.options import Options
+from relight.errors import Warner
+
+
+@dataclass(slots=True)
+class Books:
+    options: Options
+    inventory: Inventory
+    lessons: Lessons
+    logbook: Logbook
+    warner: Warner
+    block_count: int = 0
+    steps: dict[torch.device, Any] = field(default_factory=dict)  # the present `Step` of each
+    devices: dict[str, torch.device] = field(default_factory=dict)  # where each block last ran
+    _counts: Counter[torch.device] = field(default_factory=Counter)
+
+    def runs_on(self, name: str, device: torch.device) -> None:
+        if self.devices.get(name) != device:
+            self.devices[name] = device
+            self._counts = Counter(self.devices.values())
+
+    def blocks_on(self, device: torch.device) -> int:
+        """Under `device_map`, each card has some. One that has not run yet may be anywhere."""
+        if len(self._counts) < 2:
+            return self.block_count
+        return self.block_count - len(self.devices) + self._counts[device]

@@ -1,0 +1,298 @@
+"""The control loop between the gauge and the ledger, for one step.
+
+A *junction* is a point where the ledger can act: before and after a block, before the loss, and as
+a block's backward begins. At each, the step reads the gauge, learns how far the last interval went
+beyond its estimate, and reserves what the next one took beyond its own on earlier steps.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from relight.budget import policy
+from relight.budget.books import Books
+from relight.budget.corrections import Bound, Junction, Sample
+from relight.budget.ledger import Ledger
+from relight.budget.lessons import DeviceLessons, LateWork
+from relight.compat import private
+from relight.compat.devices import device_of
+from relight.values.kinds import tensors_in
+from relight.values.weights import is_weight
+
+FORWARD, OUTSIDE_BLOCKS, LOSS, BACKWARD = "forward", "outside", "loss", "backward"
+
+_ANY_BACKWARD = Junction("any backward")
+_SAVED_BY_THE_LOSS = Junction("saved by the loss")
+_MOST_TURNS = 15
+_SURPRISE = 0.01  # of the budget
+_MUCH_LARGER = 1.15  # a run is sized by its largest batch, so that one is measured
+_BACKWARD_OF_A_LOSS = 4  # times what its forward has left in use, at the most
+
+
+@dataclass(slots=True)
+class _Interval:
+    junction: Junction
+    size: int
+    unseen: int
+    expected: int  # beyond the ledger's count and the estimate
+    booked: int  # that count and estimate
+    gradients: int  # that the step had made when it began
+    is_followed: bool
+    learns: bool
+    excess: int = 0  # the most that was found beyond `booked`
+
+
+class Intervals:
+    def __init__(self, books: Books, ledger: Ledger, budget: int, items: int) -> None:
+        """The step begins with a tensor of so many `items`."""
+        self._books, self._ledger, self._gauge = books, ledger, ledger.gauge
+        self._log, self._budget, self._items = books.logbook.last, budget, items
+        lessons, trained = books.lessons, books.inventory.trained()
+        self.known = lessons.by_device.setdefault(ledger.device, DeviceLessons())
+        self._corrections, self._device = self.known.corrections, device_of(ledger.device)
+        self._turns: dict[tuple[str, str], int] = {}
+        self._sizes: dict[str, int] = {}
+        self._late_bytes: dict[object, int] = {}
+        self._interval: _Interval | None = None
+        self._most_outside = 0
+        self._last_block = 0, 0  # the size of its input, and the first node after it
+        self.highest, self.highest_at, self.highest_with_gradients = 0, Junction(""), 0
+        self.is_new = False  # it has met a junction that was never measured
+        self.makes_gradients = all(each.grad is None for each in trained if each.is_leaf)
+        self.gradient_room = self.room = self._room_of(len(trained))  # at first, and by now
+        is_room_unknown = self.makes_gradients and ledger.device not in lessons.gradients
+        # Whether the gauge follows it from its start.
+        self.is_whole = lessons.steps_to_follow > 0 or is_room_unknown or self._expects_doubt()
+        if self.is_whole:
+            self._follow()
+
+    def _room_of(self, weights: int) -> int:
+        """Gradients that do not exist yet. Those that lie in an engine's buffer always do."""
+        known = self._books.lessons.gradients.get(self._ledger.device)
+        if known is None or not self.makes_gradients or known.weights != weights:
+            return 0
+        if any(each() is not None for each in known.storages):
+            return 0
+        known.storages.clear()
+        return known.nbytes
+
+    def _expects_doubt(self) -> bool:
+        """The size of the batch is not known yet, but what the step began with foretells it."""
+        if not (size := round(self._items * self.known.bytes_per_item)):
+            return False
+        first = Junction(FORWARD, self.known.first_block, makes_gradients=self.makes_gradients)
+        kinds = [
+            first._replace(tiles=tiles, makes_gradients=makes)
+            for tiles in (False, True)
+            for makes in (False, True)
+        ]
+        if size > _MUCH_LARGER * max(map(self._corrections.largest, kinds)):
+            return True
+        bounds = self._corrections.look_up(first, size), self._late(self.known.first_block, size)
+        return any(each and self._is_worth_measuring(each) for each in bounds)
+
+    def _is_worth_measuring(self, bound: Bound) -> bool:
+        """On a card, a step that is followed loses more time than a better bound can gain."""
+        return not self._device.is_card and policy.is_worth_measuring(bound.doubt, self._budget)
+
+    def _follow(self) -> None:
+        self._gauge.follows = True
+        self._gauge.trifle = max(self.known.input_bytes // 4, 1)
+        self._gauge.resume()
+
+    # What earlier steps have shown.
+
+    def most_unseen(self, size: int) -> int:
+        return self._corrections.most_unseen(size)
+
+    def beside_a_backward(self, size: int) -> int | None:
+        """The most that any block's has taken beyond its estimate."""
+        found = self._corrections.look_up(_ANY_BACKWARD, size)
+        return found and max(found.unseen, self.most_unseen(size))
+
+    def late_bytes(self, name: str, size: int) -> int:
+        """For the largest work outside the blocks, such as the loss."""
+        late = self.known.late_work
+        key = late and late.sizes.get(name), size
+        if self._gauge.follows or key not in self._late_bytes:
+            found = self._late(name, size)
+            self._late_bytes[key] = max(0, found.rise) if found else 0
+        return self._late_bytes[key]
+
+    def _late(self, name: str, size: int) -> Bound | None:
+        if (late := self.known.late_work) is None or not (then := late.sizes.get(name)):
+            return None
+        junction = late.junction._replace(makes_gradients=self.makes_gradients)
+        return self._corrections.look_up(junction, late.size * size // then)
+
+    # Junctions.
+
+    def arrive(
+        self,
+        phase: str,
+        name: str,
+        size: int,
+        may_tile: bool = False,
+        learns: bool = True,
+        is_brief: bool = False,
+    ) -> None:
+        """`size` is that of the block's input, by which earlier measurements are looked up.
+
+        Reading a card's counters takes as long as ten calls, so a brief interval does without.
+        """
+        ledger, gauge, has_counters = self._ledger, self._gauge, self._device.is_card
+        unseen = (ledger.end_interval or self.end)(not is_brief)
+        turn = self._turns.get((phase, name), 0)
+        self._turns[phase, name] = turn + 1
+        forwards = self._turns.get((FORWARD, name), 0) if phase is BACKWARD else 0
+        tiles, makes = may_tile or self._log.is_tiled, self.makes_gradients
+        turn, forwards = min(turn, _MOST_TURNS), min(forwards, _MOST_TURNS)
+        junction = Junction(phase, name, turn, forwards, tiles, makes)
+        if (found := self._corrections.look_up(junction, size)) is None and learns:
+            self.is_new, self._books.lessons.steps_to_follow = True, 2
+        # The gauge cannot see what plain blocks free in their backward, so a bound stands then.
+        is_in_doubt = found is None or (self._is_worth_measuring(found) and not ledger.plain_bytes)
+        if is_in_doubt and not gauge.follows and phase is not BACKWARD:
+            self.is_whole = len(self._sizes) <= 1 and has_counters and phase is FORWARD
+            self._follow()
+        found = found or Bound()
+        if self.gradient_room:
+            unknown = (self.gradient_room if ledger.backward_seen else 0,)
+            self.room = self.gradient_room - self._corrections.gradients.get(junction, unknown)[0]
+        # The gauge may show what is in use now. Otherwise that is as it was on earlier steps.
+        if not (self.is_whole or (has_counters and phase is not BACKWARD and not is_brief)):
+            unseen = max(unseen, found.unseen)
+        ledger.unseen = max(0, unseen + found.rise)
+        gradients, counted = gauge.gradient_bytes, ledger.counted
+        self._interval = _Interval(
+            junction, size, unseen, ledger.unseen, counted, gradients, gauge.follows, learns
+        )
+        ledger.end_interval, ledger.after_block = self.end, phase is not FORWARD
+
+    def block_begins(self, name: str, size: int, may_tile: bool) -> None:
+        if not self._sizes:
+            self.known.input_bytes, self.known.first_block = size, name
+            self.known.bytes_per_item = size / self._items if self._items else 0.0
+        self._sizes[name] = size
+        self.arrive(FORWARD, name, size, may_tile)
+        if self._gauge.follows:
+            self._gauge.trifle = 0  # a block may make any number of small calls
+            self._gauge.resume()
+
+    def block_ends(self, name: str, size: int, is_last: bool) -> None:
+        self._sizes[name] = size
+        self.arrive(OUTSIDE_BLOCKS, name, size, is_brief=not is_last)
+        self._gauge.trifle = max(size // 4, 1)
+        if self._device.is_card or policy.looks_at_every_loss(size):
+            self._last_block = size, private.next_node_number()
+            self._gauge.before_backward = self._look_at_the_loss
+
+    @property
+    def rise(self) -> int:
+        """How far the present interval has been seen to go beyond its estimate."""
+        return self._interval.expected - self._interval.unseen if self._interval else 0
+
+    def book(self, need: float) -> None:
+        """The present interval is estimated to take so much, on top of the ledger's count."""
+        if (interval := self._interval) is not None:
+            interval.booked = int(self._ledger.counted + need)
+            interval.excess = max(0, int(interval.unseen - need))
+
+    def book_afterwards(self, more: int) -> None:
+        """For a block whose estimate is known only once it has run."""
+        if self._interval is not None:
+            self._interval.booked += more
+
+    def runs_plainly(self) -> None:
+        """What a plain block takes says nothing of what its tape's estimate misses."""
+        if self._interval is not None:
+            self._interval.learns = False
+
+    def _look_at_the_loss(self, roots: Sequence[Any]) -> None:
+        """As backward begins. If the loss holds more than ever, its backward will take more too."""
+        ledger, gauge, (size, since) = self._ledger, self._gauge, self._last_block
+        held: list[Tensor] = []
+        with private.without_torch_function():
+            if self._device.is_card:
+                nbytes = gauge.in_use_beside(ledger.counted)
+            else:  # no counters, so what autograd holds after the last block stands in for them
+                saved = private.saved_on_the_way_to([x for x in roots if type(x) is Tensor], since)
+                by_storage = {x.untyped_storage(): x for x in tensors_in(saved) if not is_weight(x)}
+                held = [x for key, x in by_storage.items() if not ledger.counts(key) and x.is_cpu]
+                nbytes = sum(each.untyped_storage().nbytes() for each in held)
+            known = self._corrections.look_up(_SAVED_BY_THE_LOSS, size)
+            is_surprise = known is not None and nbytes > known.unseen + self._surprise(nbytes)
+            if is_surprise and not gauge.follows:
+                self._books.lessons.steps_to_follow, gauge.follows = 2, True
+                gauge.follow_from_here(held, nbytes)
+            # Nothing can make one of torch's own backward kernels again, if it runs out of memory.
+            if (is_surprise or known is None) and not self._device.has_room(
+                _BACKWARD_OF_A_LOSS * nbytes
+            ):
+                self.end_early()
+                ledger.give_up_all()
+                self.book(0)
+        if gauge.follows:
+            self._corrections.fit(_SAVED_BY_THE_LOSS).learn(Sample(size, nbytes))
+
+    def _surprise(self, beside: int = 0) -> float:
+        """A card's counters also show rounding, and the error of plain blocks' estimates."""
+        more = self._device.is_card * _SURPRISE * 10 * (beside + self._ledger.plain_bytes)
+        return _SURPRISE * (self._budget or math.inf) + more
+
+    # Learning.
+
+    def end_early(self) -> None:
+        """Learns from the present interval so far. It goes on, from what is in use by then."""
+        interval = self._interval
+        (self._ledger.end_interval or self.end)(True)
+        self._interval = interval
+
+    def end(self, with_counters: bool = True) -> int:
+        """Reads the gauge and learns from it. Gives what is in use beyond the ledger's count."""
+        ledger, gauge, interval, self._interval = self._ledger, self._gauge, self._interval, None
+        with_counters = self._device.is_card and with_counters and not ledger.backward_seen
+        if not (gauge.follows or with_counters):
+            return 0
+        if ledger.backward_seen:
+            gauge.leave_out_gradients(self._books.inventory.trained(), ledger)
+        unseen, high = gauge.read(ledger.counted, True)
+        self.note_high(high, interval)
+        if interval is None or not interval.learns:
+            return unseen
+        interval.excess = max(interval.excess, high - interval.gradients - interval.booked)
+        is_surprise = interval.excess > interval.expected + self._surprise()
+        if is_surprise and not gauge.follows:
+            self._books.lessons.steps_to_follow = 2
+        if interval.is_followed or is_surprise:
+            self._learn(interval)
+        return unseen
+
+    def note_high(self, high: int, interval: _Interval | None = None) -> None:
+        self.highest_with_gradients = max(self.highest_with_gradients, high)
+        if high - self._gauge.gradient_bytes > self.highest:
+            self.highest = high - self._gauge.gradient_bytes
+            self.highest_at = interval.junction if interval else self.highest_at
+
+    def _learn(self, interval: _Interval) -> None:
+        junction, size, corrections = interval.junction, interval.size, self._corrections
+        is_first, rise, gauge = self.is_new, interval.excess - interval.unseen, self._gauge
+        if is_first or not self.is_whole:  # estimates have more to spare, or the gauge saw less
+            rise = max(rise, 0)
+        corrections.learn(junction, Sample(size, interval.unseen, rise, is_first))
+        if self.makes_gradients and self.is_whole:
+            corrections.gradients[junction] = interval.gradients, gauge.gradient_bytes
+        if junction.phase is BACKWARD:
+            for entry in self._log.entries:
+                if entry.name == junction.name and entry.beside is not None:
+                    entry.beside = max(entry.beside, interval.excess - self.room)
+            own = gauge.gradient_bytes - interval.gradients
+            beyond = Sample(size, max(0, interval.unseen + rise - own), 0, is_first)
+            corrections.fit(_ANY_BACKWARD).learn(beyond)
+        if junction.phase is OUTSIDE_BLOCKS and rise > self._most_outside:
+            self._most_outside = rise
+            self._log.head_bytes = max(self._log.head_bytes, rise)
+            self.known.late_work = LateWork(junction, size, dict(self._sizes))

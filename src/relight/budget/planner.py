@@ -1,0 +1,136 @@
+"""The planner: how much the block that runs next may hold, and whether it needs a tape.
+
+A step can hold what fits on the device, and what the link takes away while its blocks run. Each
+block gets its share of what is left of that. It takes the highest rung within its share, so what
+it leaves goes to the later ones, whose memory backward frees first. The last blocks run plainly,
+if that saves more time per byte than the rungs which it displaces.
+
+These are estimates. Where they are too hopeful, the ledger takes the memory back.
+"""
+
+import bisect
+from typing import NamedTuple
+
+from relight.budget import policy
+from relight.budget.step import Step
+from relight.plan.profile import Profile
+
+_AMPLE, _AMPLE_IF_FIXED, _AMPLE_IF_IRREGULAR = 1.5, 4, 8  # times what is expected
+
+
+class Course(NamedTuple):
+    """One block's place in the step before."""
+
+    alike: int = 1  # how many had its kind and its size
+    place: int = 0  # among those
+    rest: float = 0.0  # what it and the later blocks of its forward held plainly, in what it did
+    work: float = 0.0  # the most that one of their backwards took on top, in the same
+    last: str = ""  # the name of that forward's last block
+
+
+class Outlook(NamedTuple):
+    """What is expected of a block."""
+
+    name: str
+    profile: Profile  # for this batch
+    input_bytes: int
+    pinned_bytes: int
+    course: Course
+    most_plain_bytes: float | None  # that it can hold with no tape. None if it needs one
+
+
+class Plan(NamedTuple):
+    rung: int | None  # None to run plainly
+    plain_bytes: int = 0
+    work: int = 0  # of its backward, beyond what it holds
+    is_ample: bool = False  # so like blocks need not look again
+    is_tight: bool = False  # on the card itself, so that an allocation may fail
+
+
+def plan_for(step: Step, outlook: Outlook) -> Plan:
+    """It also sends off what will not fit."""
+    (name, profile, input_bytes, pinned, course, most_plain), ledger = outlook, step.ledger
+    shipping, intervals, rungs = ledger.shipping, step.intervals, profile.rung_bytes
+    blocks = (course.rest or 1 + step.blocks_to_come()) + step.later_blocks()
+    plain: float = profile.made_bytes + pinned
+    fixed = input_bytes + pinned + profile.held_casts
+    work = int(max(profile.backward_work, course.work * plain))
+    beside = intervals.beside_a_backward(input_bytes)
+    late = intervals.late_bytes(name, input_bytes) + _least_for_chunks(step, input_bytes)
+    gradients = step.gradients_after(course.last)
+    on_top = input_bytes + max(late, work + gradients + max(0, (beside or 0) - ledger.unseen))
+    room = step.limit - ledger.used - on_top + shipping.leaving()
+    seconds = (blocks - 1) * profile.link_seconds * step.offloads
+    capacity = room + shipping.free_within(seconds) if step.limit else 0
+    shipping.wishes(blocks * (plain if step.limit else fixed) - room, seconds)
+
+    count, can_leave = 0.0, step.offloads and shipping.could_take(ledger.counted + blocks * plain)
+    if most_plain is not None and beside is not None and step.limit:
+        plain = plain if can_leave else most_plain
+        least = fixed + rungs[profile.rungs_better_than_plain]
+        count = _plain_ones(capacity, blocks, plain, least)
+        if not can_leave:
+            count = min(
+                count, _most_that_cannot_leave(step, outlook, blocks, work, on_top) // plain
+            )
+    if is_plain := count >= blocks - 0.01:
+        held, rung = blocks * plain, None
+    else:
+        count = min(int(count), int(blocks) - 1)
+        share = (capacity - count * plain) / (blocks - count) - fixed
+        rung = max(0, bisect.bisect_right(rungs, share) - 1)
+        # Earlier blocks may hold what is worth less, as before a forward that nobody expected.
+        while (
+            step.limit
+            and rung + 1 < len(rungs)
+            and profile.rungs[rung + 1].price > ledger.cheapest()
+        ):
+            rung += 1
+        held = max(min(capacity, blocks * (fixed + rungs[-1]) + count * plain), blocks * fixed)
+    if step.offloads:
+        shipping.send_ahead(held - room, profile.link_seconds)
+    margin = _AMPLE if can_leave else _AMPLE_IF_FIXED
+    is_ample = is_plain and step.memory.fits(margin * (held + on_top + gradients))
+    return Plan(rung, int(plain), work, is_ample, is_plain and step.is_tight(held + on_top))
+
+
+def _plain_ones(capacity: float, blocks: float, plain: float, least: float) -> float:
+    """How many fit, beside others that hold `least`."""
+    if blocks * plain <= capacity:
+        return blocks
+    return max(0, (capacity - blocks * least) // (plain - least)) if plain > least else 0
+
+
+def _most_that_cannot_leave(
+    step: Step, outlook: Outlook, blocks: float, work: int, on_top: float
+) -> float:
+    """What plain blocks may still take, where they would stay whatever happened."""
+    name, _, input_bytes, _, _, plain = outlook
+    limit, held = step.limit, step.ledger.plain_bytes
+    if step.books.options.budget == "auto" and step.device.is_card:
+        return 0  # stock checkpointing would have left that memory for a surprise
+    if step.books.lessons.is_irregular:
+        is_ample = step.memory.fits(_AMPLE_IF_IRREGULAR * (blocks * (plain or 0) + on_top))
+        return limit if is_ample else 0
+    # Another forward must fit at its floor, and gradients come as backward frees the blocks.
+    least = least_need(step, name, input_bytes, work + (plain or 0)) + least_need(
+        step, "", input_bytes, 0
+    )
+    if (plain or 0) + step.gradients_after(name) + on_top + least > limit + held:
+        return 0
+    return max(
+        0, policy.most_plain_bytes(least + step.intervals.most_unseen(input_bytes), limit) - held
+    )
+
+
+def least_need(step: Step, name: str, input_bytes: int, work: float) -> float:
+    """Roughly, the floor of a forward and its backward. `work` is that of one block."""
+    inputs = policy.inputs_at_the_floor(step.block_count, drops_inputs=True)
+    return inputs * input_bytes + max(work, step.intervals.late_bytes(name, input_bytes))
+
+
+def _least_for_chunks(step: Step, input_bytes: int) -> int:
+    """A chunked loss books for itself, so the gauge has found nothing of it."""
+    last = step.books.logbook.before
+    then = last.entries[-1].input_bytes if last.entries else 0
+    return last.least_head_bytes * input_bytes // max(then, 1)

@@ -1,0 +1,106 @@
+"""On a card, from a step's first block to its backward: the calls that no tape sees.
+
+If one of them runs out of memory, all that the step holds makes room, and it is made again. So the
+user's own code, such as a second loss or a teacher, has the memory that stock would have left it.
+A torch function mode costs every call a few microseconds. So it is off inside blocks and in
+backward, unless the card is nearly full.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+from weakref import WeakMethod
+
+from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from relight.compat import generators, patches, private
+from relight.errors import is_out_of_memory
+from relight.ir import ops
+from relight.ir.op import Kind
+from relight.values.kinds import tensors_in
+from relight.values.snapshots import before_write
+
+
+class _Rescue(TorchFunctionMode):
+    is_transparent = True
+
+    def __init__(self) -> None:
+        self.relieve: WeakMethod[Callable[[BaseException], bool]] | None = None
+        self.is_on = self.in_backward = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling() or func in _passing:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        op, kwargs = ops.known.get(func) or ops.describe(func), kwargs or {}
+        if op.kind is Kind.PASS:
+            _passing.add(func)
+        elif op.kind is Kind.COLLECTIVE or op.is_foreign:
+            # Its stream waits before it takes its pointers, and the copy of shared memory must too.
+            for tensor in filter(private.is_copy_on_write, tensors_in((args, kwargs))):
+                before_write(tensor.untyped_storage())
+        if not op.kind.replayable or op.writes or private.has_subclass(types):
+            return func(*args, **kwargs)
+        draws = generators.states_of(generators.generators_for(args, kwargs)) if op.draws else ()
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError as error:
+            relieve = self.relieve and self.relieve()
+            may_repeat = is_out_of_memory(error) and next(op.written(args, kwargs), None) is None
+            if not (may_repeat and relieve and relieve(error)):
+                raise
+        generators.restore(draws)
+        return func(*args, **kwargs)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.mode = _Rescue()
+
+
+_thread = _Thread()
+_passing: set[Any] = set()
+
+
+def stand_by(relieve: Callable[[BaseException], bool], in_backward: bool) -> None:
+    """Until `stand_down`. `relieve` takes the error, and tells whether it has freed memory."""
+    _patch()
+    mode = _thread.mode
+    mode.relieve, mode.in_backward = WeakMethod(relieve), in_backward
+    if not (mode.is_on and mode in private.function_modes()):
+        private.insert_lasting_mode(mode)
+        mode.is_on = True
+
+
+def stand_down(*_: Any) -> None:
+    if (mode := _thread.mode).is_on and mode in private.function_modes():
+        private.remove_mode(mode)
+        mode.is_on = False
+
+
+@contextmanager
+def _around_backward(_: Any) -> Iterator[None]:
+    """Hooks and Functions make calls there. It keeps the modes that it begins with."""
+    mode = _thread.mode
+    if watches := mode.in_backward and private.backward_id() < 0:
+        mode.in_backward = False
+        private.insert_lasting_mode(mode)
+    try:
+        yield
+    finally:
+        if watches:
+            private.remove_mode(mode)
+
+
+@cache
+def _patch() -> None:
+    patches.announce_backward(stand_down)  # a mode cannot leave from inside its own call
+    patches.intercept_backward(_around_backward)
+    patches.hide_transparent_modes_from_fast_paths()
+    register_optimizer_step_pre_hook(stand_down)
+
+
+private.hide_from_dynamo(_Rescue.__torch_function__)

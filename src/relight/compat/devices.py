@@ -1,0 +1,182 @@
+"""All that differs between a CPU and a CUDA card: generator, streams, counters and rates."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+
+from relight.compat import private
+
+_SIDE, _CALLS, _REPEATS = 2048, 64, 4
+LEAST_BYTES_TO_MEASURE = 2**21  # of a block's input. Its own work then takes more than measuring
+
+
+class Rates(NamedTuple):
+    """They choose plans, and never decide a number."""
+
+    half_flops: float
+    single_flops: float
+    bandwidth: float  # bytes per second
+    per_call: float  # seconds of host time
+    runs_ahead: bool  # the host does not wait for each kernel
+
+
+class Counters(NamedTuple):
+    """Of CUDA's caching allocator."""
+
+    allocated: int = 0
+    peak: int = 0
+    holes: int = 0  # free parts of segments that are in use, which cannot be given back
+    retries: int = 0  # allocations that had to empty the cache first
+    segments: int = 0  # that it has ever taken from the driver
+
+
+# Blocks that are too small to measure on, and forecasts, go by these.
+_rates = {"cpu": Rates(1e11, 1e11, 2e10, 1e-5, False), "cuda": Rates(4e14, 5e13, 2e12, 8e-6, True)}
+
+
+def rates_of(device_type: str) -> Rates:
+    return _rates["cpu" if device_type == "cpu" else "cuda"]
+
+
+class Device:
+    """One whose work is done when its call returns, and whose memory is the host's."""
+
+    is_card = has_own_memory = False
+
+    def __init__(self, place: torch.device) -> None:
+        self.place = place
+
+    def total_bytes(self) -> int:
+        return int(psutil.virtual_memory().total)
+
+    def counters(self) -> Counters | None:
+        return None
+
+    def has_room(self, nbytes: float) -> bool:
+        """Whether so much could be allocated. A host gives no error that could be acted on."""
+        return True
+
+    def current_stream(self) -> Any:
+        return None
+
+    def is_on_default_stream(self) -> bool:
+        """Whether the copy that torch makes of shared memory would be in order with our work."""
+        return True
+
+    def event(self) -> Any:
+        """One that passes when the work so far is done. None if it is already."""
+        return None
+
+    def switch_to(self, stream: Any, stack: ExitStack) -> None:
+        """Until `stack` closes, work goes to `stream`, in order with the caller's."""
+
+    def measure_rates(self) -> None:
+        """Once, and only where they differ much between machines."""
+
+
+class Card(Device):
+    is_card = True
+
+    def __init__(self, place: torch.device) -> None:
+        self.place, self._has_measured = place, False
+        self._properties = torch.cuda.get_device_properties(place)
+        self.has_own_memory = not self._properties.is_integrated
+        self._default = torch.cuda.default_stream(place).cuda_stream
+
+    def total_bytes(self) -> int:
+        return int(self._properties.total_memory)
+
+    def counters(self) -> Counters:
+        # Read at every block, and `memory_allocated` would flatten and sort all statistics first.
+        if not (stats := torch.cuda.memory_stats_as_nested_dict(self.place)):
+            return Counters()
+        allocated, holes = stats["allocated_bytes"]["all"], stats["inactive_split_bytes"]["all"]
+        retries, segments = stats["num_alloc_retries"], stats["num_device_alloc"]
+        return Counters(
+            allocated["current"], allocated["peak"], holes["current"], retries, segments
+        )
+
+    def free_bytes(self) -> int:
+        """What this process could still allocate, holes included."""
+        (free, total), allocated = torch.cuda.mem_get_info(self.place), self.counters().allocated
+        # Not from the total: torch still counts a pool that a sleeping vLLM has unmapped.
+        room = min(free + torch.cuda.memory_reserved(self.place) - allocated, total)
+        share = torch.cuda.get_per_process_memory_fraction(self.place)
+        return room if share >= 1 else min(room, int(share * total) - allocated)
+
+    def has_room(self, nbytes: float) -> bool:
+        return nbytes <= self.free_bytes() - self.counters().holes
+
+    def leaves_holes(self) -> bool:
+        """False for expandable segments and for CUDA's own pools, which join their free memory."""
+        names = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
+        conf = ",".join(os.environ.get(name, "") for name in names).replace(" ", "")
+        return "expandable_segments:True" not in conf and "backend:cudaMallocAsync" not in conf
+
+    def current_stream(self) -> Any:
+        return torch.cuda.current_stream(self.place)
+
+    def is_on_default_stream(self) -> bool:
+        index, stream = private.cuda_stream_id()
+        return self.place.index in (None, index) and stream == self._default
+
+    def event(self) -> Any:
+        return self.current_stream().record_event()
+
+    def switch_to(self, stream: Any, stack: ExitStack) -> None:
+        if private.cuda_stream_id() == (stream.device_index, stream.cuda_stream):
+            return
+        if (caller := self.current_stream()) != stream:
+            stream.wait_stream(caller)
+            stack.callback(caller.wait_stream, stream)
+        stack.enter_context(torch.cuda.stream(stream))
+
+    def measure_rates(self) -> None:
+        if not self._has_measured:
+            self._has_measured = True
+            quiet = private.without_torch_function(), torch.autocast("cuda", enabled=False)
+            with (
+                suppress(torch.OutOfMemoryError),
+                quiet[0],
+                quiet[1],
+                torch.cuda.device(self.place),
+            ):
+                _rates["cuda"] = self._measured()
+
+    def _measured(self) -> Rates:
+        wide = torch.ones(2, _SIDE, _SIDE // 2, dtype=torch.float32, device=self.place)
+        half = wide.to(torch.bfloat16 if self._properties.major >= 8 else torch.float16)
+        square, tiny = half.view(_SIDE, _SIDE), wide[0, 0, :8]
+        return Rates(
+            half_flops=2 * _SIDE**3 / self._seconds(lambda: square @ square),
+            single_flops=_SIDE**3 / 2 / self._seconds(lambda: wide[0].T @ wide[1]),
+            bandwidth=2 * wide.nbytes / self._seconds(wide.neg_),
+            per_call=self._seconds(lambda: tiny * tiny, _CALLS, waits_for_host=True),
+            runs_ahead=True,
+        )
+
+    def _seconds(
+        self, call: Callable[[], object], count: int = _REPEATS, waits_for_host: bool = False
+    ) -> float:
+        """Of one call, by the device's own clock. On an idle device that shows the host's time."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        call()  # it may load its kernel
+        self.event().synchronize()
+        for _ in range(0 if waits_for_host else count):  # so that the host is ahead
+            call()
+        start.record()
+        for _ in range(count):
+            call()
+        end.record()
+        end.synchronize()
+        return max(float(start.elapsed_time(end)), 1e-3) / 1e3 / count
+
+
+@cache
+def device_of(place: torch.device) -> Device:
+    return Card(place) if place.type == "cuda" else Device(place)

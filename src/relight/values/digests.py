@@ -1,0 +1,113 @@
+"""Small summaries of tensors, by which a later one is compared with an earlier one that is gone.
+
+On a card they stay on the device, and so does the answer: nothing here waits.
+"""
+
+from math import isqrt, prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from relight.compat import allocations
+from relight.values.views import as_bytes, extent_of, geometry_of, host_bytes
+
+Flag = Tensor | bool
+
+_NARROW, _WIDE = 251, 4093  # primes, so that a matrix's own rows never line up with these
+_MOST_HASHED = 2**14  # bytes
+_LEAST_ROW = 256  # elements
+_MARK = 1  # in each byte. As a float that is tiny and finite, so it does no harm in padding
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def checksum_of(tensor: Tensor, extent: range | None = None) -> Any:
+    """Sums over the bytes that `tensor` spans, which any change of a bit shows in."""
+    if tensor.is_meta:
+        return 0
+    extent = extent_of(geometry_of(tensor)) if extent is None else extent
+    if tensor.is_cpu and len(extent) <= _MOST_HASHED:
+        return hash(host_bytes(tensor, extent))
+    with allocations.hidden(True):  # from the gauge, which would take longer than this does
+        raw = as_bytes(tensor, extent)
+        raw = raw.clone() if extent.start % 8 else raw
+        columns = _NARROW if len(raw) < 8 * _NARROW * _WIDE else _WIDE
+        rows = len(raw) // (8 * columns)
+        body, rest = raw.tensor_split([8 * columns * rows])
+        table = body.view(torch.int64).view(rows, columns)
+        # A second pass also finds elements that swap places nearby. A card cannot spare the time.
+        sums = [table.sum(axis).view(torch.uint8) for axis in range(1 - raw.is_cpu, 2)]
+        whole = torch.cat([*sums, rest])
+        return hash(host_bytes(whole)) if whole.is_cpu else whole
+
+
+def differ(first: Any, second: Any) -> Flag:
+    """Whether two checksums do."""
+    return (first != second).any() if isinstance(first, Tensor) else bool(first != second)
+
+
+def mark(tensor: Tensor) -> Tensor:
+    """Fills memory that a kernel is about to write, so that what it leaves out can be told."""
+    if (integers := _INTEGERS.get(tensor.element_size())) and not tensor.is_complex():
+        tensor.data.view(integers).fill_(_marked(tensor))
+    else:  # real data would hold any single byte
+        tensor.data.zero_()
+    return tensor
+
+
+def is_marked(tensor: Tensor) -> Tensor | None:
+    """For each element, whether it is as `mark` left it. None for a dtype that has no mark."""
+    integers = None if tensor.is_complex() else _INTEGERS.get(tensor.element_size())
+    return tensor.detach().view(integers) == _marked(tensor) if integers else None
+
+
+def _marked(tensor: Tensor) -> int:
+    return int.from_bytes(bytes([_MARK]) * tensor.element_size(), "little")
+
+
+def rounding_of(dtype: torch.dtype) -> float:
+    """How far two orders of one sum may be apart, as a share of the result."""
+    return 0.0 if not dtype.is_floating_point else 3e-2 if dtype.itemsize <= 2 else 1e-3
+
+
+class Digest:
+    """The sum, the norm and the first element of each row. If it `is_exact`, a checksum too."""
+
+    def __init__(self, tensor: Tensor, is_exact: bool = False, has_infinities: bool = False):
+        self._has_infinities, self._shape = has_infinities, tensor.shape
+        self._checksum = checksum_of(tensor.detach().contiguous()) if is_exact else None
+        shape = tensor.shape or (1,)
+        least = min(_LEAST_ROW, isqrt(tensor.numel()))
+        first = max(at for at in range(len(shape)) if prod(shape[at:]) >= least)
+        self._axes = tuple(range(first, len(shape)))
+        self._rows = self._of(tensor)
+
+    def _of(self, tensor: Tensor) -> Tensor:
+        with allocations.hidden(True):
+            x = torch.atleast_1d(tensor.detach())
+            if x.is_complex():
+                x = x.real + x.imag
+            elif x.element_size() == 1:
+                x = x.view(torch.uint8).half()
+            elif not x.is_floating_point():
+                x = x.double()
+            elif self._has_infinities:
+                x = x.nan_to_num(torch.nan, 1.0, -1.0)
+            axes, dtype = self._axes, torch.promote_types(x.dtype, torch.float32)
+            norms = torch.linalg.vector_norm(x, 2, axes, dtype=dtype)
+            return torch.stack([x.sum(axes, dtype=dtype), norms, x[(..., *[0] * len(axes))]])
+
+    def differs_from(self, tensor: Tensor, tolerance: float, gaps: Tensor | None = None) -> Flag:
+        """Rows with any element among the `gaps` are left out."""
+        if tensor.shape != self._shape:
+            return True
+        if self._checksum is not None and (gaps is None or not gaps.any()):
+            return differ(self._checksum, checksum_of(tensor.detach().contiguous()))
+        found = self._of(tensor)
+        with allocations.hidden(True):
+            norms, distances = self._rows[1], (found - self._rows).abs_()
+            most = tolerance * (norms + norms.nan_to_num(0, 0).mean())
+            is_off = ~(distances[0] / 4 + distances[1] + 4 * distances[2] <= most) & most.isfinite()
+            if gaps is not None:
+                is_off &= ~torch.atleast_1d(gaps).any(self._axes)
+            return is_off.any()
