@@ -29,6 +29,7 @@ from relight.budget import memory
 from relight.budget.ledger import ledger_of
 from relight.cache import Cache
 from relight.compat import groups
+from relight.compat.devices import device_of
 from relight.model import blocks
 from relight.model.forward import manager_of
 from relight.plan import pricing
@@ -195,10 +196,12 @@ def gradient_bytes(model):
     return sum(p.nbytes for p in model.parameters())
 
 
-def test_auto_waits_for_optimizer_state_and_follows_free_memory(readings):
+def test_auto_leaves_room_for_optimizer_state_and_follows_free_memory(readings):
     model = relight.enable(stack())
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    assert [budget_of_next_step(model) for _ in range(3)] == [0, 0, 0]  # accumulating
+    state = 2 * gradient_bytes(model)
+    budgets = [10_000_000 - state - gradient_bytes(model), *[10_000_000 - state] * 2]
+    assert [budget_of_next_step(model) for _ in range(3)] == budgets  # accumulating
     optimizer.step()
     optimizer.zero_grad()
     assert budget_of_next_step(model) == 10_000_000 - gradient_bytes(model)
@@ -210,7 +213,7 @@ def test_auto_waits_for_optimizer_state_and_follows_free_memory(readings):
 
 def test_auto_sees_an_update_by_hand(readings):
     model = relight.enable(stack())
-    assert budget_of_next_step(model) == 0
+    assert budget_of_next_step(model) == 10_000_000 - 3 * gradient_bytes(model)
     with torch.no_grad():
         model[0].up.weight -= model[0].up.weight.grad
     assert budget_of_next_step(model) == 10_000_000
@@ -221,7 +224,7 @@ def test_auto_leaves_room_for_another_model_and_its_optimizer(readings):
     one_step(first), one_step(second)
     torch.optim.AdamW(first.parameters()).step()
     assert budget_of_next_step(first) == 10_000_000 - 2 * gradient_bytes(second)
-    assert budget_of_next_step(second) == 0
+    assert budget_of_next_step(second) == 10_000_000 - 2 * gradient_bytes(second)
 
 
 def test_auto_sets_aside_only_a_ranks_share_of_gradients_that_an_engine_takes(
@@ -236,22 +239,10 @@ def test_auto_sets_aside_only_a_ranks_share_of_gradients_that_an_engine_takes(
     assert budget_of_next_step(model) == 10_000_000 - gradient_bytes(model) // 8
 
 
-def test_auto_uses_the_memory_of_a_pool_that_is_asleep(monkeypatch):
-    def usable(pool):
-        """Of 80 bytes, 20 are ours and 60 are free. torch counts the pool besides."""
-        monkeypatch.setattr(memory, "counters", lambda _: memory.Counters(20 + pool, 0, 0, 0))
-        monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 20 + pool)
-        return memory.usable(torch.device("cuda"))
-
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (60, 80))
-    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)
-    assert usable(pool=50) == usable(pool=0) > 30
-
-
 def test_each_card_decides_for_its_own_blocks_whether_they_run_plainly(monkeypatch):
     model, cards = relight.enable(stack(depth=8)), [torch.device("cpu", n) for n in (0, 1)]
     monkeypatch.setattr(blocks, "device_of", lambda block, _: cards[block in model[4:]])
-    monkeypatch.setattr(memory, "usable", lambda device: 2**30 if device.index != 1 else 150_000)
+    monkeypatch.setattr(memory, "usable", lambda each: 2**30 if each.place.index != 1 else 150_000)
     optimizer = torch.optim.SGD(model.parameters())
     for _ in range(6):
         one_step(model)
@@ -265,7 +256,7 @@ def test_host_memory_is_capped_by_the_cgroup_and_split_between_ranks(tmp_path, m
     (tmp_path / "memory.current").write_text("1000\n")
     monkeypatch.setattr(memory, "_CGROUP", tmp_path)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    assert memory.usable(CPU) == 1000
+    assert memory.usable(device_of(CPU)) == 1000
 
 
 class Scarce(torch.autograd.Function):

@@ -26,7 +26,8 @@ def test_a_few_samples_bound_every_size_and_the_doubt_covers_what_is_too_much(se
         (_, rise, doubt), real = fit.at(n), a + b * n + c * n * n
         assert real - 10 <= rise
         assert rise - real <= max(doubt, 0.25 * real) + 10
-    assert fit.at(2 * max(sizes) + 1) is None
+    for n in (3 * max(sizes), 10 * max(sizes)):
+        assert fit.at(n).rise >= 0.999 * (a + b * n + c * n * n) - 100
 
 
 def test_a_loss_that_was_large_once_is_expected_at_other_sizes_too():

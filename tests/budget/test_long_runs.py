@@ -101,7 +101,7 @@ def fails_in_backward(model, fault):
 def fails_in_replay(model, fault):
     """Replay hides from modes, so its own calls are made to raise."""
     loss = loss_of(model)
-    for tape in relight.replay.tape.live:
+    for tape in relight.replay.tape._live:
         tape.invocations = [
             each._replace(func=lambda *a, f=each.func, **k: (fault(), f(*a, **k))[1])
             for each in tape.invocations

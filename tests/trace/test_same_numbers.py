@@ -546,10 +546,10 @@ def test_a_block_that_the_compiler_gives_up_on_still_runs_once():
     assert len(calls) == 3
 
 
-def test_a_block_whose_kernel_depends_on_the_cast_cache_runs_once():
+def test_a_block_whose_kernel_depends_on_the_cast_cache_pins_its_result():
     model = relight.enable(stack(UngradedProduct()), "min")
     loss_of(model).backward()
-    assert "autocast's cache chooses the kernel" in str(relight.report(model).to_dict()["rows"])
+    assert "autocast's cache chooses its kernel" in str(relight.report(model).to_dict()["rows"])
 
 
 def test_a_least_squares_solution_is_not_solved_again():

@@ -51,7 +51,7 @@ def test_memory_stays_flat(step, budget):
         one_step(model)  # torch keeps a failed backward's graph until the next one
 
     assert measure.allocations(run)[-1] <= 0
-    assert not tape.live
+    assert not tape._live
     assert ledger_of(CPU).counted == counted
 
 

@@ -133,7 +133,7 @@ class Booking(Owner):
         self.ledger.forget(snapshot)
         self._count_if_alive(snapshot.storage)
 
-    def cargo(self) -> Iterator[Cargo]:
+    def cargo(self, least: float) -> Iterator[Cargo]:
         """Its pins, which cannot be replayed, and then what it keeps, from the lowest rung up."""
         if (tape := self.tape()) is None or self.in_backward:
             return
@@ -158,12 +158,10 @@ class Booking(Owner):
                 and storage_users(storage) == 1
             ):
                 yield saved.tensor, partial(self._has_sent, saved.move_to_host)
-        for rung in range(1, self.rung + 1):
-            for value in sorted(self.profile.rungs[rung].keeps.intersection(store.kept)):
-                yield (
-                    store.kept[value],
-                    partial(self._has_sent, partial(store.move_to_host, value), rung=rung),
-                )
+        large = [value for value in store.kept if self.layout.sizes[value] >= least]
+        for rung, value in sorted((self.profile.rung_of(value), value) for value in large):
+            send = partial(store.move_to_host, value)
+            yield store.kept[value], partial(self._has_sent, send, rung=rung)
 
     def _has_sent(self, replace: Callable[[HostCopy], None], copy: HostCopy, rung: int = 0) -> None:
         replace(copy)

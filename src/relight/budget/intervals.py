@@ -172,6 +172,11 @@ class Intervals:
         )
         ledger.end_interval, ledger.after_block = self.end, phase is not FORWARD
 
+    def pass_by(self, name: str, *phases: str) -> None:
+        """Junctions that are left out still count, so that later turns keep their numbers."""
+        for phase in phases:
+            self._turns[phase, name] = self._turns.get((phase, name), 0) + 1
+
     def block_begins(self, name: str, size: int, may_tile: bool) -> None:
         if not self._sizes:
             self.known.input_bytes, self.known.first_block = size, name

@@ -118,6 +118,12 @@ class Ledger:
         storage = tensor.untyped_storage()
         self.count(storage, storage.nbytes())
 
+    def refund(self, owner: Any, nbytes: int) -> None:
+        """So much of an estimate is counted in another way now."""
+        if nbytes := min(nbytes, self._lines.get(line := ref(owner), 0)):
+            self._lines[line] -= nbytes
+            self.counted -= nbytes
+
     def forget(self, owner: Any) -> None:
         self._release(ref(owner))
         self.gauge.forget(owner)

@@ -9,8 +9,9 @@ which is worth it only for what cannot be replayed in less time.
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
-from typing import Protocol
+from typing import Any, Protocol
 from weakref import ReferenceType, ref
 
 from torch import Tensor
@@ -19,21 +20,22 @@ from relight.budget import memory
 from relight.compat import private
 from relight.compat.devices import Card, Device
 from relight.errors import is_out_of_memory
-from relight.values.host import PINNING_RATE, SLAB, HostCopy, Link, link_of
+from relight.values.host import PINNING_RATE, SLAB, HostCopy, Link, link_of, send, start_back
 
 # Of the host memory that is free to this rank when it first offloads.
 HOST_SHARES = {None: 0.25, True: 0.5}
 _TO_SURVIVE = 0.8  # after an allocation has failed
 _LINK_SHARE = 0.92  # of a block's time, since that is an estimate
 _HOLDERS_AHEAD = 2
-LEAST_BYTES = 2**16  # a smaller tensor is not worth a copy's latency
+_TRIFLE = 32  # times less than travels during a block: not worth the host's time
+_LEAST_BYTES = 2**16  # a smaller tensor is not worth a copy's latency
 
 Cargo = tuple[Tensor, Callable[[HostCopy], None]]  # and how to put a copy in its place
 
 
 class Holder(Protocol):
-    def cargo(self) -> Iterator[Cargo]:
-        """The storages that only it holds, those that it would miss most first."""
+    def cargo(self, least: float) -> Iterator[Cargo]:
+        """The storages of that size and more that only it holds, the most valuable first."""
 
     def copies(self) -> list[HostCopy]: ...
 
@@ -51,6 +53,7 @@ class Shipping:
         self.link: Link | None = None  # until a model may offload
         self.sent = 0  # bytes, in this step
         self.audits = False
+        self._home: Any = None  # the stream that the present shipment leaves from
         self._holders: list[ReferenceType[Holder]] = []  # in the order of forward
         self._unsent = 0  # the first of them that may still have cargo
         self._on_the_way: deque[ReferenceType[HostCopy]] = deque()  # since this block began
@@ -123,36 +126,50 @@ class Shipping:
         cap, before = self._cap_for_speed(seconds), self.link.taken
         allowance = _LINK_SHARE * self.link.rate() * seconds
         self._credit = min(self._credit, allowance / 2) + allowance
-        for holder in self._holders[self._unsent :]:
-            for cargo in self._cargo_of(holder):
-                nbytes = cargo[0].untyped_storage().nbytes()
-                if shortage <= 0 or nbytes > 2 * self._credit or nbytes > self._room(cap):
-                    self._may_pin += seconds * PINNING_RATE / 2 - (self.link.taken - before)
-                    self._may_pin = min(max(self._may_pin, 0), nbytes + SLAB)
-                    return
-                self._send(cargo)
-                shortage, self._credit = shortage - nbytes, self._credit - nbytes
-            self._unsent += 1
+        least = max(_LEAST_BYTES, min(allowance, shortage) / _TRIFLE)
+        with self._shipment() as add:
+            for holder in self._holders[self._unsent :]:
+                for cargo, nbytes in self._cargo_of(holder, least):
+                    if shortage <= 0 or nbytes > 2 * self._credit or nbytes > self._room(cap):
+                        self._may_pin += seconds * PINNING_RATE / 2 - (self.link.taken - before)
+                        self._may_pin = min(max(self._may_pin, 0), nbytes + SLAB)
+                        return
+                    add(cargo)
+                    shortage, self._credit = shortage - nbytes, self._credit - nbytes
+                self._unsent += 1
 
-    def _cargo_of(self, reference: ReferenceType[Holder]) -> Iterator[Cargo]:
+    def _cargo_of(self, holder: ReferenceType[Holder], least: float) -> Iterator[tuple[Cargo, int]]:
         assert self.link is not None
-        home = None
-        for cargo in holder.cargo() if (holder := reference()) else ():
-            if home is None:
-                home = self._home = self._device.current_stream()
-                self.link.look_at_streams()
-            is_large = cargo[0].untyped_storage().nbytes() >= LEAST_BYTES
-            is_here = cargo[0].device == self._device.place
-            if is_large and is_here and self.link.is_owned_by(cargo[0], home):
-                yield cargo
+        for cargo in found.cargo(least) if (found := holder()) else ():
+            nbytes, is_here = (
+                cargo[0].untyped_storage().nbytes(),
+                cargo[0].device == self._device.place,
+            )
+            if nbytes >= least and is_here and self.link.is_owned_by(cargo[0], self._home):
+                yield cargo, nbytes
 
-    def _send(self, cargo: Cargo) -> None:
-        assert self.link is not None
-        tensor, replace = cargo
-        copy = HostCopy(self.link, tensor, self._home, self._count, self.audits)
-        replace(copy)
-        self._on_the_way.append(ref(copy))
-        self.sent += copy.nbytes
+    @contextmanager
+    def _shipment(self) -> Iterator[Callable[[Cargo], None]]:
+        """What is added to it leaves together. A holder has a copy only once that is on its way."""
+        link, copies, replacers = self.link, list[HostCopy](), list[Callable[[HostCopy], None]]()
+        assert link is not None
+        self._home = self._device.current_stream()
+        link.look_at_streams()
+
+        def add(cargo: Cargo) -> None:
+            if (key := private.storage_address(cargo[0])) not in added:  # tapes may share a pin
+                added.add(key)
+                copies.append(HostCopy(link, cargo[0], self._home, self._count))
+                replacers.append(cargo[1])
+
+        added: set[int] = set()
+        with private.without_torch_function():
+            yield add
+            send(copies, self.audits)
+            for copy, replace in zip(copies, replacers, strict=True):
+                replace(copy)
+                self._on_the_way.append(ref(copy))
+                self.sent += copy.nbytes
 
     def let_one_go(self) -> bool:
         """Frees the oldest copy that has arrived. Whether there was one."""
@@ -168,34 +185,40 @@ class Shipping:
             return False
         nbytes -= self.leaving()
         cap = max(self._cap, to_survive * _TO_SURVIVE * _host_bytes())
-        with private.without_torch_function():
-            for cargo in (x for each in self._holders if nbytes > 0 for x in self._cargo_of(each)):
-                if nbytes > 0 and (own := cargo[0].untyped_storage().nbytes()) <= self._room(cap):
-                    self._send(cargo)
-                    nbytes -= own
+        with self._shipment() as add:
+            for holder in self._holders:
+                for cargo, own in self._cargo_of(holder, _LEAST_BYTES) if nbytes > 0 else ():
+                    if nbytes > 0 and own <= self._room(cap):
+                        add(cargo)
+                        nbytes -= own
         self.block_ends()
         return bool(_on_device(self._arrived))
 
     def backward_reaches(self, holder: Holder) -> None:
         """Its own copies are about to be used, and it has no more to send."""
+        if (reference := ref(holder)) in self._holders[-1:]:
+            self._holders.pop()
+        elif reference in self._holders:
+            self._holders.remove(reference)
+        if not (self._arrived or self._on_the_way):
+            return
         own = {ref(each) for each in holder.copies()}
-        self._holders = [each for each in self._holders if each() is not holder]
         self.block_ends()
         self._arrived = deque(each for each in self._arrived if each not in own and each())
 
     def fetch_ahead(self, room: float) -> None:
         """For the blocks that backward comes to next, as far as there is room."""
         holders = [x for each in self._holders[: -_HOLDERS_AHEAD - 1 : -1] if (x := each())]
-        for copy in (x for each in holders for x in each.copies()[::-1] if x.on_device is None):
-            if (room := room - copy.nbytes) < 0:
-                return
+        for holder in holders:
+            away = [each for each in holder.copies()[::-1] if each.on_device is None]
+            coming = [each for each in away if (room := room - each.nbytes) >= 0]
             try:
-                copy.start_back()
+                start_back(coming)
             except RuntimeError as error:
                 if is_out_of_memory(error):
                     return
                 raise
-            self._arrived.appendleft(ref(copy))
+            self._arrived.extendleft(map(ref, coming))
 
 
 def _on_device(copies: Iterable[ReferenceType[HostCopy]]) -> list[HostCopy]:

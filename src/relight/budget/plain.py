@@ -1,5 +1,6 @@
 """One block that ran with no tape: what autograd holds for it, on the ledger and on the host."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from relight.budget.intervals import BACKWARD
 from relight.budget.log import BlockLog
-from relight.budget.offload import LEAST_BYTES, Cargo
+from relight.budget.offload import Cargo
 from relight.budget.step import Step
 from relight.compat import private
 from relight.replay.saved import modified_in_place
@@ -53,6 +54,7 @@ class PlainBlock:
         self._nodes = [following for following, _ in node.next_functions]
         self._storages: list[list[ReferenceType[_Handle]]] = []
         self._copies: list[ReferenceType[HostCopy]] = []
+        self._least = math.inf  # bytes of the smallest storages that it has taken over
         self.work: int | None = None  # of its backward, unless there is room for anything
         node.register_prehook(self)
         step.ledger.count(self, nbytes)
@@ -63,39 +65,39 @@ class PlainBlock:
     def measure(self, results: Any) -> int:
         """Counts what it really holds, in place of the estimate. Gives that."""
         nodes = [each.grad_fn for each in private.tree_leaves(results) if isinstance(each, Tensor)]
-        self._step.ledger.forget(self)
-        before = self._step.ledger.counted
-        self._count([each[3] for each in private.saved_by_nodes(nodes, self._since)])
-        return self._step.ledger.counted - before
-
-    def _count(self, saved: list[Tensor]) -> None:
         ledger, is_resident = self._step.ledger, self._step.books.inventory.is_resident
         ledger.forget(self)
-        for tensor in tensors_in([each for each in saved if not is_weight(each)]):
+        before, saved = ledger.counted, private.saved_by_nodes(nodes, self._since)
+        for tensor in tensors_in([each[3] for each in saved if not is_weight(each[3])]):
             if tensor.device == ledger.device and not is_resident(tensor.untyped_storage()):
                 ledger.count_storage(tensor)
+        return ledger.counted - before
 
-    def _take_over(self) -> None:
-        """From now on autograd holds handles, and they hold the large tensors."""
-        found, self._nodes = list(private.saved_by_nodes(self._nodes, self._since)), []
-        self._count([each[3] for each in found])
+    def _take_over(self, least: float) -> None:
+        """From now on autograd holds handles, and they hold the storages from that size on."""
+        ledger, is_resident, self._least = (
+            self._step.ledger,
+            self._step.books.inventory.is_resident,
+            least,
+        )
         by_storage: dict[int, list[ReferenceType[_Handle]]] = {}
-        for node, name, record, tensor in found:
+        before = ledger.counted
+        for node, name, record, tensor in private.saved_by_nodes(self._nodes, self._since):
+            if type(tensor) is not Tensor or is_weight(tensor) or not is_dense(tensor):
+                continue
+            storage = tensor.untyped_storage()
             # A Function may look at what hangs on a tensor.
-            is_usual = type(tensor) is Tensor and is_dense(tensor) and not vars(tensor)
-            if (
-                is_usual
-                and not is_weight(tensor)
-                and tensor.untyped_storage().nbytes() >= LEAST_BYTES
-            ):
+            if storage.nbytes() >= least and not (vars(tensor) or is_resident(storage)):
                 handle = _Handle(tensor)
                 if private.put_hooks_on(node, name, record, tensor, handle, _unpack):
-                    by_storage.setdefault(private.storage_address(tensor), []).append(ref(handle))
-        self._storages = list(by_storage.values())
+                    by_storage.setdefault(id(storage), []).append(ref(handle))
+                    ledger.count(storage, storage.nbytes() * (tensor.device == ledger.device))
+        ledger.refund(self, ledger.counted - before)
+        self._storages += by_storage.values()
 
-    def cargo(self) -> Iterator[Cargo]:
-        if self._nodes:
-            self._take_over()
+    def cargo(self, least: float) -> Iterator[Cargo]:
+        if 2 * least < self._least:
+            self._take_over(least)
         for references in self._storages:
             handles = [x for each in references if (x := each()) and x.tensor is not None]
             tensors = [
@@ -125,7 +127,8 @@ class PlainBlock:
                 step.bring_back(self)
                 step.make_room(need := self.work or 0)
                 ledger.shipping.fetch_ahead(step.backward_limit - ledger.used - need)
-            elif self._step.offloads:
+            else:
+                step.intervals.pass_by(log.name, BACKWARD)
                 ledger.shipping.backward_reaches(self)
         if not private.backward_keeps_graph():
             self._nodes = []

@@ -50,48 +50,58 @@ class Plan(NamedTuple):
 def plan_for(step: Step, outlook: Outlook) -> Plan:
     """It also sends off what will not fit."""
     (name, profile, input_bytes, pinned, course, most_plain), ledger = outlook, step.ledger
-    shipping, intervals, rungs = ledger.shipping, step.intervals, profile.rung_bytes
-    blocks = (course.rest or 1 + step.blocks_to_come()) + step.later_blocks()
+    shipping, intervals, limit = ledger.shipping, step.intervals, step.limit
+    own = course.rest or 1 + step.blocks_to_come()  # blocks in this forward, of this one's size
+    blocks = own + step.later_blocks()
     plain: float = profile.made_bytes + pinned
     fixed = input_bytes + pinned + profile.held_casts
-    work = int(max(profile.backward_work, course.work * plain))
-    beside = intervals.beside_a_backward(input_bytes)
+    work, gradients = (
+        int(max(profile.backward_work, course.work * plain)),
+        step.gradients_after(course.last),
+    )
     late = intervals.late_bytes(name, input_bytes) + _least_for_chunks(step, input_bytes)
-    gradients = step.gradients_after(course.last)
-    on_top = input_bytes + max(late, work + gradients + max(0, (beside or 0) - ledger.unseen))
-    room = step.limit - ledger.used - on_top + shipping.leaving()
+    on_top = max(late, work + gradients) + input_bytes * step.offloads
+    room = limit - ledger.used - on_top + shipping.leaving()
     seconds = (blocks - 1) * profile.link_seconds * step.offloads
-    capacity = room + shipping.free_within(seconds) if step.limit else 0
-    shipping.wishes(blocks * (plain if step.limit else fixed) - room, seconds)
+    capacity = room + shipping.free_within(seconds) if limit else 0
+    shipping.wishes(blocks * (plain if limit else fixed) - room, seconds)
 
     count, can_leave = 0.0, step.offloads and shipping.could_take(ledger.counted + blocks * plain)
-    if most_plain is not None and beside is not None and step.limit:
-        plain = plain if can_leave else most_plain
-        least = fixed + rungs[profile.rungs_better_than_plain]
-        count = _plain_ones(capacity, blocks, plain, least)
-        if not can_leave:
-            count = min(
-                count, _most_that_cannot_leave(step, outlook, blocks, work, on_top) // plain
-            )
+    if most_plain and limit and (beside := intervals.beside_a_backward(input_bytes)) is not None:
+        spare = 0.0
+        if not can_leave:  # so no estimate may be too low
+            plain, spare = most_plain, beside + input_bytes
+            most = _most_that_cannot_leave(step, outlook, blocks, work, on_top + spare)
+        least = fixed + profile.rung_bytes[profile.rungs_better_than_plain]
+        count = _plain_ones(capacity - spare, blocks, plain, least)
+        count = count if can_leave else min(count, most // plain)
     if is_plain := count >= blocks - 0.01:
         held, rung = blocks * plain, None
     else:
-        count = min(int(count), int(blocks) - 1)
-        share = (capacity - count * plain) / (blocks - count) - fixed
-        rung = max(0, bisect.bisect_right(rungs, share) - 1)
-        # Earlier blocks may hold what is worth less, as before a forward that nobody expected.
-        while (
-            step.limit
-            and rung + 1 < len(rungs)
-            and profile.rungs[rung + 1].price > ledger.cheapest()
-        ):
-            rung += 1
-        held = max(min(capacity, blocks * (fixed + rungs[-1]) + count * plain), blocks * fixed)
+        count = 0 if blocks > own else min(int(count), int(own) - 1)
+        share = (capacity - count * plain) / (own - count) - fixed
+        rung = (
+            _rung_for(step, profile, share, is_hopeful=not (count or step.offloads)) if limit else 0
+        )
+        most = blocks * (fixed + profile.rung_bytes[-1]) + count * plain
+        held = max(min(capacity, most), blocks * fixed)
     if step.offloads:
         shipping.send_ahead(held - room, profile.link_seconds)
     margin = _AMPLE if can_leave else _AMPLE_IF_FIXED
     is_ample = is_plain and step.memory.fits(margin * (held + on_top + gradients))
     return Plan(rung, int(plain), work, is_ample, is_plain and step.is_tight(held + on_top))
+
+
+def _rung_for(step: Step, profile: Profile, share: float, is_hopeful: bool) -> int:
+    """If it `is_hopeful`, it takes a little more than its share, for the ledger to trim."""
+    rungs, top = profile.rung_bytes, len(profile.rungs) - 1
+    if is_hopeful and not step.blocks_to_come():  # its backward comes next, and needs all anyway
+        return top
+    rung = min(max(0, bisect.bisect_right(rungs, share) - 1) + is_hopeful, top)
+    # Earlier blocks may hold what is worth less, as before a forward that nobody expected.
+    while rung < top and profile.rungs[rung + 1].price > step.ledger.cheapest():
+        rung += 1
+    return rung
 
 
 def _plain_ones(capacity: float, blocks: float, plain: float, least: float) -> float:

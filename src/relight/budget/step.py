@@ -22,6 +22,7 @@ from relight.ir.graph import Graph
 from relight.replay.tape import Tape
 from relight.trace.request import Casts
 from relight.values import checks
+from relight.values.host import start_back
 
 _WORTH_WATCHING = 0.05  # of the card's free memory, if the step holds that much in backward
 
@@ -40,7 +41,7 @@ class Step:
         self._free = self.device.free_bytes() if isinstance(self.device, Card) else 0
         self._reviewing = -1  # the backward that ends with a verdict
         self.intervals = Intervals(books, ledger, budget, items)
-        self._verdict = Verdict(books, ledger, self.intervals, self.log)
+        self._verdict = Verdict(books, ledger, self.intervals, budget)
 
     def present(self) -> "Step":
         """This step, or a later one in which a backward of this one runs, as in a pipeline."""
@@ -166,13 +167,12 @@ class Step:
         away = [each for each in holder.copies() if each.on_device is None]
         if away:
             self.ledger.evict(sum(each.nbytes for each in away), self.backward_limit)
-        for copy in away:
             try:
-                copy.start_back()
+                start_back(away)
             except RuntimeError as error:
                 if not (is_out_of_memory(error) and self.out_of_memory(error)):
                     raise
-                copy.start_back()
+                start_back(away)
 
     def stand_by(self) -> None:
         """To make room for whatever call runs out of memory next, outside a tape."""

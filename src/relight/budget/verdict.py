@@ -6,12 +6,12 @@ from relight.budget.gauge import can_follow
 from relight.budget.intervals import BACKWARD, FORWARD, OUTSIDE_BLOCKS, Intervals
 from relight.budget.ledger import Ledger
 from relight.budget.lessons import Gradients
-from relight.budget.log import StepLog
 from relight.compat.devices import device_of
 
 
 class Verdict:
-    def __init__(self, books: Books, ledger: Ledger, intervals: Intervals, log: StepLog) -> None:
+    def __init__(self, books: Books, ledger: Ledger, intervals: Intervals, budget: int) -> None:
+        self._budget, log = budget, books.logbook.last
         self._books, self._ledger, self._intervals, self._log = books, ledger, intervals, log
         self._is_card, self._is_over = device_of(ledger.device).is_card, False
 
@@ -34,7 +34,7 @@ class Verdict:
                 known.unavoidable = max(known.unavoidable, highest)
         peak, like = log.measured, books.logbook.last_measured
         if peak is None:
-            is_over = 0 < log.budget < log.peak
+            is_over = 0 < self._budget < log.peak
             peak = max(highest, is_over and ((log.repeats(like) and like.measured) or log.peak))
         room = max(gauge.gradient_bytes, intervals.gradient_room) * intervals.makes_gradients
         aside, books.logbook.pass_peak = books.logbook.pass_peak - room, 0
@@ -63,7 +63,7 @@ class Verdict:
         return max(0, intervals.highest_with_gradients - gradients)
 
     def _judge(self, peak: int) -> None:
-        books, log, intervals, budget = self._books, self._log, self._intervals, self._log.budget
+        books, log, intervals, budget = self._books, self._log, self._intervals, self._budget
         # Above the limit, everything that could go has gone, so that is the floor.
         limit = 0 if log.is_careful else policy.limit_of(budget, self._ledger.ceiling)
         is_at_floor = log.peak > limit and not self._ledger.plain_bytes

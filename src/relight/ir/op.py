@@ -82,6 +82,7 @@ class Op:
     wobbles: bool = False  # they do, and it is of floats
     # Whether it names a place twice, so that any write may win. None if it cannot.
     names_twice: Callable[[tuple[Any, ...], dict[str, Any]], Tensor | None] | None = None
+    permutes: bool = False  # its last result names each place along an axis once
     compares: bool = False  # its backward looks for the elements that equal its result
     rounds: bool = False  # to whole numbers
     lags: ArgumentTest | None = None  # whether it returns before a GPU has filled its result

@@ -75,7 +75,7 @@ _passes(
     "size dim ndimension numel nelement stride storage_offset element_size get_device "
     "is_contiguous is_floating_point is_complex untyped_storage const_data_ptr "
     "register_hook retain_grad view_as t expand expand_as swapaxes diagonal broadcast_to "
-    "split_with_sizes _set_grad_enabled"
+    "split_with_sizes _set_grad_enabled promote_types result_type"
 )
 _passes("view squeeze unsqueeze unflatten", rows=RESHAPE)
 _passes("narrow select split chunk unbind transpose permute movedim", rows=VIEW)
@@ -189,10 +189,12 @@ _attention(
 )
 
 _row(
-    "topk sort argsort msort kthvalue multinomial nonzero argwhere unique "
+    "topk msort kthvalue multinomial nonzero argwhere unique "
     "unique_consecutive searchsorted bucketize",
     discrete=True,
 )
+_row("sort argsort", discrete=True, permutes=True)
+_row("randperm", permutes=True)
 _row("argmax argmin", discrete=True, rows=RowRule(Form.PICKS))
 _row("dropout1d dropout2d dropout3d bernoulli normal uniform", draws_by_shard=True)
 _row("rand_like randn_like randint_like", draws_by_shard=True)

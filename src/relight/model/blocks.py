@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from relight.budget import planner, policy, rescue
+from relight.budget.intervals import FORWARD
 from relight.budget.log import BlockLog
 from relight.budget.planner import Outlook, Plan
 from relight.budget.step import Step
@@ -108,6 +109,7 @@ class BlockVisit(Visit):
             self._plain, self.step, self.is_budgeted = earlier, earlier.step, True
             self.step.blocks_run += 1
             self.step.log.entries.append(earlier.log)
+            self.step.intervals.pass_by(self.name, FORWARD)
             return _BOOKED
         device = self._device = device_of(self.module, hidden)
         manager.books.runs_on(self.name, device)

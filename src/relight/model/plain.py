@@ -7,6 +7,7 @@ from typing import Any
 from torch import Size, Tensor
 
 from relight.budget import rescue
+from relight.budget.intervals import OUTSIDE_BLOCKS
 from relight.budget.log import BlockLog
 from relight.budget.plain import PlainBlock
 from relight.budget.planner import Plan
@@ -53,6 +54,8 @@ class PlainRun:
                 # A card's counters show the next block what an estimate has missed.
                 nbytes = self.measured = 0 if step.device.is_card else block.measure(result)
             ledger.plain_bytes += nbytes or plan.plain_bytes
-        if not (plan.is_ample and step.blocks_to_come()):
+        if plan.is_ample and step.blocks_to_come():
+            step.intervals.pass_by(name, OUTSIDE_BLOCKS)
+        else:
             step.block_ends(name, log.input_bytes)
         return result

@@ -52,6 +52,10 @@ class Pricing:
         return [(keeps, keeps - below, self.replay(self.wanted, keeps)) for keeps, below in pairs]
 
     @cached_property
+    def rungs_of(self) -> dict[int, int]:
+        return {value: rung for rung, (_, added, _) in enumerate(self.steps) for value in added}
+
+    @cached_property
     def forward(self) -> Duration:
         return self.replay(frozenset(self.graph.producer), frozenset())
 

@@ -125,6 +125,10 @@ class Profile:
             rungs.append(Rung(keeps, nbytes, seconds, price))
         return tuple(rungs)
 
+    def rung_of(self, value: int) -> int:
+        """The lowest that keeps it."""
+        return self._pricing.rungs_of.get(value, 0)
+
     @cached_property
     def rung_bytes(self) -> list[int]:
         return [each.nbytes for each in self.rungs]

@@ -18,6 +18,7 @@ from relight.values.kinds import tensors_in
 
 _ALWAYS, _SOMETIMES = 128, 17
 _GROUPS = 8
+_ROW = 1024  # elements at least, so that the digests of a tape take little of the budget
 _ON_A_CPU = 1e-4
 _OTHER_NUMBERS = (
     "replaying {} gave other numbers than forward did. Either the optimizer steps inside autocast, "
@@ -70,7 +71,7 @@ class Audit:
             if origin in sources and not (op.raw and origin is RESULT and place):
                 tensor = sources[origin][place]
                 if tensor.numel() and (tensor.element_size() > 1 or tensor.dtype is torch.bool):
-                    self.forward[value] = Digest(tensor)
+                    self.forward[value] = Digest(tensor, row=_ROW)
 
     def again(self, name: str, value: int, tensor: Tensor) -> None:
         # A card's kernels may add in any order, and half precision carries such differences on.

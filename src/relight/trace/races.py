@@ -1,14 +1,16 @@
 """Calls whose threads race on a GPU. A CPU has the same rules, so that its tests count."""
 
 from typing import Any
+from weakref import ref
 
 import torch
+from torch import Tensor
 
 from relight.compat import private
 from relight.ir.op import Op
 from relight.ir.records import Read
 from relight.trace.tracker import Tracker
-from relight.values import checks
+from relight.values import arming, checks
 from relight.values.kinds import Unrepeatable, tensors_in
 
 _TWICE = "it names a place twice, and any of the writes may win"
@@ -29,6 +31,8 @@ def check_places(tracker: Tracker, op: Op, args: Any, kwargs: dict[str, Any]) ->
     assert op.names_twice is not None
     if is_strictly_deterministic():
         return
+    if _is_one_permutation(tracker, args):
+        return
     try:
         with private.without_torch_function():
             twice = op.names_twice(args, kwargs)
@@ -42,6 +46,31 @@ def check_places(tracker: Tracker, op: Op, args: Any, kwargs: dict[str, Any]) ->
         raise Unrepeatable(_MAY_BE_TWICE)
     if twice:
         raise Unrepeatable(_TWICE)
+
+
+def note_permutation(tracker: Tracker, result: Any) -> None:
+    """After a call that `permutes`. Experts are usually found by such an index."""
+    order = result[-1] if isinstance(result, tuple) else result
+    if (
+        type(order) is Tensor
+        and order.ndim == 1
+        and arming.can_watch(order, order.untyped_storage())
+    ):
+        tracker.permutations[id(order)] = ref(order), order._version
+
+
+def _is_one_permutation(tracker: Tracker, args: Any) -> bool:
+    """Whether that is the only index, as it was made. It follows the target and perhaps an axis."""
+    index: Any = next((each for each in args[1:3] if type(each) is not int), None)
+    if type(index) is tuple and len(index) == 1:
+        (index,) = index
+    known, version = tracker.permutations.get(id(index), (None, 0))
+    return (
+        known is not None
+        and known() is index
+        and index._version == version
+        and private.is_copy_on_write(index)
+    )
 
 
 def wobbles(op: Op, args: Any, kwargs: dict[str, Any], result: Any) -> bool:

@@ -93,6 +93,7 @@ class Tracker:
         self.has_new_figures = False  # a shape or a constant is not as in the example
         self.from_below: set[int] = set()  # the places of those that C++ may have made
         self.breaks: set[int] = set()  # so many calls in, something else needed the tracker
+        self.permutations: dict[int, tuple[Callable[[], Any], int]] = {}  # by id, with a version
         self.unsure = Unsure()
         self.sent: set[int] = set()  # the values that stand for collectives
         self.late_saves: list[tuple[int, Callable[[], Any]]] = []  # after so many of those

@@ -286,6 +286,8 @@ class Writer:
         saves = tracker.save_all(pending, result, reading.tensors)
         invocation = Invocation(op, func, template, kwargs, self.settings, draws, saves)
         tracker.tape.invocations.append(invocation)
+        if op.permutes:
+            races.note_permutation(tracker, result)
         if tracker.tape.audit:
             tracker.tape.audit.note(call, reading.tensors, result)
         if tracker.request.labels:
@@ -309,6 +311,8 @@ class Writer:
             if not (tensor.untyped_storage() in inputs or tracker.knows(tensor)):
                 tracker.lose(tensor, op.name, why)
         tracker.save_all(outcome.pending, outcome.result)
+        if op.permutes:
+            races.note_permutation(tracker, outcome.result)
         return outcome.result
 
     def _must_not_flip(self, op: Op, reading: Reading, outcome: Outcome) -> bool:

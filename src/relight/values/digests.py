@@ -73,11 +73,15 @@ def rounding_of(dtype: torch.dtype) -> float:
 class Digest:
     """The sum, the norm and the first element of each row. If it `is_exact`, a checksum too."""
 
-    def __init__(self, tensor: Tensor, is_exact: bool = False, has_infinities: bool = False):
+    def __init__(
+        self, tensor: Tensor, is_exact: bool = False, has_infinities: bool = False, row: int = 0
+    ) -> None:
+        """A row is the last axes, as many as make `row` elements."""
         self._has_infinities, self._shape = has_infinities, tensor.shape
         self._checksum = checksum_of(tensor.detach().contiguous()) if is_exact else None
         shape = tensor.shape or (1,)
-        least = min(_LEAST_ROW, isqrt(tensor.numel()))
+        count = tensor.numel()
+        least = min(row, count) if row else min(_LEAST_ROW, isqrt(count))
         first = max(at for at in range(len(shape)) if prod(shape[at:]) >= least)
         self._axes = tuple(range(first, len(shape)))
         self._rows = self._of(tensor)

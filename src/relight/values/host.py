@@ -7,9 +7,10 @@ that owns that memory has been told to wait for the copy. The host itself never 
 
 import threading
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -102,12 +103,12 @@ class Link:
         with ExitStack() as stack:
             private.use_cuda_stream(self.stream, stack)
             for target, source in pairs:
-                if is_timed := self._timing is None and len(source) >= _LEAST_TIMED:
+                if is_timed := self._timing is None and source.nbytes >= _LEAST_TIMED:
                     start = self.stream.record_event(torch.cuda.Event(enable_timing=True))
                 target.copy_(source, non_blocking=True)
                 if is_timed:
                     end = self.stream.record_event(torch.cuda.Event(enable_timing=True))
-                    self._timing = start, end, len(source)
+                    self._timing = start, end, source.nbytes
         return self.stream.record_event()
 
 
@@ -120,43 +121,35 @@ class HostCopy:
     """One storage that nobody else holds, on its way to the host, there, or on its way back."""
 
     on_device: Tensor | None = None  # its bytes
+    is_fetched = False
 
-    def __init__(
-        self, link: Link, tensor: Tensor, home: Any, count: Callable[[Tensor], None], audits: bool
-    ) -> None:
+    def __init__(self, link: Link, tensor: Tensor, home: Any, count: Callable[[Tensor], None]):
         """`home` is the stream that owns its memory. `count` is told of what it takes there."""
         self._link, self._home, self._count = link, home, count
-        whole = as_bytes(tensor)
-        self.nbytes, self._parts = len(whole), link.take(len(whole))
-        self._checksum = checksum_of(whole) if audits else None
-        self._done = link.copy(self._pairs(whole), home)
-        self.on_device, self._waiting = whole, set[Any]()
-        self.is_fetched = False
+        self._done: Any = None  # the event at the end of its last copy
+        self._checksum: Any = None
+        self._waiting: set[Any] = set()  # the streams that have been told to wait for it
+        whole = self.on_device = as_bytes(tensor)
+        self.nbytes, self._parts = whole.nbytes, link.take(whole.nbytes)
         count(whole)
 
     def _pairs(self, whole: Tensor) -> list[tuple[Tensor, Tensor]]:
         on_host = [part for _, part in self._parts]
-        pieces = whole.split([len(each) for each in on_host]) if on_host[1:] else [whole]
+        pieces = (
+            whole.split_with_sizes([each.nbytes for each in on_host]) if on_host[1:] else [whole]
+        )
         return list(zip(on_host, pieces, strict=True))
 
     def let_go(self) -> None:
         """Frees its memory on the device, which waits for the copy if that has not ended."""
-        if self.on_device is not None and not self.is_fetched:
+        if self._done is not None and self.on_device is not None and not self.is_fetched:
             self._home.wait_event(self._done)
             self.on_device = None
 
-    def start_back(self) -> None:
-        if self.on_device is None:
-            with ExitStack() as stack, private.without_torch_function():
-                self._link.card.switch_to(self._home, stack)
-                whole = torch.empty(self.nbytes, dtype=torch.uint8, device=self._link.card.place)
-                self._done = self._link.copy([x[::-1] for x in self._pairs(whole)], self._home)
-                self.on_device = whole
-                self._count(whole)
-
     def fetch(self) -> Tensor:
         """Its bytes, for work on the present stream. From now on it stays on the device."""
-        self.start_back()
+        if self.on_device is None:
+            start_back([self])
         whole, stream = self.on_device, private.cuda_stream_id()
         assert whole is not None
         if stream not in self._waiting:
@@ -173,3 +166,31 @@ class HostCopy:
 
     def __del__(self) -> None:
         self.let_go()
+
+
+def send(copies: Sequence[HostCopy], audits: bool) -> None:
+    """New ones, of one stream. With `audits`, what comes back is compared with what leaves."""
+    pairs = []
+    for each in copies:
+        assert each.on_device is not None
+        each._checksum = checksum_of(each.on_device) if audits else None
+        pairs += each._pairs(each.on_device)
+    done = copies[0]._link.copy(pairs, copies[0]._home) if copies else None
+    for each in copies:
+        each._done = done
+
+
+def start_back(copies: Sequence[HostCopy]) -> None:
+    """Those that have left the device. If memory runs out, they stay on the host."""
+    for home, group in groupby([x for x in copies if x.on_device is None], lambda x: x._home):
+        own, pairs = list(group), list[tuple[Tensor, Tensor]]()
+        link, wholes = own[0]._link, list[Tensor]()
+        with ExitStack() as stack, private.without_torch_function():
+            link.card.switch_to(home, stack)
+            for each in own:
+                wholes.append(torch.empty(each.nbytes, dtype=torch.uint8, device=link.card.place))
+                pairs += [(target, source) for source, target in each._pairs(wholes[-1])]
+            done = link.copy(pairs, home)
+            for each, whole in zip(own, wholes, strict=True):
+                each.on_device, each._done = whole, done
+                each._count(whole)
