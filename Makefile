@@ -9,16 +9,33 @@ ENGINE_TESTS := tests/compat tests/values tests/replay tests/rows/loss/test_row_
 TORCH ?= 2.14.1
 TORCH_VENV := $(VENV)/torch-$(TORCH)
 
+# The simulated card needs a CUDA build of torch. `make test-card CARD_VENV=path` takes any
+# environment that has one, as it is.
+CARD_TORCH := 2.14.1
+CARD_VENV ?= $(VENV)/torch-$(CARD_TORCH)
+CARD_PYTHON := $(CARD_VENV)/bin/python
+CARD := PATH="$(abspath $(CARD_VENV))/bin:$$PATH" tests/card/run
+CARD_INSTALL := $(CARD_PYTHON) -m pip install -q --no-compile -c requirements-dev.txt \
+	torch==$(CARD_TORCH)
+WORKERS ?= 2
+CARD_PYTEST := $(CARD) --numbers --count 2 python -m pytest -q -n $(WORKERS) --dist worksteal
+# By name, because collecting the other files would import libraries that this environment lacks.
+CUDA_TESTS = $(sort $(shell grep -rl --include='test_*.py' 'mark\.cuda' tests))
+
 # The oldest libraries that docs/training-modes.md names, and what they need of their time.
 OLDEST := transformers==4.51.0 accelerate==1.6.0 diffusers==0.33.0 peft==0.15.0 \
 	datasets==3.6.0 tokenizers==0.21.4 huggingface_hub==0.30.2
 OLDEST_DIR := $(VENV)/oldest
 
-.PHONY: demo test test-oldest test-torch install-torch remove-torch test-gpu lint
+.PHONY: demo demo-card test test-oldest test-torch install-torch remove-torch test-card build-card \
+	test-gpu lint
 
 # By default torch's threads spin while they wait, so one busy core slows every kernel severalfold.
 demo: $(READY)
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python benchmarks/demo.py
+
+demo-card:
+	$(CARD_PYTHON) benchmarks/demo_card.py
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
@@ -34,6 +51,31 @@ install-torch: $(TORCH_VENV)/.ready
 
 remove-torch:
 	rm -rf $(TORCH_VENV)
+
+# The engine's tests change the default tensor type, so they get a run of their own.
+test-card: build-card
+	status=0; \
+	$(CARD_PYTEST) -m cuda $(CUDA_TESTS) || status=1; \
+	$(CARD_PYTEST) -m "not cuda" -p on_cuda $(ENGINE_TESTS) tests/trace/test_same_numbers.py \
+		|| status=1; \
+	exit $$status
+
+build-card:
+	$(CARD) true
+
+ifeq ($(origin CARD_VENV),file)
+build-card: $(CARD_VENV)/.card-ready
+demo-card: $(CARD_VENV)/.demo-ready
+
+$(CARD_VENV)/.card-ready: pyproject.toml requirements-dev.txt requirements-card.txt
+	$(MAKE) install-torch TORCH=$(CARD_TORCH)
+	$(CARD_INSTALL) -r requirements-card.txt
+	touch $@
+
+$(CARD_VENV)/.demo-ready: $(CARD_VENV)/.card-ready
+	$(CARD_INSTALL) datasets trl
+	touch $@
+endif
 
 # A GPU is rare, so a failure stops nothing that comes after it. The limits keep it to ten minutes.
 WITHIN := timeout --verbose --foreground --signal INT --kill-after 10

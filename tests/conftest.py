@@ -18,6 +18,8 @@ def pytest_collection_modifyitems(items):
         if marker and (count := marker.kwargs.get("count", 1)) > torch.cuda.device_count():
             reason = "needs a CUDA device" if count == 1 else f"needs {count} CUDA devices"
             item.add_marker(pytest.mark.skip(reason=reason))
+        if "SIMCARD_BUILT" in os.environ and (lack := item.get_closest_marker("card_lacks")):
+            item.add_marker(pytest.mark.skip(reason=f"the simulated card lacks {lack.args[0]}"))
 
 
 @pytest.fixture(autouse=True)
