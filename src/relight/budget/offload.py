@@ -26,7 +26,7 @@ from relight.values.host import PINNING_RATE, SLAB, HostCopy, Link, link_of, sen
 HOST_SHARES = {None: 0.25, True: 0.5}
 _TO_SURVIVE = 0.8  # after an allocation has failed
 _LINK_SHARE = 0.92  # of a block's time, since that is an estimate
-_HOLDERS_AHEAD = 2
+_HOLDERS_AHEAD = 4
 _TRIFLE = 32  # times less than travels during a block: not worth the host's time
 _LEAST_BYTES = 2**16  # a smaller tensor is not worth a copy's latency
 
@@ -219,6 +219,8 @@ class Shipping:
                     return
                 raise
             self._arrived.extendleft(map(ref, coming))
+            if room < 0:
+                return
 
 
 def _on_device(copies: Iterable[ReferenceType[HostCopy]]) -> list[HostCopy]:

@@ -62,9 +62,11 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
     late = intervals.late_bytes(name, input_bytes) + _least_for_chunks(step, input_bytes)
     on_top = max(late, work + gradients) + input_bytes * step.offloads
     room = limit - ledger.used - on_top + shipping.leaving()
-    seconds = (blocks - 1) * profile.link_seconds * step.offloads
-    capacity = room + shipping.free_within(seconds) if limit else 0
-    shipping.wishes(blocks * (plain if limit else fixed) - room, seconds)
+    brief, long = [(blocks - 1) * each * step.offloads for each in profile.link_seconds]
+    capacity = room + shipping.free_within(brief) if limit else 0
+    # A taped block takes longer where the host is the limit, and so lets more travel.
+    bonus = (room + shipping.free_within(long) - capacity) / blocks if limit else 0
+    shipping.wishes(blocks * (plain if limit else fixed) - room, long)
 
     count, can_leave = 0.0, step.offloads and shipping.could_take(ledger.counted + blocks * plain)
     if most_plain and limit and (beside := intervals.beside_a_backward(input_bytes)) is not None:
@@ -72,21 +74,21 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
         if not can_leave:  # so no estimate may be too low
             plain, spare = most_plain, beside + input_bytes
             most = _most_that_cannot_leave(step, outlook, blocks, work, on_top + spare)
-        least = fixed + profile.rung_bytes[profile.rungs_better_than_plain]
+        least = fixed + profile.rung_bytes[profile.rungs_better_than_plain] - bonus
         count = _plain_ones(capacity - spare, blocks, plain, least)
         count = count if can_leave else min(count, most // plain)
     if is_plain := count >= blocks - 0.01:
         held, rung = blocks * plain, None
     else:
         count = 0 if blocks > own else min(int(count), int(own) - 1)
-        share = (capacity - count * plain) / (own - count) - fixed
+        share = (capacity - count * plain) / (own - count) - fixed + bonus
         rung = (
             _rung_for(step, profile, share, is_hopeful=not (count or step.offloads)) if limit else 0
         )
         most = blocks * (fixed + profile.rung_bytes[-1]) + count * plain
-        held = max(min(capacity, most), blocks * fixed)
+        held = max(min(capacity + bonus * (blocks - count), most), blocks * fixed)
     if step.offloads:
-        shipping.send_ahead(held - room, profile.link_seconds)
+        shipping.send_ahead(held - room, profile.link_seconds[not is_plain])
     margin = _AMPLE if can_leave else _AMPLE_IF_FIXED
     is_ample = is_plain and step.memory.fits(margin * (held + on_top + gradients))
     return Plan(rung, int(plain), work, is_ample, is_plain and step.is_tight(held + on_top))

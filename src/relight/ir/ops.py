@@ -47,6 +47,7 @@ from relight.ir.rowwise import (
 from relight.ir.rules import Rule
 
 COLLECTIVE = "other ranks would not replay this collective"
+HANDED_OUT = "its memory was handed out"
 
 _FIRST = Argument(0, "input"), Argument(0, "tensor")  # the latter in torch.nn.init
 _STATISTICS = Argument(1, "running_mean"), Argument(2, "running_var")
@@ -234,7 +235,7 @@ _row(
 )
 _row("fused_moving_avg_obs_fake_quant", writes=tuple(map(Argument, range(3, 7))))
 
-_pinned("numpy __array__ data_ptr __dlpack__ __set__", reason="its memory was handed out")
+_pinned("numpy __array__ data_ptr __dlpack__ __set__", reason=HANDED_OUT)
 _pinned("set_", reason="it was given another storage", writes=_FIRST)
 _pinned("record_stream", reason="another stream uses it", writes=_FIRST)
 _pinned("linalg_lstsq", reason="its default driver gives other bits on each run")

@@ -13,6 +13,7 @@ from relight.ir.records import RESULT, Call, Geometry
 
 # The host's time for one call of a block, in that of a bare call of torch's.
 _FORWARD, _BACKWARD, _TAPING, _REPLAY_ON_A_CARD = 3.0, 4.0, 4.0, 2.0
+_PER_TAPE, _RAW, _CHECKED = 120, 8, 40  # on a card: for a tape itself, and for replaying a Function
 _BACKWARD_KERNELS = 1.5  # in the time of forward's
 # By whether the device is a card, where such calls are single kernels.
 _FOREIGN_PASSES = 10, 4  # somebody has written a kernel for it, and its check comes on top
@@ -43,17 +44,18 @@ def _together(rates: Rates, host: float, kernels: float) -> float:
     return float((host**4 + kernels**4) ** 0.25) if rates.runs_ahead else host + kernels
 
 
-def plain_forward_seconds(rates: Rates, forward: Duration) -> float:
-    return _together(rates, _FORWARD * forward.host, forward.kernels)
+def forward_seconds(rates: Rates, calls: int, forward: Duration, is_taped: bool) -> float:
+    """Of a block with so many calls. `forward` is that of replaying them all."""
+    host = (_FORWARD + _TAPING * is_taped) * calls * rates.per_call
+    if is_taped and rates.runs_ahead:
+        host += _PER_TAPE * rates.per_call + 2 * (forward.host - calls * rates.per_call)
+    return _together(rates, host, forward.kernels)
 
 
-def taped_seconds(rates: Rates, forward: Duration, replay: Duration) -> float:
-    """How much longer a block's forward and backward take with a tape and this replay."""
-    host, kernels = _BACKWARD * forward.host, _BACKWARD_KERNELS * forward.kernels
-    plain = plain_forward_seconds(rates, forward) + _together(rates, host, kernels)
+def backward_seconds(rates: Rates, calls: int, forward: Duration, replay: Duration) -> float:
+    host = _BACKWARD * calls * rates.per_call
     host += replay.host * (_REPLAY_ON_A_CARD if rates.runs_ahead else 1)
-    recording = _together(rates, (_FORWARD + _TAPING) * forward.host, forward.kernels)
-    return recording + _together(rates, host, kernels + replay.kernels) - plain
+    return _together(rates, host, _BACKWARD_KERNELS * forward.kernels + replay.kernels)
 
 
 def seconds_of(program: Program, costs: Sequence[Cost]) -> float:
@@ -64,8 +66,13 @@ def seconds_of(program: Program, costs: Sequence[Cost]) -> float:
 
 
 def duration_of(layout: Layout, program: Program, costs: Sequence[Cost]) -> Duration:
-    host = len(program.instructions) * rates_of(layout.device_type).per_call
-    return Duration(host, seconds_of(program, costs) - host)
+    rates, ops = (
+        rates_of(layout.device_type),
+        [layout.calls[x.call].op for x in program.instructions],
+    )
+    weights = [_CHECKED if op.is_foreign else _RAW if op.raw else 1 for op in ops]
+    calls = sum(weights) if rates.runs_ahead else len(ops)
+    return Duration(calls * rates.per_call, seconds_of(program, costs) - len(ops) * rates.per_call)
 
 
 def _first_result(layout: Layout, call: Call) -> Geometry:

@@ -1,14 +1,14 @@
 """All that planning says about one layout: its trace's pricing, read with this batch's sizes."""
 
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, ref
 
 from relight.compat.devices import rates_of
 from relight.ir.graph import Program, Stages
 from relight.ir.layout import Layout
-from relight.plan.costs import Duration, flops_in, plain_forward_seconds, taped_seconds
+from relight.plan.costs import Duration, backward_seconds, flops_in, forward_seconds
 from relight.plan.pricing import pricing_of
 from relight.plan.stages import split_into_stages
 
@@ -107,19 +107,26 @@ class Profile:
         return Duration(duration.host, self._growth * duration.kernels)
 
     @cached_property
-    def link_seconds(self) -> float:
-        """The least that its forward takes, and so leaves to the link."""
-        return plain_forward_seconds(self._rates, self._grown(self._pricing.forward))
+    def _clocks(self) -> tuple[tuple[float, float], Callable[[Duration], float]]:
+        """Its forward's seconds with no tape and with one, and its backward's with some replay."""
+        given = self._rates, len(self.graph.nodes), self._grown(self._pricing.forward)
+        forward = forward_seconds(*given, is_taped=False), forward_seconds(*given, is_taped=True)
+        return forward, partial(backward_seconds, *given)
+
+    @cached_property
+    def link_seconds(self) -> tuple[float, float]:
+        """The time that it leaves to the link, each way: with no tape, and with one."""
+        (plain, taped), backward = self._clocks
+        return plain, min(taped, backward(Duration(0, 0)))
 
     @cached_property
     def rungs(self) -> tuple[Rung, ...]:
         rungs: list[Rung] = []
-        nbytes, before, forward = 0, None, self._grown(self._pricing.forward)
+        nbytes, before, ((plain, taped), backward) = 0, None, self._clocks
+        plain += backward(Duration(0, 0))
         for keeps, added, replay in self._pricing.steps:
-            more, seconds = (
-                self.bytes_of(added),
-                taped_seconds(self._rates, forward, self._grown(replay)),
-            )
+            more = self.bytes_of(added)
+            seconds = taped + backward(self._grown(replay)) - plain
             price = 0.0 if before is None else (before - seconds) / max(more, 1)
             nbytes, before = nbytes + more, seconds
             rungs.append(Rung(keeps, nbytes, seconds, price))

@@ -336,6 +336,8 @@ class _LineWriter:
             and read.value in self._layout.trace.lone_weights
             and self._layout.geometry_of(read).dtype.is_floating_point
             and not self._segment.is_sharded
+            # The tracker would number it again, were it to meet it among what has been saved.
+            and all(how is not SavedAs.OTHER for how, _ in self._invocation.saves)
         )
 
     def _is_cast_and_held(self, read: Read) -> bool:

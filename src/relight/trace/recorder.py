@@ -263,6 +263,11 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         """Makes a replayable call, by the line that is expected or else by the writer."""
         writer, run = self.writer, self.follower
+        if op.converts and args and not writer.follower:
+            # A line lets such a call pass, so the writer must not number what it reads either.
+            is_outside = isinstance(args[0], Tensor) and not writer.tracker.knows(args[0])
+            if is_outside and (result := _if_view(func, args, kwargs)) is not MISS:
+                return result
         if run and (writer.follower or run.begin()):
             if run.line.op is op:
                 run.is_opaque = opaque

@@ -10,6 +10,7 @@ from torch.nn import Parameter
 
 from relight.compat.private import is_copy_on_write, lazy_clone, storage_users, version_counter
 from relight.ir.op import Op
+from relight.ir.ops import HANDED_OUT
 from relight.ir.records import NO_BYTES, OUTSIDE, SENT, Call, Cause, Geometry, Make
 from relight.ir.trace import Unsure
 from relight.replay.audit import Audit
@@ -298,6 +299,7 @@ class Tracker:
         if tracked is None:
             tracked = self.storages[ref(storage)] = Tracked(UNKNOWN, -1, None, OUTSIDE)
         snapshot = snapshot_of(tensor, storage, outside=tracked.cause is OUTSIDE)
+        snapshot.is_checked |= snapshot.shares and tracked.cause.reason in (UNSEEN, HANDED_OUT)
         value = self._number(snapshot.nbytes, snapshot.geometry)
         self.store.pin(value, snapshot, tracked.cause)
         if snapshot.is_copy:

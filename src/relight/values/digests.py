@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from relight.compat import allocations
-from relight.values.views import as_bytes, extent_of, geometry_of, host_bytes
+from relight.ir.records import Geometry
+from relight.values.views import as_bytes, extent_of, geometry_of, host_bytes, view_storage
 
 Flag = Tensor | bool
 
@@ -29,21 +30,26 @@ def checksum_of(tensor: Tensor, extent: range | None = None) -> Any:
     if tensor.is_cpu and len(extent) <= _MOST_HASHED:
         return hash(host_bytes(tensor, extent))
     with allocations.hidden(True):  # from the gauge, which would take longer than this does
+        words, is_aligned = len(extent) // 8, not (extent.start % 8 or len(extent) % 8)
+        if is_aligned and words > _WIDE and not tensor.is_cpu:
+            # One kernel, over rows that overlap so as to end where the bytes do.
+            size = torch.Size([words // _WIDE, _WIDE + words % _WIDE])
+            rows = Geometry(size, (_WIDE, 1), extent.start // 8, torch.int64)
+            return view_storage(tensor.untyped_storage(), rows).sum(1)
         raw = as_bytes(tensor, extent)
         raw = raw.clone() if extent.start % 8 else raw
         columns = _NARROW if len(raw) < 8 * _NARROW * _WIDE else _WIDE
-        rows = len(raw) // (8 * columns)
-        body, rest = raw.tensor_split([8 * columns * rows])
-        table = body.view(torch.int64).view(rows, columns)
-        # A second pass also finds elements that swap places nearby. A card cannot spare the time.
-        sums = [table.sum(axis).view(torch.uint8) for axis in range(1 - raw.is_cpu, 2)]
-        whole = torch.cat([*sums, rest])
+        body, rest = raw.tensor_split([8 * columns * (words // columns)])
+        table = body.view(torch.int64).view(words // columns, columns)
+        whole = torch.cat([table.sum(0).view(torch.uint8), table.sum(1).view(torch.uint8), rest])
         return hash(host_bytes(whole)) if whole.is_cpu else whole
 
 
 def differ(first: Any, second: Any) -> Flag:
     """Whether two checksums do."""
-    return (first != second).any() if isinstance(first, Tensor) else bool(first != second)
+    if not isinstance(first, Tensor):
+        return bool(first != second)
+    return first.shape != second.shape or (first != second).any()
 
 
 def mark(tensor: Tensor) -> Tensor:

@@ -128,6 +128,7 @@ class HostCopy:
         self._link, self._home, self._count = link, home, count
         self._done: Any = None  # the event at the end of its last copy
         self._checksum: Any = None
+        self._is_activation = tensor.is_floating_point()
         self._waiting: set[Any] = set()  # the streams that have been told to wait for it
         whole = self.on_device = as_bytes(tensor)
         self.nbytes, self._parts = whole.nbytes, link.take(whole.nbytes)
@@ -169,11 +170,11 @@ class HostCopy:
 
 
 def send(copies: Sequence[HostCopy], audits: bool) -> None:
-    """New ones, of one stream. With `audits`, what comes back is compared with what leaves."""
+    """New ones, of one stream. With `audits`, activations are compared when they come back."""
     pairs = []
     for each in copies:
         assert each.on_device is not None
-        each._checksum = checksum_of(each.on_device) if audits else None
+        each._checksum = checksum_of(each.on_device) if audits and each._is_activation else None
         pairs += each._pairs(each.on_device)
     done = copies[0]._link.copy(pairs, copies[0]._home) if copies else None
     for each in copies:

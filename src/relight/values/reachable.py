@@ -17,7 +17,6 @@ from contextvars import ContextVar
 from functools import cache, partial
 from operator import is_
 from pathlib import Path
-from pickle import dumps
 from types import (
     BuiltinMethodType,
     CellType,
@@ -56,7 +55,17 @@ class _Place(NamedTuple):
 
 
 def _by_value(read: Callable[[], Any], write: Callable[[Any], object]) -> _Place:
-    return _of_value(read, write)._replace(same=lambda a, b: dumps(a) == dumps(b))
+    return _of_value(read, write)._replace(same=_are_equal)
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    """Two states of a generator. numpy's hold arrays, which compare element by element."""
+    if type(one) is dict:
+        return one.keys() == other.keys() and all(_are_equal(one[x], other[x]) for x in one)
+    if hasattr(one, "tobytes"):
+        return bool(one.tobytes() == other.tobytes())
+    is_numpys = type(one) is tuple and type(one[0]) is str
+    return all(map(_are_equal, one, other)) if is_numpys else bool(one == other)
 
 
 def _of_generator(generator: torch.Generator) -> _Place:

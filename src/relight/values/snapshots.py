@@ -57,9 +57,8 @@ class Snapshot:
         # for a stream that has waited already, as NCCL's has. So an activation is copied now.
         is_open = self.in_graph and device_of(tensor.device).is_card
         self.shares = not (self.is_small or is_open) and arming.may_share(tensor)
-        # Arming shows no write through a pointer that was taken earlier: in another step, or by
-        # whatever has made this block pin the tensor.
-        self.is_checked = self.shares and (storage in _met or not outside)
+        # Arming shows no write through a pointer that was taken earlier: as in another step.
+        self.is_checked = self.shares and storage in _met
         _met.add(storage)
         # A batch cut from a large tensor does not bring all of that tensor into the step.
         is_cut = not (self.in_graph or self.is_small) and 2 * tensor.nbytes < storage.nbytes()
