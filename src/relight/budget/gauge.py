@@ -34,6 +34,8 @@ class Counted(Protocol):
 
     def is_idle(self) -> bool: ...
 
+    def counts(self, owner: Any) -> bool: ...
+
 
 class Measurement(NamedTuple):
     unseen: int  # in use beyond the ledger's count and the gradients
@@ -101,10 +103,23 @@ class Gauge:
         if (line := self._allocations.get(key)) is None and not is_new:
             return
         owner: Any = tensor if may_be_gradient else tensor.untyped_storage()
-        line = line or self._allocations.setdefault(key, _Allocation())
+        nbytes = (
+            max(line.nbytes if line else 0, _spanned(tensor)) if may_be_gradient else owner.nbytes()
+        )
+        self._note(key, owner, nbytes)
+
+    def resized(self, storage: UntypedStorage) -> None:
+        if (
+            storage.device == self.device
+            and (ledger := self._ledger())
+            and not ledger.counts(storage)
+        ):
+            self._note(storage_identity(storage), storage, storage.nbytes())
+
+    def _note(self, key: int, owner: Any, nbytes: int) -> None:
+        line = self._allocations.get(key) or self._allocations.setdefault(key, _Allocation())
         if (place := id(owner)) not in line.owners:
             line.owners[place] = ref(owner, lambda _: self._disown(key, line, place))
-        nbytes = max(line.nbytes, _spanned(tensor)) if may_be_gradient else owner.nbytes()
         self._followed += nbytes - line.nbytes
         line.nbytes = nbytes
         self._trifles *= nbytes < self.trifle
@@ -226,13 +241,21 @@ def _switch_off_unless_needed() -> None:
         observer.listen(False)
 
 
+def _concerned() -> list[Gauge]:
+    """With what this thread allocates. A card's backward runs on a thread of its own."""
+    gauges = _on_this_thread(_listening)
+    return gauges or [each for each in tuple(_listening) if each._counters and backward_id() >= 0]
+
+
+def _resized(storage: UntypedStorage) -> None:
+    for gauge in _concerned() if _listening else ():
+        gauge.resized(storage)
+
+
 def _listen(result: Any, aliases: bool) -> None:
     if torch.compiler.is_compiling() or dispatch_modes():
         return
-    in_backward, thread = backward_id() >= 0, threading.get_ident()
-    gauges = [each for each in tuple(_listening) if each._thread == thread]
-    if in_backward and not gauges:  # a GPU's runs on a thread of its own
-        gauges = [each for each in tuple(_listening) if each._counters]
+    in_backward, gauges = backward_id() >= 0, _concerned()
     # Replay makes none, and may hold a Function's result through an alias that is not seen here.
     is_replay = (hooks := top_saved_hooks()) is not None and hooks[1] is never_unpacked
     may_be_gradient = in_backward and not (is_replay or torch.is_grad_enabled())
@@ -293,5 +316,6 @@ def _set_up_observer() -> Observer | None:
     except AttributeError:
         return None
     observer.listener = _listen
+    patches.announce_resizing(_resized)
     register_optimizer_step_pre_hook(_before_optimizer_step)
     return observer

@@ -220,6 +220,7 @@ class Intervals:
         """As backward begins. If the loss holds more than ever, its backward will take more too."""
         ledger, gauge, (size, since) = self._ledger, self._gauge, self._last_block
         held: list[Tensor] = []
+        ledger.tidy_after_retry()
         with private.without_torch_function():
             if self._device.is_card:
                 nbytes = gauge.in_use_beside(ledger.counted)
@@ -270,7 +271,7 @@ class Intervals:
             return unseen
         interval.excess = max(interval.excess, high - interval.gradients - interval.booked)
         is_surprise = interval.excess > interval.expected + self._surprise()
-        if is_surprise and not gauge.follows:
+        if is_surprise and not (gauge.follows or self._device.is_card):  # whose counters suffice
             self._books.lessons.steps_to_follow = 2
         if interval.is_followed or is_surprise:
             self._learn(interval)

@@ -70,7 +70,7 @@ class Ledger:
         self._optional: list[_Queued] = []
         self._inputs: deque[_Droppable] = deque()
         self._order = itertools.count()
-        self._steps_since_failure = 0
+        self._steps_since_failure = self._retries = 0
 
     @property
     def used(self) -> int:
@@ -92,6 +92,7 @@ class Ledger:
         self._optional = [entry for entry in self._optional if entry.holder() is not None]
         heapq.heapify(self._optional)
         self._inputs = deque(entry for entry in self._inputs if entry.holder() is not None)
+        self.tidy_after_retry()
         self._steps_since_failure += 1
         if self._steps_since_failure > policy.STEPS_TO_FORGET_A_FAILURE:
             self.ceiling = math.inf
@@ -195,6 +196,16 @@ class Ledger:
         self.ceiling = policy.ceiling_after_failure(self.ceiling, max(self.peak, self.used))
         self.give_up_all()
         return self.counted < before
+
+    def tidy_after_retry(self) -> None:
+        """The allocator has emptied its cache for one large segment, and caches little else now.
+
+        Ordinary tensors would be cut from that, and the same surprise would not fit again.
+        """
+        found = device_of(self.device).counters()
+        if found is not None and found.retries != self._retries:
+            self._retries = found.retries
+            device_of(self.device).release_cache()
 
     def give_up_all(self) -> None:
         self.clear_out(0, -1)

@@ -21,6 +21,9 @@ class _NoLedger:
     def is_idle(self) -> bool:
         return False
 
+    def counts(self, _: Any) -> bool:
+        return False
+
 
 def run(books: Books, device: torch.device, items: int, forward: Callable[[], Any]) -> Any:
     """Makes room for `forward`, on so many elements, and notes its peak for the step's verdict."""

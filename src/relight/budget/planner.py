@@ -3,7 +3,8 @@
 A step can hold what fits on the device, and what the link takes away while its blocks run. Each
 block gets its share of what is left of that. It takes the highest rung within its share, so what
 it leaves goes to the later ones, whose memory backward frees first. The last blocks run plainly,
-if that saves more time per byte than the rungs which it displaces.
+if that saves more time per byte than the rungs which it displaces. Where they can be offloaded,
+they are spread out instead, so that the link always has something to carry.
 
 These are estimates. Where they are too hopeful, the ledger takes the memory back.
 """
@@ -74,11 +75,13 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
         if not can_leave:  # so no estimate may be too low
             plain, spare = most_plain, beside + input_bytes
             most = _most_that_cannot_leave(step, outlook, blocks, work, on_top + spare)
-        least = fixed + profile.rung_bytes[profile.rungs_better_than_plain] - bonus
+        least = fixed + profile.rung_bytes[profile.rung_beside_plain] - bonus
         count = _plain_ones(capacity - spare, blocks, plain, least)
         count = count if can_leave else min(count, most // plain)
     if is_plain := count >= blocks - 0.01:
         held, rung = blocks * plain, None
+    elif can_leave and count and (is_plain := step.takes_turn(count / blocks)):
+        held, rung = capacity + bonus * (blocks - count), None
     else:
         count = 0 if blocks > own else min(int(count), int(own) - 1)
         share = (capacity - count * plain) / (own - count) - fixed + bonus
@@ -90,7 +93,11 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
     if step.offloads:
         shipping.send_ahead(held - room, profile.link_seconds[not is_plain])
     margin = _AMPLE if can_leave else _AMPLE_IF_FIXED
-    is_ample = is_plain and step.memory.fits(margin * (held + on_top + gradients))
+    is_ample = (
+        is_plain
+        and count >= blocks - 0.01
+        and step.memory.fits(margin * (held + on_top + gradients))
+    )
     return Plan(rung, int(plain), work, is_ample, is_plain and step.is_tight(held + on_top))
 
 

@@ -39,6 +39,7 @@ class Step:
         self.offloads = ledger.shipping.allow(books.options.offload)
         ledger.shipping.audits = checks.is_due(self.log.number)
         self._free = self.device.free_bytes() if isinstance(self.device, Card) else 0
+        self._turn = 0.0
         self._reviewing = -1  # the backward that ends with a verdict
         self.intervals = Intervals(books, ledger, budget, items)
         self._verdict = Verdict(books, ledger, self.intervals, budget)
@@ -100,6 +101,12 @@ class Step:
     def later_blocks(self) -> int:
         """In the forwards that earlier steps have had after this one."""
         return max(0, self.books.lessons.most_forwards - self.forwards()) * self.block_count
+
+    def takes_turn(self, share: float) -> bool:
+        """True for that share of the calls, evenly spread."""
+        is_turn = self._turn + share >= 0.5
+        self._turn += share - is_turn
+        return is_turn
 
     def gradients_after(self, name: str) -> int:
         """How much of their room they take again by the end of this block's backward."""

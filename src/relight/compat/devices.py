@@ -75,6 +75,9 @@ class Device:
     def switch_to(self, stream: Any, stack: ExitStack) -> None:
         """Until `stack` closes, work goes to `stream`, in order with the caller's."""
 
+    def release_cache(self) -> None:
+        """Gives the allocator's unused memory back to the driver."""
+
     def measure_rates(self) -> None:
         """Once, and only where they differ much between machines."""
 
@@ -135,6 +138,10 @@ class Card(Device):
             stream.wait_stream(caller)
             stack.callback(caller.wait_stream, stream)
         stack.enter_context(torch.cuda.stream(stream))
+
+    def release_cache(self) -> None:
+        with torch.cuda.device(self.place):
+            torch.cuda.empty_cache()
 
     def measure_rates(self) -> None:
         if not self._has_measured:

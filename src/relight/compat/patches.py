@@ -64,6 +64,19 @@ def intercept_storage_upkeep(
         setattr(Tensor, name, _announcing(getattr(Tensor, name), before_write))
 
 
+def announce_resizing(after: Callable[[torch.UntypedStorage], None]) -> None:
+    """FSDP frees and gathers weights in this way, which no dispatch key sees."""
+    resize = torch.UntypedStorage.resize_
+
+    @wraps(resize)
+    def resize_(storage: torch.UntypedStorage, size: int) -> Any:
+        resize(storage, size)
+        after(storage)
+        return storage
+
+    _torch.UntypedStorage.resize_ = resize_
+
+
 def announce_exports(exported: Callable[[torch.UntypedStorage], None]) -> None:
     """Whoever takes a tensor through DLPack may write it at any later time, unseen."""
     export = Tensor.__dlpack__

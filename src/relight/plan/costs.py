@@ -52,9 +52,14 @@ def forward_seconds(rates: Rates, calls: int, forward: Duration, is_taped: bool)
     return _together(rates, host, forward.kernels)
 
 
-def backward_seconds(rates: Rates, calls: int, forward: Duration, replay: Duration) -> float:
+def backward_seconds(rates: Rates, calls: int, forward: Duration, replay: Duration | None) -> float:
+    """With no `replay`, that of a block with no tape."""
     host = _BACKWARD * calls * rates.per_call
-    host += replay.host * (_REPLAY_ON_A_CARD if rates.runs_ahead else 1)
+    if replay is None:
+        replay = Duration(0, 0)
+    elif rates.runs_ahead:
+        host += (_PER_TAPE + calls) * rates.per_call + (_REPLAY_ON_A_CARD - 1) * replay.host
+    host += replay.host
     return _together(rates, host, _BACKWARD_KERNELS * forward.kernels + replay.kernels)
 
 

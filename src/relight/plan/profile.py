@@ -107,7 +107,7 @@ class Profile:
         return Duration(duration.host, self._growth * duration.kernels)
 
     @cached_property
-    def _clocks(self) -> tuple[tuple[float, float], Callable[[Duration], float]]:
+    def _clocks(self) -> tuple[tuple[float, float], Callable[[Duration | None], float]]:
         """Its forward's seconds with no tape and with one, and its backward's with some replay."""
         given = self._rates, len(self.graph.nodes), self._grown(self._pricing.forward)
         forward = forward_seconds(*given, is_taped=False), forward_seconds(*given, is_taped=True)
@@ -123,7 +123,7 @@ class Profile:
     def rungs(self) -> tuple[Rung, ...]:
         rungs: list[Rung] = []
         nbytes, before, ((plain, taped), backward) = 0, None, self._clocks
-        plain += backward(Duration(0, 0))
+        plain += backward(None)
         for keeps, added, replay in self._pricing.steps:
             more = self.bytes_of(added)
             seconds = taped + backward(self._grown(replay)) - plain
@@ -141,16 +141,11 @@ class Profile:
         return [each.nbytes for each in self.rungs]
 
     @cached_property
-    def plain_price(self) -> float:
-        """The seconds that running plainly saves, per byte that it takes beyond the next best."""
+    def rung_beside_plain(self) -> int:
+        """The one to mix with plain blocks: any above it saves less time per byte than they do."""
         own = self.made_bytes - self.held_casts - self.bytes_of(self.graph.outputs)
-        return min(each.seconds / max(own - each.nbytes, 1) for each in self.rungs)
-
-    @cached_property
-    def rungs_better_than_plain(self) -> int:
-        """The highest that is not given up for a plain block."""
-        prices = enumerate(each.price for each in self.rungs)
-        return max((rung for rung, price in prices if price > self.plain_price), default=0)
+        prices = [each.seconds / max(own - each.nbytes, 1) for each in self.rungs]
+        return prices.index(min(prices))
 
     def staging_seconds(self, kept: frozenset[int]) -> float:
         (groups, carried), replay = self.stages, self._pricing.replay
