@@ -15,6 +15,7 @@ from relight.budget.log import Logbook
 from relight.budget.memory import share_of, too_large
 from relight.budget.options import Options
 from relight.budget.step import Step
+from relight.compat import private
 from relight.compat.devices import device_of
 from relight.errors import Warner
 from relight.sizes import share_in
@@ -56,9 +57,11 @@ class Account:
         waits = step is not None and not step.ledger.backward_seen and step.ledger.waiting
         ledger = step.ledger if step and waits else ledger_of(device)
         self._first = self._first or caller
+        if step is None and private.saved_hooks_allowed() and not private.dispatch_modes():
+            device_of(device).set_up()
         if ledger.enter_forward(first=caller == self._first):
             trained = books.inventory.trained() if device_of(device).is_card else ()
-            ledger.gauge.begin_step(ledger.counted, trained)
+            ledger.gauge.begin_step(ledger.counted, trained, goes_on=ledger.has_made_graph)
         if step is None or step.number != ledger.step:
             logbook, lessons = books.logbook, books.lessons
             # Under `device_map`, the first card to run turns it for all.

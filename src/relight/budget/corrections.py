@@ -22,6 +22,7 @@ class Junction(NamedTuple):
     forwards: int = 0  # in backward: how often its block ran, which sets what autograd holds
     tiles: bool = False  # what is found with them says nothing of a step without
     makes_gradients: bool = False  # the step began with none, so those that it makes stay
+    makes_graph: bool = False  # in or after a backward with create_graph, whose work stays
 
 
 class Sample(NamedTuple):

@@ -71,16 +71,20 @@ class Gauge:
         self._last_peak = 0
         self._known_gradients: set[StorageRef] = set()
 
-    def begin_step(self, counted: int, parameters: Iterable[Tensor]) -> None:
+    def begin_step(self, counted: int, parameters: Iterable[Tensor], goes_on: bool = False) -> None:
+        """If it `goes_on` from the last one, what that has left in use counts as its own."""
         self.pause()
-        self._allocations.clear()
+        if not goes_on:
+            self._allocations.clear()
+            self._followed = 0
         self._gone.clear()
-        self._followed = self._high = self.gradient_bytes = 0
+        self._high = self.gradient_bytes = 0
         self.follows = self.goes_on = False
         self.gradients, self.before_backward, self._known_gradients = [], None, set()
         self._thread = threading.get_ident()
         if (found := device_of(self.device).counters()) is not None:
-            self._counters = found._replace(allocated=found.allocated - counted)
+            if not (goes_on and self._counters):
+                self._counters = found._replace(allocated=found.allocated - counted)
             self._last_peak = found.peak
             self._known_gradients = set(map(ref, _gradient_storages(parameters)))
         if _observer() is not None:

@@ -150,7 +150,7 @@ class Intervals:
         forwards = self._turns.get((FORWARD, name), 0) if phase is BACKWARD else 0
         tiles, makes = may_tile or self._log.is_tiled, self.makes_gradients
         turn, forwards = min(turn, _MOST_TURNS), min(forwards, _MOST_TURNS)
-        junction = Junction(phase, name, turn, forwards, tiles, makes)
+        junction = Junction(phase, name, turn, forwards, tiles, makes, ledger.has_made_graph)
         if (found := self._corrections.look_up(junction, size)) is None and learns:
             self.is_new, self._books.lessons.steps_to_follow = True, 2
         # The gauge cannot see what plain blocks free in their backward, so a bound stands then.

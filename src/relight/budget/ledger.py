@@ -60,6 +60,7 @@ class Ledger:
         self.waiting: WeakSet[Any] = WeakSet()  # whatever has a backward to come
         self.backward_seen = True
         self.after_block = False
+        self.has_made_graph = False  # its last backward, and what that has made may still be held
         self.gauge = Gauge(device, self)
         self.shipping = Shipping(device_of(device), _weakly(self.count_storage))
         self.plain_bytes = 0  # that this step's blocks with no tape have come to hold
@@ -86,6 +87,7 @@ class Ledger:
             return False
         self.backward_seen = self.after_block = False
         self.step, self.end_interval = next(_step_numbers), None
+        self.has_made_graph &= bool(self.waiting)
         self.unseen = self.peak = self.plain_bytes = 0
         self.shipping.step_begins()
         self.counted = sum(self._lines.values())  # the last step may have been interrupted

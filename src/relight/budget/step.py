@@ -149,9 +149,11 @@ class Step:
             self.books.lessons.is_irregular |= private.backward_keeps_graph()
             # With create_graph, the work on its result belongs to the step too.
             self.ledger.gauge.goes_on = torch.is_grad_enabled()
+            self.ledger.has_made_graph |= torch.is_grad_enabled()
             private.after_backward(self._review)
 
     def _review(self) -> None:
+        self.ledger.has_made_graph &= self.ledger.gauge.goes_on
         if self.ledger.step == self.number:
             self._verdict.give()
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
+from torch import Tensor
 
 from relight.compat import private
 
@@ -75,6 +76,9 @@ class Device:
     def switch_to(self, stream: Any, stack: ExitStack) -> None:
         """Until `stack` closes, work goes to `stream`, in order with the caller's."""
 
+    def set_up(self) -> None:
+        """Once, before its first step: allocates what libraries keep for good."""
+
     def release_cache(self) -> None:
         """Gives the allocator's unused memory back to the driver."""
 
@@ -86,7 +90,7 @@ class Card(Device):
     is_card = True
 
     def __init__(self, place: torch.device) -> None:
-        self.place, self._has_measured = place, False
+        self.place, self._has_measured, self._is_set_up = place, False, False
         self._properties = torch.cuda.get_device_properties(place)
         self.has_own_memory = not self._properties.is_integrated
         self._default = torch.cuda.default_stream(place).cuda_stream
@@ -138,6 +142,21 @@ class Card(Device):
             stream.wait_stream(caller)
             stack.callback(caller.wait_stream, stream)
         stack.enter_context(torch.cuda.stream(stream))
+
+    def set_up(self) -> None:
+        """cuBLAS has workspaces for each thread, which would count as the first step's."""
+        if self._is_set_up:
+            return
+        self._is_set_up = True
+        with (
+            private.without_torch_function(),
+            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
+        ):
+            weight = torch.zeros(8, 8, dtype=torch.float32, device=self.place, requires_grad=True)
+            with torch.enable_grad(), torch.autocast("cuda", enabled=False):
+                torch.autograd.grad(
+                    torch.nn.functional.linear(weight, weight, weight[0]).sum(), weight
+                )
 
     def release_cache(self) -> None:
         with torch.cuda.device(self.place):

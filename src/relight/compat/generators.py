@@ -1,9 +1,11 @@
 """Reading and rewinding random number generators."""
 
 import ctypes
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Generator, Tensor
@@ -15,6 +17,22 @@ T = TypeVar("T")
 Draws = tuple[tuple[Generator, bytes], ...]
 
 _CONTAINERS = list, tuple, dict
+
+
+_trainers: dict[torch.device, WeakSet[threading.Thread]] = {}
+
+
+def is_contested(device: torch.device) -> bool:
+    """Notes that this thread trains there. Whether another may draw between any two of its calls.
+
+    A thread that is not the main one may have siblings that have yet to reach their first block.
+    """
+    own = threading.current_thread()
+    with LOCK:
+        (threads := _trainers.setdefault(device, WeakSet())).add(own)
+        if len(threads) > 1 and any(each is not own and each.is_alive() for each in threads):
+            return True
+    return device.type == "cpu" and own is not threading.main_thread()
 
 
 def default_generators() -> Sequence[Generator]:

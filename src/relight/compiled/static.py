@@ -32,7 +32,9 @@ def repeat(
 ) -> tuple[Precedent, list[Any]] | None:
     """On an empty tape. Gives this run and its outputs, or None if it must be recorded."""
     tracker, described = writer.tracker, describe(arguments)
-    if not _may_repeat(last, tracker):
+    if (writer.pins_draws and any(x.op.draws for x in last.calls)) or not _may_repeat(
+        last, tracker
+    ):
         return None
     if (run := last if described == last.arguments else last.for_shapes(described)) is None:
         return None

@@ -31,7 +31,15 @@ from relight.trace.guide import Example
 from relight.trace.lines import MISS, Line, Segment, may_write
 from relight.trace.saves import Pending
 from relight.trace.tracker import MADE, WEIGHT, Tracked
-from relight.trace.writer import NO_KEYWORDS, Arguments, Keywords, Outcome, Reading, Writer
+from relight.trace.writer import (
+    CONTESTED,
+    NO_KEYWORDS,
+    Arguments,
+    Keywords,
+    Outcome,
+    Reading,
+    Writer,
+)
 from relight.values import arming
 from relight.values.arming import StorageRef
 from relight.values.kinds import Positional, Splitter, Unrepeatable, is_dense
@@ -279,6 +287,7 @@ class Follower:
         if not (
             writer.follower  # or it has handed over, for lack of memory
             and is_unwritten
+            and not (draws and writer.pins_draws)
             and self._takes_results(call, result)
             and (saved := self._takes_saved(call, known, outcome)) is not None
         ):
@@ -349,6 +358,8 @@ class Follower:
             for known, tensor in zip(reading.sources, tensors, strict=True)
         ]
         writer, reading = self.writer, reading._replace(sources=sources)
+        if outcome.draws and writer.pins_draws:
+            return writer.pin_afterwards(call.op, CONTESTED, tensors, outcome)
         makes = writer.new_values(call.op, reading.reads, outcome)
         makes += writer.writes(call.op, reading, ())
         return writer.append(*call[:4], reading, makes, outcome)

@@ -22,7 +22,7 @@ from relight.replay.trial import Likeness, Trial, likeness_of
 from relight.trace import collectives, races
 from relight.trace.kernels import OTHER_RESULTS, Kernel
 from relight.trace.tracker import MADE, PINNED, UNKNOWN, WEIGHT
-from relight.trace.writer import NO_KEYWORDS, NOT_OURS, Arguments, Keywords, Writer
+from relight.trace.writer import CONTESTED, NO_KEYWORDS, NOT_OURS, Arguments, Keywords, Writer
 from relight.values import checks
 from relight.values.digests import Digest, checksum_of, differ
 from relight.values.kinds import (
@@ -131,6 +131,8 @@ class _Call:
         known_writes = len(self._written)
         run = partial(self._replay.buffers.noting, self._kernel.watched, func)
         outcome = writer.run(way.op, run, args, kwargs, retry=False)
+        if outcome.draws and writer.pins_draws:
+            self._pin(CONTESTED)
         talks = self._replay.talks = groups.count() != count
         if not talks and allocations.collectives_seen() != unnumbered:
             self._kernel.failure = self._why = COLLECTIVE

@@ -45,6 +45,7 @@ Keywords = dict[str, Any]
 NO_KEYWORDS: Keywords = {}
 MOST_TWINS = 16
 NOT_OURS = "it writes a weight, or memory that torch does not own"
+CONTESTED = "another thread may draw from its generator"
 _DISCRETE = "a discrete choice must not flip"
 
 takes_pointers: set[Op] = set()  # pure calls that were seen to disarm what they read
@@ -69,6 +70,7 @@ class Writer:
     def __init__(self, request: Request, device: torch.device) -> None:
         self.tracker = SavingTracker(request, device)
         self.stream = private.cuda_stream_id() if device_of(device).is_card else None
+        self.pins_draws = private.backward_id() < 0 and generators.is_contested(device)
         self.settings: Settings = ()
         # While a call runs: what it has saved so far. Its results are not known yet.
         self.pending: Pending | None = None
@@ -100,8 +102,8 @@ class Writer:
         except Unrepeatable as why:
             return self.pinned_call(op, func, args, kwargs, str(why))
         outcome = self.run_on(reading, targets, op, func, args, kwargs)
-        if self._must_not_flip(op, reading, outcome):
-            return self.pin_afterwards(op, _DISCRETE, args, outcome)
+        if reason := self._reason_to_pin(op, reading, outcome):
+            return self.pin_afterwards(op, reason, args, outcome)
         makes = self.new_values(op, reading.reads, outcome) + self.writes(op, reading, targets)
         return self.append(op, func, template, kwargs, reading, makes, outcome)
 
@@ -135,9 +137,8 @@ class Writer:
             collectives.wait_for_all(outcome.result)
         if talks and not self.tracker.request.replays_collectives:
             return self.pin_afterwards(op, COLLECTIVE, tensors, outcome)
-        is_discrete = self._must_not_flip(op, reading, outcome)
-        if is_discrete and not talks:
-            return self.pin_afterwards(op, _DISCRETE, tensors, outcome)
+        if (reason := self._reason_to_pin(op, reading, outcome)) and not talks:
+            return self.pin_afterwards(op, reason, tensors, outcome)
         for tensor in odd:
             self.tracker.lose(tensor, op.name, NOT_OURS)
         if not tensors:
@@ -146,8 +147,8 @@ class Writer:
         makes += (collectives.note(self.tracker, outcome.pending, targets),) if talks else ()
         template = [None] * len(tensors)
         result = self.append(op, positional, template, NO_KEYWORDS, reading, makes, outcome)
-        if is_discrete:
-            self.tracker.distrust_last(op, _DISCRETE)
+        if reason:
+            self.tracker.distrust_last(op, reason)
         return result
 
     def pinned_call(self, op: Op, func: Any, args: Arguments, kwargs: Keywords, why: str) -> Any:
@@ -315,12 +316,14 @@ class Writer:
             races.note_permutation(tracker, outcome.result)
         return outcome.result
 
-    def _must_not_flip(self, op: Op, reading: Reading, outcome: Outcome) -> bool:
+    def _reason_to_pin(self, op: Op, reading: Reading, outcome: Outcome) -> str:
         """To pin a large choice would undo the saving, so that is done only where it may flip."""
+        if outcome.draws and self.pins_draws:
+            return CONTESTED
         tracker, result = self.tracker, outcome.result
         nbytes = sum(tensor.nbytes for tensor in tensors_in(result)) if op.discrete else 0
         is_small = op.discrete and nbytes <= tracker.request.discrete_bytes
-        return is_small or races.may_flip(tracker, op, reading.reads, result)
+        return _DISCRETE if is_small or races.may_flip(tracker, op, reading.reads, result) else ""
 
     def check_surroundings(
         self, op: Op, inputs: Sequence[Any], args: Arguments, kwargs: Keywords

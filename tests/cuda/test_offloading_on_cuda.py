@@ -1,0 +1,199 @@
+"""Whatever a step holds can leave for the host. The simulated card raises at any missed wait."""
+
+from functools import cache, partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from gpu_support import GPU, assert_same_on_gpu, dropout_stack, stack_loss, weighed
+from measure import MIB, peak_bytes
+from support import WIDTH, python, stack
+
+import relight
+from relight.budget import offload
+from relight.compat.devices import device_of
+from relight.model.forward import manager_of
+from relight.values import host
+
+pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:.*below this batch's floor")]
+ROWS = 1024  # so that a block's input is worth sending
+loss_of = partial(stack_loss, rows=ROWS)
+SHORT = "min", "3MiB", "5MiB"
+
+
+def entries(model):
+    return manager_of(model).books.logbook.last.entries
+
+
+def trained(make, budget, steps=4, **options):
+    model = relight.enable(make().to(GPU), budget, **options)
+    for _ in range(steps):
+        loss_of(model).backward()
+    return model
+
+
+@pytest.fixture(autouse=True)
+def fast_link(monkeypatch):
+    """Small blocks then have time for their tensors, on any card."""
+    monkeypatch.setattr(host.Link, "rate", lambda self: 2e9)
+
+
+def two_backwards(model):
+    (loss := loss_of(model)).backward(retain_graph=True)
+    return loss
+
+
+def penalised(model):
+    loss = model(x := torch.randn(ROWS, WIDTH, device=GPU, requires_grad=True)).square().mean()
+    return loss + torch.autograd.grad(loss, x, create_graph=True)[0].norm()
+
+
+@cache
+def side_stream():
+    return torch.cuda.Stream()
+
+
+def on_a_side_stream(h):
+    (side := side_stream()).wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        result = F.gelu(h).exp()
+    h.record_stream(side)
+    torch.cuda.current_stream().wait_stream(side)
+    result.record_stream(torch.cuda.current_stream())
+    return result
+
+
+@pytest.mark.filterwarnings("ignore:.*over its budget")
+@pytest.mark.parametrize(
+    ("make", "loss"),
+    [
+        (dropout_stack, loss_of),
+        (dropout_stack, lambda model: loss_of(model) + loss_of(model)),
+        (dropout_stack, two_backwards),
+        (stack, penalised),
+        (partial(stack, lambda h: relight.pin(h.cos())), loss_of),
+        (partial(stack, on_a_side_stream), loss_of),
+    ],
+    ids=["usual", "two forwards", "two backwards", "penalty", "pins", "side stream"],
+)
+def test_every_schedule_gives_the_same_numbers(make, loss):
+    assert_same_on_gpu(make, loss, SHORT, offload=None)
+
+
+def test_tiles_read_inputs_that_come_back():
+    assert_same_on_gpu(stack, loss_of, ["min"], 1e-5, steps=3, tile=True, offload=None)
+
+
+def test_plain_blocks_leave_and_the_budget_holds():
+    model = trained(partial(stack, depth=12), 5 * MIB, steps=5)
+    assert peak_bytes(lambda: loss_of(model).backward(), GPU) <= 5 * MIB
+    assert any(each.untaped and each.offloaded_bytes for each in entries(model))
+
+
+def test_pins_leave_at_the_floor_unless_that_is_forbidden():
+    make, held = partial(stack, lambda h: relight.pin(h.cos()), depth=12), {}
+    with pytest.warns(relight.RelightWarning, match="pins stay"):
+        models = {option: trained(make, "min", 2, offload=option) for option in (None, False)}
+    for option, model in models.items():
+        loss, held[option] = weighed(partial(loss_of, model))
+        loss.backward()
+    assert held[None] < held[False] / 4
+
+
+def test_nothing_leaves_while_there_is_room():
+    assert not any(each.offloaded_bytes for each in entries(trained(stack, "1GiB")))
+
+
+@pytest.mark.parametrize("change", ["no room", "slow link"])
+def test_a_worse_host_means_more_replay(change, monkeypatch):
+    def sent():
+        return sum(
+            each.offloaded_bytes for each in entries(trained(partial(stack, depth=12), "5MiB"))
+        )
+
+    usual = sent()
+    if change == "no room":
+        monkeypatch.setattr(offload.Shipping, "_room", lambda *_: 0)
+    else:
+        monkeypatch.setattr(host.Link, "rate", lambda self: 1e7)
+    assert sent() < usual / 4
+
+
+def test_a_host_that_cannot_pin_gives_pageable_memory(monkeypatch):
+    link, empty = host.Link(device_of(GPU)), torch.empty
+
+    def without_pinning(*args, pin_memory=False, **kwargs):
+        if pin_memory:
+            raise RuntimeError("CUDA error: out of memory")
+        return empty(*args, **kwargs)
+
+    monkeypatch.setattr(offload, "link_of", lambda _: link)
+    monkeypatch.setattr(torch, "empty", without_pinning)
+    assert_same_on_gpu(stack, loss_of, ["min"], steps=3, offload=None)
+    assert link.taken and not link.can_pin
+
+
+def test_the_audit_compares_what_comes_back():
+    model = relight.enable(stack().to(GPU), "min")
+    loss = loss_of(model)
+    torch.cuda.synchronize()
+    slab = host.link_of(device_of(GPU))._open
+    slab.memory[: slab.used].fill_(0)
+    with pytest.raises(relight.ReplayError, match="came back from host memory"):
+        loss.backward()
+
+
+def test_a_saved_tensor_that_somebody_holds_stays_and_keeps_its_version_check():
+    held = []
+    model = trained(
+        partial(stack, lambda h: held.append(y := h.tanh()) or y, depth=12), 16 * MIB, 0
+    )
+    for _ in range(5):
+        held.clear()
+        loss_of(model).backward()
+    held.clear()
+    loss = loss_of(model)
+    manager_of(model).books.steps[GPU].ledger.give_up_all()
+    held[[bool(each.untaped) for each in entries(model)].index(True)].add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_no_mode_is_left_after_backward_and_fast_paths_do_not_see_it():
+    model = trained(stack, "1GiB")
+    loss = loss_of(model)
+    assert not torch.overrides.has_torch_function([loss])
+    with torch.device("cpu"):
+        assert torch.empty(1).is_cpu
+    loss.backward()
+    assert not torch._C._len_torch_function_stack()
+
+
+SURPRISE = """
+import sys, warnings, torch, relight
+from gpu_support import *
+from support import stack
+warnings.simplefilter("ignore")
+
+def train(prepare, room=None):
+    torch.manual_seed(0)
+    prepare(model := stack(torch.nn.Dropout(0.1), depth=24).to(GPU))
+    for step in range(7):
+        loss, held = weighed(lambda: stack_loss(model, rows=2**13))
+        if room and step in (4, 6):
+            surprise = lambda *_: torch.empty(room, dtype=torch.uint8, device=GPU).fill_(0)[:0].sum()
+            surprise() if sys.argv[1] == "forward" else loss.register_hook(lambda _: surprise() and None)
+        loss.backward()
+    return joined(p.grad for p in model.parameters()), held
+
+want, held = train(lambda model: None)
+with room_for(1.6 * held):
+    got, _ = train(relight.enable, int(1.1 * held))
+assert torch.equal(got, want) and torch.cuda.memory_stats()["num_ooms"]
+"""
+
+
+@pytest.mark.parametrize("when", ["forward", "backward"])
+def test_an_allocation_that_fails_in_the_users_own_code_is_made_again(when):
+    result = python("-c", SURPRISE, when, timeout=120)
+    assert result.returncode == 0, result.stderr[-3000:]
