@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from relight.budget import rescue
 from relight.budget.options import Options
-from relight.compat import private
+from relight.compat import patching, private
 from relight.errors import warn
 from relight.integrations import (  # noqa: F401  (importing registers their rules)
     bitsandbytes,
@@ -34,6 +34,7 @@ from relight.model.forward import (
     Forward,
     Replicator,
     Wrapper,
+    any_is_wrapped,
     blocks_in,
     unwrap,
     wrap,
@@ -42,9 +43,10 @@ from relight.model.forward import (
 )
 from relight.model.manager import Manager
 from relight.model.outer import OuterWrapper
+from relight.replay import tape
 from relight.sizes import parse_budget, warn_of_missing_unit
 from relight.trace import functions, recorder, selftest
-from relight.values import arming, engines
+from relight.values import arming, engines, weights
 from relight.values.kinds import tensors_in
 
 M = TypeVar("M", bound=nn.Module)
@@ -195,7 +197,10 @@ def has_head(model: nn.Module) -> bool:
 
 
 def disable(model: M) -> M:
-    """Undo `enable`, and return the model. A forward that waits for its backward still works."""
+    """Undo `enable`, and return the model. A forward that waits for its backward still works.
+
+    Once nothing else uses relight, torch is as it was before.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"relight.disable takes a torch.nn.Module, not {type(model).__name__}")
     managers = {wrapper.manager for _, wrapper in wrappers_in(model)}
@@ -207,6 +212,9 @@ def disable(model: M) -> M:
     rescue.stand_down()
     for weight in tensors_in(list(model.parameters())):
         arming.disarm_if_watched(weight)
+    if not (any_is_wrapped() or tape.any_lives() or weights.lasting()):
+        arming.disarm_all()  # torch cannot resize an armed storage by itself
+        patching.undo_all()
     return model
 
 

@@ -11,6 +11,16 @@ class RelightWarning(UserWarning):
     """The numbers are right, but memory or speed is not what was asked for."""
 
 
+def modified_in_place(tensor_version: int, expected: int, place: str) -> RuntimeError:
+    """Saved-tensor hooks switch off autograd's own check, so this stands in for its error."""
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        f"operation: a tensor saved in {place} is at version {tensor_version}; expected version "
+        f"{expected} instead. This fails without relight too, unless the block is compiled. Hint: "
+        "torch.autograd.set_detect_anomaly(True) shows the call that saved it."
+    )
+
+
 def warn(message: str) -> None:
     warnings.warn(f"relight: {message}", RelightWarning, stacklevel=3)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed._symmetric_memory
 from gpu_support import BUDGETS, GPU, ROWS, STEPS, assert_same_on_gpu, stack_loss
-from support import WIDE, stack
+from support import WIDE, WIDTH, stack
 from torch.autograd import Function
 
 import relight
@@ -85,6 +85,21 @@ def test_a_kernel_whose_write_changes_nothing_at_first(first):
         return Late.apply(x, h.cos() * (0.1 * (step >= first))) * x * before
 
     assert_same_on_gpu(*by_step(middle), BUDGETS[1::-1])
+
+
+def test_a_kernel_that_first_writes_the_blocks_own_input_late():
+    class Late(AddInto):
+        pass
+
+    class Block(torch.nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return Late.apply(x, torch.full_like(x, self.calls >= 10)).sin() + super().forward(x)
+
+    blocks = lambda: torch.nn.Sequential(*[Block(WIDTH, WIDTH) for _ in range(3)])  # noqa: E731
+    assert_same_on_gpu(blocks, stack_loss, ["64KiB"])
 
 
 def test_nothing_is_queued_after_a_kernels_own_stream_has_waited():

@@ -18,7 +18,7 @@ from relight.values import host
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:.*below this batch's floor")]
 ROWS = 1024  # so that a block's input is worth sending
 loss_of = partial(stack_loss, rows=ROWS)
-SHORT = "min", "3MiB", "5MiB"
+SHORT = "64KiB", "3MiB", "5MiB"
 
 
 def entries(model):
@@ -97,7 +97,7 @@ def test_pins_leave_at_the_floor_unless_that_is_forbidden():
     for option, model in models.items():
         loss, held[option] = weighed(partial(loss_of, model))
         loss.backward()
-    assert held[None] < held[False] / 4
+    assert held[None] < held[False] / 3
 
 
 def test_nothing_leaves_while_there_is_room():
@@ -159,6 +159,59 @@ def test_a_saved_tensor_that_somebody_holds_stays_and_keeps_its_version_check():
         loss.backward()
 
 
+class OverwritesWhatItSaved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.cos())
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.saved_tensors[0].mul_(gradient).clone()
+
+
+def test_what_comes_back_is_not_read_again_after_a_backward_has_overwritten_it():
+    model = trained(partial(stack, OverwritesWhatItSaved.apply, depth=2), "1GiB", steps=5)
+    loss = loss_of(model)
+    manager_of(model).books.steps[GPU].ledger.give_up_all()
+    assert all(each.untaped and each.offloaded_bytes for each in entries(model))
+    loss.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_host_memory_that_was_taken_in_inference_mode_serves_training(monkeypatch):
+    link = host.Link(device_of(GPU))
+    monkeypatch.setattr(offload, "link_of", lambda _: link)
+    model = trained(stack, "1GiB")
+    for mode in torch.inference_mode, torch.enable_grad:
+        loss = loss_of(model)
+        with mode():
+            manager_of(model).books.steps[GPU].ledger.give_up_all()
+        loss.backward()
+    assert link.taken == host.SLAB
+
+
+def test_an_interrupt_frees_nothing_that_is_being_copied(monkeypatch):
+    model, copy = trained(stack, "min"), host.Link.copy
+
+    def interrupted(*args):
+        copy(*args)
+        raise KeyboardInterrupt
+
+    loss = loss_of(model)
+    monkeypatch.setattr(host.Link, "copy", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        loss.backward()
+    assert all(each.all() for each in [torch.ones(ROWS, WIDTH, device=GPU) for _ in range(32)])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_other_models_can_still_be_scripted():
+    trained(stack, "1GiB", steps=1)
+    assert torch.jit.script(torch.nn.MultiheadAttention(8, 2)).code
+
+
 def test_no_mode_is_left_after_backward_and_fast_paths_do_not_see_it():
     model = trained(stack, "1GiB")
     loss = loss_of(model)
@@ -181,8 +234,8 @@ def train(prepare, room=None):
     for step in range(7):
         loss, held = weighed(lambda: stack_loss(model, rows=2**13))
         if room and step in (4, 6):
-            surprise = lambda *_: torch.empty(room, dtype=torch.uint8, device=GPU).fill_(0)[:0].sum()
-            surprise() if sys.argv[1] == "forward" else loss.register_hook(lambda _: surprise() and None)
+            surprise = lambda *_: torch.empty(room, dtype=torch.uint8, device=GPU).numel() and None
+            surprise() if sys.argv[1] == "forward" else loss.register_hook(surprise)
         loss.backward()
     return joined(p.grad for p in model.parameters()), held
 

@@ -1,4 +1,4 @@
-"""Models that were saved whole. 2648e35 wrote the files of format 1, and a931786 those of 2."""
+"""Models that were saved whole, in each format. 2648e35 wrote those of 1, and a931786 of 2."""
 
 import copy
 import io
@@ -12,6 +12,7 @@ from torch import nn
 
 import relight
 from relight import saved
+from relight.model.forward import manager_of
 
 FILES = {
     "format1-plain.pt": ("min", False),
@@ -19,6 +20,7 @@ FILES = {
     "format1-llama-chunked.pt": ("min", True),
     "format2-plain.pt": ("min", False),
     "format2-llama-chunked.pt": ("min", True),
+    "format3-plain.pt": ("min", False),
 }
 
 
@@ -69,3 +71,13 @@ def test_a_new_file_names_one_function_of_ours(make):
 def test_a_later_format_is_refused():
     with pytest.raises(ValueError, match="upgrade relight"):
         saved.restore(saved.FORMAT + 1, "forward")
+
+
+def test_only_a_file_of_format_3_can_forbid_offloading():
+    for name, offload in {
+        "format1-plain": None,
+        "format2-plain": None,
+        "format3-plain": False,
+    }.items():
+        model = torch.load(ROOT / "tests" / "data" / f"{name}.pt", weights_only=False)
+        assert manager_of(model).options.offload is offload

@@ -60,6 +60,16 @@ def test_places_are_counted_as_torch_counts_them(index, is_twice):
     assert bool(indices.of_assignment((places, index, places), {})) is is_twice
 
 
+@pytest.mark.parametrize("divisor", [1, 2])
+def test_an_order_that_has_been_written_is_looked_at_like_any_index(divisor):
+    def reorders(h):
+        order = h[:, 0].argsort()
+        order.data.floor_divide_(divisor)
+        return torch.zeros_like(h).index_copy(0, order, h.cos())
+
+    assert ("index_copy" in pinned_calls(lambda: stack(reorders))) is (divisor == 2)
+
+
 @pytest.fixture
 def no_reading(monkeypatch):
     monkeypatch.setattr(checks, "can_read", lambda device: False)

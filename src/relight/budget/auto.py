@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 from weakref import WeakSet
 
@@ -12,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from relight.budget import memory, policy
 from relight.budget.lessons import Lessons
-from relight.compat import groups
+from relight.compat import groups, patching
 from relight.compat.devices import device_of
 
 _ADAM_BYTES_PER_WEIGHT = 8
@@ -31,7 +30,6 @@ class AutoBudget:
         self._claims: dict[torch.device, int] = {}  # as its own thread last found them
         self._first_version: int | None = None
         with _lock:
-            _watch_optimizers()
             _all.add(self)
 
     def has_stepped(self) -> bool:
@@ -62,6 +60,7 @@ class AutoBudget:
 
     def budget(self, device: torch.device, held: int) -> int:
         """For the step that starts now, with `held` bytes on the ledger. 0 means the floor."""
+        _watch_optimizers()
         self._thread = threading.get_ident()
         claims = sum(each.still_to_come(device) for each in _every_model())
         retries = found.retries if (found := device_of(device).counters()) else 0
@@ -91,6 +90,6 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         each._stepped = True
 
 
-@cache
+@patching.once
 def _watch_optimizers() -> None:
-    register_optimizer_step_post_hook(_after_step)
+    patching.hook(register_optimizer_step_post_hook, _after_step)

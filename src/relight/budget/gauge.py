@@ -8,7 +8,6 @@ The user's peak is only read.
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, NamedTuple, Protocol
 from weakref import ReferenceType, WeakSet, ref
 
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from relight.compat import allocations, patches
+from relight.compat import allocations, patches, patching
 from relight.compat.allocations import Observer
 from relight.compat.devices import Counters, device_of
 from relight.compat.private import backward_id, dispatch_modes, storage_identity, top_saved_hooks
@@ -220,7 +219,6 @@ def _gradient_storages(parameters: Iterable[Tensor]) -> list[UntypedStorage]:
 
 
 _listening: set[Gauge] = set()
-_lock = threading.RLock()
 
 
 class _Own(threading.local):
@@ -307,19 +305,14 @@ def _before_optimizer_step(*_: Any) -> None:
 
 
 def _observer() -> Observer | None:
-    with _lock:
-        return _set_up_observer()
-
-
-@cache
-def _set_up_observer() -> Observer | None:
-    if (observer := allocations.observer()) is None:
-        return None
-    try:
-        patches.intercept_backward(_around_backward)
-    except AttributeError:
-        return None
-    observer.listener = _listen
-    patches.announce_resizing(_resized)
-    register_optimizer_step_pre_hook(_before_optimizer_step)
+    if (observer := allocations.observer()) is not None:
+        _listen_to(observer)
     return observer
+
+
+@patching.once
+def _listen_to(observer: Observer) -> None:
+    observer.listener = _listen
+    patches.intercept_backward(_around_backward)
+    patches.announce_resizing(_resized)
+    patching.hook(register_optimizer_step_pre_hook, _before_optimizer_step)

@@ -14,6 +14,7 @@ from functools import cache
 from typing import Any, Protocol
 from weakref import ReferenceType, ref
 
+import torch
 from torch import Tensor
 
 from relight.budget import memory
@@ -119,9 +120,7 @@ class Shipping:
 
     def send_ahead(self, shortage: float, seconds: float) -> None:
         """As a block of that time begins."""
-        if self.link is None:
-            return
-        if shortage <= 0:
+        if self.link is None or shortage <= 0:
             return
         cap, before = self._cap_for_speed(seconds), self.link.taken
         allowance = _LINK_SHARE * self.link.rate() * seconds
@@ -141,10 +140,8 @@ class Shipping:
     def _cargo_of(self, holder: ReferenceType[Holder], least: float) -> Iterator[tuple[Cargo, int]]:
         assert self.link is not None
         for cargo in found.cargo(least) if (found := holder()) else ():
-            nbytes, is_here = (
-                cargo[0].untyped_storage().nbytes(),
-                cargo[0].device == self._device.place,
-            )
+            nbytes = cargo[0].untyped_storage().nbytes()
+            is_here = cargo[0].device == self._device.place
             if nbytes >= least and is_here and self.link.is_owned_by(cargo[0], self._home):
                 yield cargo, nbytes
 
@@ -163,9 +160,11 @@ class Shipping:
                 replacers.append(cargo[1])
 
         added: set[int] = set()
-        with private.without_torch_function():
+        # What is made here lasts, and so must not be an inference tensor.
+        with private.without_torch_function(), torch.inference_mode(False):
             yield add
-            send(copies, self.audits)
+            if copies:
+                send(copies, self.audits)
             for copy, replace in zip(copies, replacers, strict=True):
                 replace(copy)
                 self._on_the_way.append(ref(copy))

@@ -13,10 +13,10 @@ from relight.budget.log import BlockLog
 from relight.budget.offload import Cargo
 from relight.budget.step import Step
 from relight.compat import private
-from relight.replay.saved import modified_in_place
+from relight.errors import modified_in_place
 from relight.values.host import HostCopy
 from relight.values.kinds import is_dense, tensors_in
-from relight.values.views import geometry_of, view
+from relight.values.views import geometry_of
 from relight.values.weights import is_weight
 
 
@@ -24,18 +24,18 @@ class _Handle:
     """What autograd holds in place of a tensor that it had saved."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.original, self.version, self.geometry = (
-            ref(tensor),
-            tensor._version,
-            geometry_of(tensor),
-        )
+        self.original, self.version = ref(tensor), tensor._version
+        self.geometry = geometry_of(tensor)
         self.tensor: Tensor | None = tensor.detach()
         self.on_host: HostCopy | None = None
+
+    def is_as_saved(self) -> bool:
+        return self.tensor is not None and self.tensor._version == self.version
 
 
 def _unpack(handle: _Handle) -> Tensor:
     if handle.on_host is not None:
-        return view(handle.on_host.fetch(), handle.geometry)
+        return handle.on_host.as_saved(handle.geometry)
     original = handle.original()  # somebody may have given it other data
     tensor = handle.tensor if original is None else original
     assert tensor is not None
@@ -75,11 +75,8 @@ class PlainBlock:
 
     def _take_over(self, least: float) -> None:
         """From now on autograd holds handles, and they hold the storages from that size on."""
-        ledger, is_resident, self._least = (
-            self._step.ledger,
-            self._step.books.inventory.is_resident,
-            least,
-        )
+        ledger, is_resident = self._step.ledger, self._step.books.inventory.is_resident
+        self._least = least
         by_storage: dict[int, list[ReferenceType[_Handle]]] = {}
         before = ledger.counted
         for node, name, record, tensor in private.saved_by_nodes(self._nodes, self._since):
@@ -100,12 +97,9 @@ class PlainBlock:
             self._take_over(least)
         for references in self._storages:
             handles = [x for each in references if (x := each()) and x.tensor is not None]
-            tensors = [
-                x.tensor for x in handles if x.tensor is not None and x.tensor._version == x.version
-            ]
-            if tensors and private.storage_users(tensors[0].untyped_storage()) == len(
-                tensors
-            ) == len(handles):
+            tensors = [x.tensor for x in handles if x.tensor is not None and x.is_as_saved()]
+            users = private.storage_users(tensors[0].untyped_storage()) if tensors else -1
+            if users == len(tensors) == len(handles):
                 yield tensors[0], partial(self._has_sent, handles)
 
     def _has_sent(self, handles: list[_Handle], copy: HostCopy) -> None:

@@ -9,7 +9,6 @@ backward, unless the card is nearly full.
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 from weakref import WeakMethod
 
@@ -17,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from relight.compat import generators, patches, private
+from relight.compat import generators, patches, patching, private
 from relight.errors import is_out_of_memory
 from relight.ir import ops
 from relight.ir.op import Kind
@@ -95,12 +94,12 @@ def _around_backward(_: Any) -> Iterator[None]:
             private.remove_mode(mode)
 
 
-@cache
+@patching.once
 def _patch() -> None:
     patches.announce_backward(stand_down)  # a mode cannot leave from inside its own call
     patches.intercept_backward(_around_backward)
     patches.hide_transparent_modes_from_fast_paths()
-    register_optimizer_step_pre_hook(stand_down)
+    patching.hook(register_optimizer_step_pre_hook, stand_down)
 
 
 private.hide_from_dynamo(_Rescue.__torch_function__)

@@ -33,6 +33,7 @@ _ALLOCATIONS = "empty.memory_format", "empty_strided", "resize_"
 _COMPILED_ALLOCATIONS = "_empty_strided_cpu", "_empty_strided_cuda"  # these skip the dispatcher
 
 _lock = threading.RLock()
+_made: "list[Observer | None]" = []
 
 Listener = Callable[[Any, bool], None]  # takes an op's results, and whether they alias its inputs
 Interceptor = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # makes the call itself
@@ -177,12 +178,13 @@ class Observer:
 
 def observer() -> Observer | None:
     """None on a torch that has taken its dispatch keys, or treats them in another way."""
-    with _lock:
-        return _observer()
+    if not _made:
+        with _lock:
+            _made[:] = _made or [_make()]
+    return _made[0]
 
 
-@cache
-def _observer() -> Observer | None:
+def _make() -> Observer | None:
     def make() -> Observer | None:
         try:
             return made if (made := Observer()).works() else None

@@ -15,7 +15,7 @@ Instead = Callable[[Any, tuple[Any, ...], dict[str, Any], Callable[[], Any]], An
 _ALWAYS_TORCHS = ("debug", "respect_saved_tensors_hooks")
 
 
-def intercept_checkpoint(instead: Instead) -> bool:
+def intercept_checkpoint(instead: Instead, replace: Callable[..., None] = setattr) -> bool:
     """Send it the calls that only ask to save memory. Whether that is possible.
 
     Callers bind the public function at import. That is a decorator's closure, so the function in
@@ -44,7 +44,7 @@ def intercept_checkpoint(instead: Instead) -> bool:
         own = {name: value for name, value in kwargs.items() if name not in options}
         return instead(args[0], args[1:], own, partial(inner, *args, **kwargs))
 
-    cell.cell_contents = checkpoint
+    replace(cell, "cell_contents", checkpoint)
     return True
 
 

@@ -5,11 +5,13 @@ the list of all groups.
 """
 
 import itertools
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from relight.compat.patching import once, replace
 
 _distributed: Any = torch.distributed
 _ever_more = itertools.count()
@@ -42,7 +44,7 @@ def _count_in(group: Any) -> int:
         return next(_ever_more)
 
 
-@cache
+@once
 def _count_sends() -> None:
     def counting(method: Any) -> Any:
         @wraps(method)
@@ -53,7 +55,7 @@ def _count_sends() -> None:
         return counted
 
     for name in ("send", "recv", "recv_anysource"):
-        setattr(_distributed.ProcessGroup, name, counting(getattr(_distributed.ProcessGroup, name)))
+        replace(_distributed.ProcessGroup, name, counting(getattr(_distributed.ProcessGroup, name)))
 
 
 def has_other_ranks(item: Any) -> bool:

@@ -1,9 +1,9 @@
-"""Every change that relight makes to torch itself. None alters what torch computes."""
+"""The changes that relight makes to torch itself. None alters what torch computes."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, wraps
+from functools import wraps
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch.utils.checkpoint
 import wrapt
 from torch import Tensor
 
+from relight.compat.patching import once, replace
 from relight.compat.private import (
     function_modes,
     is_copy_on_write,
@@ -37,8 +38,10 @@ def intercept_functions(apply: Callable[..., Any], begins: Callable[[Any], None]
     """
     module = _torch.autograd.function
     is_python = isinstance(vars(module.Function)["apply"], classmethod)
-    (module._SingleLevelFunction if is_python else module.Function).apply = classmethod(apply)
-    module.BackwardCFunction.__init__ = begins
+    replace(
+        module._SingleLevelFunction if is_python else module.Function, "apply", classmethod(apply)
+    )
+    replace(module.BackwardCFunction, "__init__", begins)
 
 
 def saved_tensors_of(ctx: Any) -> tuple[Tensor | None, ...]:
@@ -59,9 +62,9 @@ def intercept_storage_upkeep(
         before_resize(storage)
         return resize(storage, size)
 
-    _torch.UntypedStorage.resize_ = resize_
+    replace(_torch.UntypedStorage, "resize_", resize_)
     for name in ("record_stream", "resize_", "resize_as_"):
-        setattr(Tensor, name, _announcing(getattr(Tensor, name), before_write))
+        replace(Tensor, name, _announcing(getattr(Tensor, name), before_write))
 
 
 def announce_resizing(after: Callable[[torch.UntypedStorage], None]) -> None:
@@ -74,7 +77,7 @@ def announce_resizing(after: Callable[[torch.UntypedStorage], None]) -> None:
         after(storage)
         return storage
 
-    _torch.UntypedStorage.resize_ = resize_
+    replace(_torch.UntypedStorage, "resize_", resize_)
 
 
 def announce_exports(exported: Callable[[torch.UntypedStorage], None]) -> None:
@@ -88,7 +91,7 @@ def announce_exports(exported: Callable[[torch.UntypedStorage], None]) -> None:
             exported(tensor.untyped_storage())
         return capsule
 
-    _torch.Tensor.__dlpack__ = __dlpack__
+    replace(_torch.Tensor, "__dlpack__", __dlpack__)
 
 
 def _announcing(method: Any, before: Callable[[torch.UntypedStorage], None]) -> Any:
@@ -121,7 +124,7 @@ def hide_copy_on_write_from_kernels() -> None:
     blind = _Overlay(torch, _C=_Overlay(_C, _is_cow_tensor=lambda _: False))
     for name, module in list(sys.modules.items()):
         if name.startswith("torch._native.ops.") and vars(module).get("torch") is torch:
-            vars(module)["torch"] = blind
+            replace(module, "torch", blind)
 
 
 def intercept_hook_bans(before: Callable[[], None], after: Callable[[], None]) -> None:
@@ -137,11 +140,11 @@ def intercept_hook_bans(before: Callable[[], None], after: Callable[[], None]) -
         lift()
         after()
 
-    autograd._saved_tensors_hooks_disable = _saved_tensors_hooks_disable
-    autograd._saved_tensors_hooks_enable = _saved_tensors_hooks_enable
+    replace(autograd, "_saved_tensors_hooks_disable", _saved_tensors_hooks_disable)
+    replace(autograd, "_saved_tensors_hooks_enable", _saved_tensors_hooks_enable)
 
 
-@cache
+@once
 def announce_torchscript(before: Callable[[], None]) -> None:
     """A scripted function takes its tensors in C++, past every mode."""
 
@@ -153,10 +156,10 @@ def announce_torchscript(before: Callable[[], None]) -> None:
         return announced
 
     for owner in (_C.ScriptFunction, _C.ScriptMethod):
-        owner.__call__ = announcing(owner.__call__)
+        replace(owner, "__call__", announcing(owner.__call__))
 
 
-@cache
+@once
 def announce_module_state(after: Callable[[torch.nn.Module], None]) -> None:
     """A copy of a module is given its state by `__setstate__`."""
     set_state = _torch.nn.Module.__setstate__
@@ -166,7 +169,7 @@ def announce_module_state(after: Callable[[torch.nn.Module], None]) -> None:
         set_state(module, state)
         after(module)
 
-    _torch.nn.Module.__setstate__ = __setstate__
+    replace(_torch.nn.Module, "__setstate__", __setstate__)
 
 
 @contextmanager
@@ -204,23 +207,24 @@ def announce_backward(before: Callable[[], None]) -> None:
             before()
         return backward(*args, **kwargs)
 
-    _torch.Tensor.backward = announced
+    replace(_torch.Tensor, "backward", announced)
 
 
 def hide_transparent_modes_from_fast_paths() -> None:
     """In evaluation, torch's own attention layers run other kernels under any mode."""
-    has_function = torch.overrides.has_torch_function
+    # TorchScript knows the original by its identity, and would try to compile this one.
+    _torch.jit._builtins._register_builtin(_has_torch_function, "aten::has_torch_function")
+    replace(_torch.overrides, "has_torch_function", _has_torch_function)
 
-    def has_torch_function(arguments: Any) -> bool:
-        if torch.compiler.is_compiling() or not any(map(is_transparent, modes := function_modes())):
-            return bool(has_function(arguments))
-        set_function_modes([each for each in modes if not is_transparent(each)])
-        try:
-            return bool(has_function(arguments))
-        finally:
-            set_function_modes(modes)
 
-    _torch.overrides.has_torch_function = has_torch_function
+def _has_torch_function(arguments: Any) -> bool:
+    if torch.compiler.is_compiling() or not any(map(is_transparent, modes := function_modes())):
+        return bool(_C._has_torch_function(arguments))
+    set_function_modes([each for each in modes if not is_transparent(each)])
+    try:
+        return bool(_C._has_torch_function(arguments))
+    finally:
+        set_function_modes(modes)
 
 
 def intercept_backward(around: Callable[[Any], AbstractContextManager[None]]) -> None:
@@ -232,4 +236,4 @@ def intercept_backward(around: Callable[[Any], AbstractContextManager[None]]) ->
         with around(roots):
             return run(roots, *args, **kwargs)
 
-    _torch.autograd._engine_run_backward = _engine_run_backward
+    replace(_torch.autograd, "_engine_run_backward", _engine_run_backward)

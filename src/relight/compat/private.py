@@ -48,6 +48,9 @@ without_dispatch_modes = find("utils._python_dispatch._disable_current_modes")
 dispatch_modes: Callable[[], int] = find("_C._len_torch_dispatch_stack")
 transforms_active: Callable[[], bool] = find("_C._are_functorch_transforms_active")
 
+# A backward keeps the thread-local state that this begins with, so relight steps in around it.
+find("autograd._engine_run_backward")
+
 # One call for all device types.
 any_autocast: Callable[[], bool] = find("_C._is_any_autocast_enabled")
 

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import chain
 from types import MethodType
 from typing import Any, ClassVar
-from weakref import ref
+from weakref import WeakSet, ref
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from relight.model.manager import Manager
 from relight.saved import FORMAT, restore
 
 _ATTRIBUTE = "_relight"
+_all: WeakSet["Forward"] = WeakSet()
 
 
 class Wrapper:
@@ -48,15 +49,16 @@ class Wrapper:
 
 class Forward:
     def __init__(self, module: nn.Module, wrapper: Wrapper | None, inner: Any) -> None:
-        patches.announce_module_state(_after_copying)
         self.module = ref(module)  # weakly, so that deleting a model needs no garbage collection
         self.inner = inner  # a forward that was already set on the instance, if any
         self.wrapper: Wrapper | None = None
         self.assign(wrapper)
+        _all.add(self)
 
     def assign(self, wrapper: Wrapper | None) -> None:
         self.wrapper = wrapper
         if wrapper is not None and (module := self.module()) is not None:
+            patches.announce_module_state(_after_copying)
             wrapper.manager.books.inventory.add([module])
 
     @property
@@ -229,6 +231,10 @@ def swapped_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[
         del vars(module)["forward"]
         if before is not None:
             vars(module)["forward"] = before
+
+
+def any_is_wrapped() -> bool:
+    return any(each.wrapper for each in list(_all))
 
 
 def wrapper_of(module: nn.Module) -> Wrapper | None:

@@ -11,7 +11,7 @@ from relight.budget.options import Options
 from relight.model.compiling import Compiler
 from relight.model.expectations import Expectations
 from relight.model.swapping import SwapWatch
-from relight.trace import selftest
+from relight.trace import recorder, selftest
 
 
 class Manager:
@@ -47,5 +47,7 @@ class Manager:
             self.plain_run = None
         if replace(self.options, budget=options.budget) != options:
             self.compiler = Compiler(self.books.warner.once)
+        if not self.failure:
+            recorder.intercept()
         self.paused = False
         self.account.configure(options)

@@ -3,13 +3,12 @@
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, nn
 
-from relight.compat import patches
+from relight.compat import patches, patching
 from relight.model import fallbacks
 from relight.model.manager import Manager
 
@@ -35,7 +34,7 @@ def watch(manager: Manager, blocks: Iterable[nn.Module]) -> None:
     _thread.waiting[manager] = WeakSet(blocks), iter(range(_MOST_LOOKS))
 
 
-@cache
+@patching.once
 def _patch() -> None:
     patches.intercept_backward(_around_backward)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from relight.compat import private
 from relight.compat.private import backward_id, data_address
+from relight.errors import modified_in_place
 from relight.ir.records import Geometry
 from relight.replay.tape import Tape
 from relight.values.arming import StorageRef, own_copy
@@ -29,16 +30,6 @@ class Saved:
     detour: Callable[[], Tensor | None] | None = None  # gives the tensor, unless `storage` is to
     # With no `storage`, `counter` is the tensor itself. It may be a view of this weight.
     parameter: Tensor | None = None
-
-
-def modified_in_place(tensor_version: int, expected: int, place: str) -> RuntimeError:
-    """Saved-tensor hooks switch off autograd's own check, so this stands in for its error."""
-    return RuntimeError(
-        "one of the variables needed for gradient computation has been modified by an inplace "
-        f"operation: a tensor saved in {place} is at version {tensor_version}; expected version "
-        f"{expected} instead. This fails without relight too, unless the block is compiled. Hint: "
-        "torch.autograd.set_detect_anomaly(True) shows the call that saved it."
-    )
 
 
 def if_moved(tensor: Tensor, parameter: Tensor, weights: Mapping[int, Weight]) -> Tensor | None:
@@ -102,7 +93,7 @@ def _from_tape(saved: Saved, storage: SavedStorage) -> Tensor:
         tape.enter_backward()
     tensor = storage.tensor
     if storage.on_host is not None:
-        return view(storage.on_host.fetch(), saved.geometry or storage.geometry)  # type: ignore[arg-type]
+        return storage.on_host.as_saved(saved.geometry or storage.geometry)  # type: ignore[arg-type]
     if tensor is None:
         tensor = tape.supply(storage)
     if storage.is_lent:

@@ -286,6 +286,10 @@ def _leave(reference: ReferenceType[Tape] | None) -> None:
         tape.leave_backward()
 
 
+def any_lives() -> bool:
+    return bool(_live)
+
+
 def live_weights() -> list[Weight]:
     """Of all tapes that wait. Other threads may be adding to theirs, so each is copied at once."""
     with _live_lock:

@@ -21,7 +21,7 @@ from relight.replay.foreign import Replay, made_by
 from relight.replay.trial import Likeness, Trial, likeness_of
 from relight.trace import collectives, races
 from relight.trace.kernels import OTHER_RESULTS, Kernel
-from relight.trace.tracker import MADE, PINNED, UNKNOWN, WEIGHT
+from relight.trace.tracker import MADE, UNKNOWN, WEIGHT
 from relight.trace.writer import CONTESTED, NO_KEYWORDS, NOT_OURS, Arguments, Keywords, Writer
 from relight.values import checks
 from relight.values.digests import Digest, checksum_of, differ
@@ -220,14 +220,14 @@ class _Call:
         return is_suspect
 
     def _can_be_had_as_it_was(self, place: int) -> bool:
-        """Whether replay could make this call again, should it turn out to have written there."""
-        source, store = self._reading.sources[place], self._tracker.store
+        """Whether replay could make this call again, should it turn out to have written there.
+
+        Not for a pin: backward is handed that as it was taken, and so would miss the write.
+        """
+        source = self._reading.sources[place]
         if source.state == WEIGHT:
-            return bool(store.weights[source.value].is_copy)
-        return bool(
-            source.state == MADE
-            or (source.state == PINNED and store.snapshots[source.value].part())
-        )
+            return bool(self._tracker.store.weights[source.value].is_copy)
+        return bool(source.state == MADE)
 
     def _look_for_effects(self, talks: bool, result: Any) -> None:
         for tensor in self._odd:

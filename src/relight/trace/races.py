@@ -51,12 +51,9 @@ def check_places(tracker: Tracker, op: Op, args: Any, kwargs: dict[str, Any]) ->
 def note_permutation(tracker: Tracker, result: Any) -> None:
     """After a call that `permutes`. Experts are usually found by such an index."""
     order = result[-1] if isinstance(result, tuple) else result
-    if (
-        type(order) is Tensor
-        and order.ndim == 1
-        and arming.can_watch(order, order.untyped_storage())
-    ):
-        tracker.permutations[id(order)] = ref(order), order._version
+    is_list = type(order) is Tensor and order.ndim == 1
+    if is_list and arming.can_watch(order, order.untyped_storage()):
+        tracker.permutations[id(order)] = ref(order), order._version, tracker.read(order).value
 
 
 def _is_one_permutation(tracker: Tracker, args: Any) -> bool:
@@ -64,13 +61,11 @@ def _is_one_permutation(tracker: Tracker, args: Any) -> bool:
     index: Any = next((each for each in args[1:3] if type(each) is not int), None)
     if type(index) is tuple and len(index) == 1:
         (index,) = index
-    known, version = tracker.permutations.get(id(index), (None, 0))
-    return (
-        known is not None
-        and known() is index
-        and index._version == version
-        and private.is_copy_on_write(index)
-    )
+    known, version, value = tracker.permutations.get(id(index), (None, 0, 0))
+    if known is None or known() is not index or index._version != version:
+        return False
+    tracked = tracker.check(index)  # a write through `.data` moves no version
+    return tracked is not None and tracked.value == value
 
 
 def wobbles(op: Op, args: Any, kwargs: dict[str, Any], result: Any) -> bool:

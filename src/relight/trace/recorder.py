@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 from weakref import ref
 
@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
 )
 from torch.overrides import TorchFunctionMode
 
-from relight.compat import allocations, checkpoints, guard, patches, private
+from relight.compat import allocations, checkpoints, guard, patches, patching, private
 from relight.compat.private import any_autocast
 from relight.compat.private import storage_address as address
 from relight.errors import ReplayError, is_out_of_memory
@@ -61,6 +61,7 @@ def record(
     kind: Callable[[Request, torch.device], "Recorder"] | None = None,
 ) -> Any:
     """Call `function`, and hand its tape to `request`. The caller is `guarded`."""
+    intercept()
     recorder = (kind or Recorder)(request, device)
     debt = guard.owe(recorder.stop_listening)
     current.recorder = recorder
@@ -563,7 +564,7 @@ def _restore_hooks() -> None:
         recorder.push_hooks()
 
 
-@cache
+@patching.once
 def intercept() -> None:
     """Done when relight is first used, not at import. None of this changes what torch computes."""
     patches.intercept_functions(apply, _function_begins)
@@ -571,9 +572,10 @@ def intercept() -> None:
     patches.intercept_storage_upkeep(before_resizing, before_write)
     patches.announce_exports(arming.exposed)
     patches.hide_copy_on_write_from_kernels()
-    checkpoints.intercept_checkpoint(nested)
-    register_optimizer_step_pre_hook(around_optimizer_step)
-    register_optimizer_step_post_hook(around_optimizer_step)  # a closure makes tapes in between
+    checkpoints.intercept_checkpoint(nested, patching.replace)
+    patching.hook(register_optimizer_step_pre_hook, around_optimizer_step)
+    # An optimizer's closure makes tapes in between.
+    patching.hook(register_optimizer_step_post_hook, around_optimizer_step)
 
 
 private.hide_from_dynamo(

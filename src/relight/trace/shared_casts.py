@@ -9,14 +9,14 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from relight.compat import patches, private
+from relight.compat import patches, patching, private
 from relight.errors import ReplayError
 
 _KEY = "relight"
@@ -57,7 +57,7 @@ def _mark(cast: Tensor, own: _Own | None) -> None:
         metadata[_KEY] = own
 
 
-@cache
+@patching.once
 def _watch_backward() -> None:
     patches.intercept_backward(_around_backward)
 

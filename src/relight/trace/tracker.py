@@ -94,7 +94,7 @@ class Tracker:
         self.has_new_figures = False  # a shape or a constant is not as in the example
         self.from_below: set[int] = set()  # the places of those that C++ may have made
         self.breaks: set[int] = set()  # so many calls in, something else needed the tracker
-        self.permutations: dict[int, tuple[Callable[[], Any], int]] = {}  # by id, with a version
+        self.permutations: dict[int, tuple[Any, int, int]] = {}  # by id: itself, version, value
         self.unsure = Unsure()
         self.sent: set[int] = set()  # the values that stand for collectives
         self.late_saves: list[tuple[int, Callable[[], Any]]] = []  # after so many of those
@@ -106,9 +106,7 @@ class Tracker:
         self.saves: list[tuple[int, Tracked]] = []
         self.followed_saves: list[tuple[int, int]] = []  # with the values as they were then
         self.adopted: dict[int, Tracked] = {}  # from a follower, by the value that each held then
-        self.saved_views: dict[
-            tuple[int, int], Any
-        ] = {}  # by the call, and the place among its own
+        self.saved_views: dict[tuple[int, int], Any] = {}  # by call, and place among its own
         self.unshared_weights: list[Weight] = []  # that may have no witness yet
         self.saved_inputs: list[tuple[Callable[[], Tensor | None], Saved]] = []
         self.overwritten: set[int] = set()

@@ -38,6 +38,10 @@ def exposed(storage: UntypedStorage) -> None:
     _exposed.add(ref(storage, _exposed.discard))
 
 
+def is_exposed(key: StorageRef) -> bool:
+    return key in _exposed
+
+
 def watch(tensor: Tensor, key: StorageRef) -> Watch | None:
     """Arms its storage. None if a write could go unnoticed, as through numpy or shared memory."""
     found = watches.get(key)
@@ -92,6 +96,11 @@ def rearm(tensor: Tensor) -> None:
 def disarm(storage: UntypedStorage) -> None:
     """torch cannot resize an armed storage, nor note a stream on it."""
     storage.data_ptr()
+
+
+def disarm_all() -> None:
+    for storage in [found for key in list(watches) if (found := key()) is not None]:
+        disarm(storage)
 
 
 def disarm_if_watched(tensor: Tensor) -> None:

@@ -49,7 +49,8 @@ def differ(first: Any, second: Any) -> Flag:
     """Whether two checksums do."""
     if not isinstance(first, Tensor):
         return bool(first != second)
-    return first.shape != second.shape or (first != second).any()
+    differs: Flag = first.shape != second.shape or (first != second).any()
+    return differs
 
 
 def mark(tensor: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ that owns that memory has been told to wait for the copy. The host itself never 
 
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from itertools import groupby
 from typing import Any
@@ -18,6 +18,8 @@ from torch import Tensor
 
 from relight.compat import private
 from relight.compat.devices import Card
+from relight.errors import modified_in_place
+from relight.ir.records import Geometry
 from relight.values import checks
 from relight.values.checks import Doubt
 from relight.values.digests import checksum_of, differ
@@ -103,13 +105,25 @@ class Link:
         with ExitStack() as stack:
             private.use_cuda_stream(self.stream, stack)
             for target, source in pairs:
-                if is_timed := self._timing is None and source.nbytes >= _LEAST_TIMED:
-                    start = self.stream.record_event(torch.cuda.Event(enable_timing=True))
-                target.copy_(source, non_blocking=True)
-                if is_timed:
-                    end = self.stream.record_event(torch.cuda.Event(enable_timing=True))
-                    self._timing = start, end, source.nbytes
+                self._copy(target, source)
         return self.stream.record_event()
+
+    @contextmanager
+    def handing_over(self, home: Any) -> Iterator[None]:
+        """Until a copy's owner has its event, Ctrl-C would free memory that is being copied."""
+        try:
+            yield
+        except BaseException:
+            home.wait_stream(self.stream)
+            raise
+
+    def _copy(self, target: Tensor, source: Tensor) -> None:
+        if is_timed := self._timing is None and source.nbytes >= _LEAST_TIMED:
+            start = self.stream.record_event(torch.cuda.Event(enable_timing=True))
+        target.copy_(source, non_blocking=True)
+        if is_timed:
+            end = self.stream.record_event(torch.cuda.Event(enable_timing=True))
+            self._timing = start, end, source.nbytes
 
 
 @cache
@@ -122,6 +136,7 @@ class HostCopy:
 
     on_device: Tensor | None = None  # its bytes
     is_fetched = False
+    _version: int | None = None  # of those, when autograd first had them
 
     def __init__(self, link: Link, tensor: Tensor, home: Any, count: Callable[[Tensor], None]):
         """`home` is the stream that owns its memory. `count` is told of what it takes there."""
@@ -165,6 +180,16 @@ class HostCopy:
             checks.settle([Doubt(differ(before, checksum_of(whole)), _OTHER_BYTES)], "offloading")
         return whole
 
+    def as_saved(self, geometry: Geometry) -> Tensor:
+        """A view for autograd. All share a version, which shows if a backward has written one."""
+        whole, (size, stride, offset, dtype) = self.fetch(), geometry
+        self._version = whole._version if self._version is None else self._version
+        if whole._version != self._version:
+            raise modified_in_place(whole._version, self._version, "a block")
+        if spare := self.nbytes % dtype.itemsize:
+            whole = whole[:-spare]
+        return whole.view(dtype).as_strided(size, stride, offset)
+
     def __del__(self) -> None:
         self.let_go()
 
@@ -176,9 +201,11 @@ def send(copies: Sequence[HostCopy], audits: bool) -> None:
         assert each.on_device is not None
         each._checksum = checksum_of(each.on_device) if audits and each._is_activation else None
         pairs += each._pairs(each.on_device)
-    done = copies[0]._link.copy(pairs, copies[0]._home) if copies else None
-    for each in copies:
-        each._done = done
+    link, home = copies[0]._link, copies[0]._home
+    with link.handing_over(home):
+        done = link.copy(pairs, home)
+        for each in copies:
+            each._done = done
 
 
 def start_back(copies: Sequence[HostCopy]) -> None:
@@ -186,12 +213,13 @@ def start_back(copies: Sequence[HostCopy]) -> None:
     for home, group in groupby([x for x in copies if x.on_device is None], lambda x: x._home):
         own, pairs = list(group), list[tuple[Tensor, Tensor]]()
         link, wholes = own[0]._link, list[Tensor]()
-        with ExitStack() as stack, private.without_torch_function():
+        with ExitStack() as stack, private.without_torch_function(), torch.inference_mode(False):
             link.card.switch_to(home, stack)
             for each in own:
                 wholes.append(torch.empty(each.nbytes, dtype=torch.uint8, device=link.card.place))
                 pairs += [(target, source) for source, target in each._pairs(wholes[-1])]
-            done = link.copy(pairs, home)
-            for each, whole in zip(own, wholes, strict=True):
-                each.on_device, each._done = whole, done
-                each._count(whole)
+            with link.handing_over(home):
+                done = link.copy(pairs, home)
+                for each, whole in zip(own, wholes, strict=True):
+                    each._done, each.on_device = done, whole
+                    each._count(whole)

@@ -87,7 +87,8 @@ class Snapshot:
         if self.is_small:  # on a GPU another copy costs less than a comparison
             return tensor.is_cpu and host_bytes(self.tensor) == host_bytes(tensor)
         if self.shares:
-            return data_address(tensor) == data_address(self.tensor)
+            is_shared = data_address(tensor) == data_address(self.tensor)
+            return is_shared and not arming.is_exposed(self.storage)
         return self.watch is not None and self.watch.holds(tensor)
 
     def separate(self) -> None:

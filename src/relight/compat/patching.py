@@ -1,0 +1,55 @@
+"""The one list of what relight has changed in torch, and how each change is undone.
+
+`patches.py` says why each is made. A name that this torch lacks raises, which fails the probes.
+"""
+
+import threading
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec
+
+P = ParamSpec("P")
+
+_lock = threading.RLock()
+_undos: list[Callable[[], object]] = []
+_made: set[object] = set()
+_ABSENT = object()
+
+
+def once(make: Callable[P, None]) -> Callable[P, None]:
+    """For a function that makes changes. It runs again only after `undo_all`."""
+
+    @wraps(make)
+    def unless_made(*args: P.args, **kwargs: P.kwargs) -> None:
+        if make not in _made:
+            with _lock:
+                if make not in _made:
+                    make(*args, **kwargs)
+                    _made.add(make)
+
+    return unless_made
+
+
+def replace(owner: Any, name: str, new: Any) -> None:
+    found = getattr(owner, name)
+    before = vars(owner).get(name, _ABSENT) if hasattr(owner, "__dict__") else found
+
+    def undo() -> None:
+        # Somebody may have wrapped ours since. It then stays in their chain, and only passes on.
+        if (vars(owner).get(name) if hasattr(owner, "__dict__") else getattr(owner, name)) is new:
+            delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
+
+    setattr(owner, name, new)
+    _undos.append(undo)
+
+
+def hook(register: Callable[[Any], Any], function: Any) -> None:
+    """`register` is one of torch's, and gives a handle."""
+    _undos.append(register(function).remove)
+
+
+def undo_all() -> None:
+    with _lock:
+        while _undos:
+            _undos.pop()()
+        _made.clear()
