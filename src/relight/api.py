@@ -58,25 +58,16 @@ latest_manager: Manager | None = None  # it holds no module
 on_use: Callable[[], object] = lambda: None  # noqa: E731
 
 
-class _Unnamed(int):
-    """A flag that the caller left out. It is false, and can be told from `False`."""
-
-    def __repr__(self) -> str:
-        return "False"
-
-
-_OFF: Any = _Unnamed()
-
-
 def enable(
     model: M,
     budget: int | str = "auto",
     *,
     blocks: Blocks | None = None,
-    chunk_loss: bool = _OFF,
+    fast: bool | None = None,
+    chunk_loss: bool | None = None,
     offload: bool | None = None,
-    compile: bool = _OFF,
-    tile: bool = _OFF,
+    compile: bool | None = None,
+    tile: bool | None = None,
 ) -> M:
     """Checkpoint `model` in place, within a budget, and return it. Then train as before.
 
@@ -85,12 +76,13 @@ def enable(
             is not the size of the card. Bytes, a size such as "20GiB", a share of the device such
             as "80%", "min" for as little as possible, or "auto" for the memory that is free.
         blocks: The modules, or module classes, to checkpoint. By default the repeated ones.
+        fast: Allow all that changes only rounding: `chunk_loss`, `compile` and `tile`. What does
+            not apply to the model is left out. Each of those options overrides it.
         chunk_loss: Never hold the full logits of a transformers model in training.
             It may change rounding.
         offload: On a card, tensors go to host memory while the budget is short, within a quarter
             of what is free there. True allows half, and False forbids it.
-        compile: Fuse each block's pointwise work with torch's compiler. It changes rounding, in
-            the same way at every budget.
+        compile: Fuse each block's pointwise work with torch's compiler. It changes rounding.
         tile: Where a batch does not fit otherwise, do each block's row-wise work, such as its MLP,
             a few rows at a time. That changes rounding.
 
@@ -98,14 +90,14 @@ def enable(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"relight.enable takes a torch.nn.Module, not {type(model).__name__}")
-    flags = {"chunk_loss": chunk_loss, "offload": offload, "compile": compile, "tile": tile}
+    flags: dict[str, Any] = {"fast": fast, "chunk_loss": chunk_loss, "offload": offload}
+    flags |= {"compile": compile, "tile": tile}
     for name, flag in flags.items():
-        if flag not in (True, False) and (name, flag) != ("offload", None):
-            raise TypeError(f"{name} takes True or False, not {flag!r}")
-    chosen: Any = [None if flag is None else bool(flag) for flag in flags.values()]
-    options = Options(parse_budget(budget), *chosen)
+        if flag not in (True, False, None):
+            raise TypeError(f"{name} takes True, False or None, not {flag!r}")
+    options = Options.of(parse_budget(budget), **flags)
     found = discovery.find_blocks(model, blocks)
-    if options.chunk_loss and not has_head(model):
+    if chunk_loss and not has_head(model):
         warn(
             "chunk_loss=True does nothing here: it needs a transformers model with a language "
             f"modelling head, and {type(model).__name__} has none."
@@ -116,7 +108,7 @@ def enable(
     known = wrapper_of(model) or next((wrapper for _, wrapper in blocks_in(model)), None)
     warn_of_missing_unit(budget)
     if known:
-        _warn_of_lost_options(known.manager.options, flags)
+        _warn_of_lost_options(known.manager.options, options, flags)
     manager = latest_manager = known.manager if known else Manager(options)
     manager.configure(options)
     earlier = {wrapper.manager for _, wrapper in wrappers_in(model)}
@@ -151,8 +143,9 @@ def enable(
     return model
 
 
-def _warn_of_lost_options(before: Options, flags: dict[str, Any]) -> None:
-    left_out = [name for name, flag in flags.items() if flag is _OFF or flag is None]
+def _warn_of_lost_options(before: Options, now: Options, flags: dict[str, Any]) -> None:
+    names = ("fast", "offload") if before.fast else flags
+    left_out = [name for name in names if flags[name] is None and not getattr(now, name)]
     if lost := [name for name in left_out if getattr(before, name)]:
         again, off = (", ".join(f"{name}={value}" for name in lost) for value in (True, False))
         warn(

@@ -31,7 +31,8 @@ from torch import nn
 import relight
 from relight.compat import inductor
 from relight.compiled import tiles
-from relight.trace.recorder import Recorder
+from relight.model import compiling
+from relight.model.forward import manager_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*below this batch's floor")
 
@@ -44,7 +45,7 @@ def compiled(budget="min", make=dropping):
     return relight.enable(make(), budget, compile=True)
 
 
-def test_every_budget_gives_the_same_bits_and_eager_dropout():
+def test_every_budget_gives_eager_numbers_and_eager_dropout():
     assert_all_budgets_agree(dropping, one_step)
 
 
@@ -71,16 +72,34 @@ def test_no_length_rung_or_further_layer_compiles_again(capsys):
     assert capsys.readouterr().err.count("relight: compiling") == 1
 
 
-def test_in_a_steady_step_on_a_new_length_no_call_is_recorded(monkeypatch):
-    model, calls, record = compiled(), [], Recorder.compiled_call
-    for _ in range(4):
-        one_step(model)
-    monkeypatch.setattr(Recorder, "compiled_call", lambda *x: (calls.append(x[1]), record(*x))[1])
-    loss_of(model, ROWS - 3).backward()
-    assert not calls
-    for _ in range(3):  # the last of these is audited
-        one_step(model)
-    assert calls
+def test_late_in_a_run_new_code_is_compiled_only_once_that_pays(capsys, monkeypatch):
+    class Late(Block):
+        pass
+
+    def is_compiled(*shape):
+        model(torch.randn(*shape, WIDTH, requires_grad=True)).sum().backward()
+        return {"compiled" in row["notes"] for row in relight.report(model).to_dict()["rows"]}
+
+    model = relight.enable(stack(depth=2, block=Late), "1GiB", fast=True)
+    assert [is_compiled(ROWS + step) for step in range(6)] == [{True}] * 6
+    assert (is_compiled(2, ROWS), is_compiled(7), is_compiled(2, ROWS)) == (
+        {False},
+        {True},
+        {False},
+    )
+    assert capsys.readouterr().err.count("relight: compiling") == 1
+    monkeypatch.setattr(compiling, "SECONDS_TO_COMPILE", 5e-4)
+    assert [is_compiled(2, ROWS) for _ in range(9)][-1] == {True}
+
+
+def test_each_option_overrides_fast():
+    def options(**given):
+        found = manager_of(relight.enable(stack(), **given)).options
+        return found.chunk_loss, found.compile, found.tile
+
+    assert options(fast=True) == (True, True, True)
+    assert options(fast=True, compile=False) == (True, False, True)
+    assert options(fast=False, tile=True) == (False, False, True)
 
 
 def test_the_budget_holds_and_buys_compute():
@@ -297,7 +316,7 @@ class DropsPaths(Block):
         return x + kept * self.down(self.up(x * torch.empty_like(x).uniform_(0.9, 1.1)).tanh())
 
 
-def test_uninitialised_memory_in_a_piece_is_no_fault_to_the_audit():
+def test_uninitialised_memory_is_no_fault_to_the_audit():
     assert_all_budgets_agree(partial(stack, block=DropsPaths), one_step, ["min"])
 
 
@@ -384,7 +403,7 @@ def test_a_saved_or_copied_model_stays_compiled():
         assert_compiled(each)
 
 
-def test_the_tape_shows_the_pieces_and_their_modules():
+def test_the_tape_shows_the_kernels_and_their_modules():
     one_step(model := compiled())
     lines = relight.report(model).tape("1").splitlines()
     assert any("fused(" in line and "tanh" in line for line in lines)

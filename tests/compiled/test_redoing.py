@@ -29,7 +29,7 @@ def kept_of(function):
         (lambda x, _: x * x.sin().t().amax(0), {"sin", "amax"}),  # backward compares these two
         (lambda x, buffer: (x.sin() + buffer[None]).exp(), {"add"}),
         (lambda x, _: x.sigmoid().sin(), {"sigmoid"}),  # backward reads its result, and not `x`
-        (lambda x, _: x.double().sin().float(), set()),
+        (lambda x, _: x.double().sin().float(), {"_to_copy"}),
     ],
 )
 def test_only_what_decides_a_jump_or_reads_what_may_change_is_kept(function, kept):

@@ -162,7 +162,7 @@ def test_a_saved_tensor_that_somebody_holds_stays_and_keeps_its_version_check():
 class OverwritesWhatItSaved(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        ctx.save_for_backward(x.cos())
+        ctx.save_for_backward(x.clone().cos_(), x.exp().neg_())
         return x.sin()
 
     @staticmethod

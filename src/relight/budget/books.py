@@ -25,6 +25,11 @@ class Books:
     devices: dict[str, torch.device] = field(default_factory=dict)  # where each block last ran
     _counts: Counter[torch.device] = field(default_factory=Counter)
 
+    def left_out(self, topic: str, message: str) -> None:
+        """Warns of an option that does not apply, unless `fast` has left that choice to relight."""
+        if not self.options.fast:
+            self.warner.once(topic, message)
+
     def runs_on(self, name: str, device: torch.device) -> None:
         if self.devices.get(name) != device:
             self.devices[name] = device

@@ -45,3 +45,4 @@ class Lessons:
     untiled_excess: float = 0.0  # beyond the estimate for whole stretches, per byte of input
     is_irregular: bool = False  # a graph has outlived a backward, or a block has run one
     weights_move: bool = False  # between forward and backward, as when blocks are swapped
+    plain_blocks_stay: bool = False  # on the device, although there is a host to go to

@@ -78,7 +78,7 @@ class LossRoom(Room):
             return
         need = logits * (itemsize + LOSS_BYTES_PER_LOGIT)
         if not self.fits_whole(logits):
-            step.books.warner.once(
+            step.books.left_out(
                 "head",
                 f"chunk_loss=True cannot chunk this loss: {cause} needs the whole logits, which "
                 f"take {format_size(need)} with their gradients. The budget makes room for them.",

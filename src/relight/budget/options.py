@@ -12,3 +12,11 @@ class Options:
     offload: bool | None = None
     compile: bool = False
     tile: bool = False
+    fast: bool = False  # so an option that does not apply is left out in silence
+
+    @classmethod
+    def of(cls, budget: Budget, fast: bool, offload: bool | None, **rounding: object) -> "Options":
+        """As users give them. An option that changes rounding follows `fast` if it is None."""
+        chosen = {name: bool(fast if flag is None else flag) for name, flag in rounding.items()}
+        offload = None if offload is None else bool(offload)
+        return cls(budget, offload=offload, fast=bool(fast), **chosen)

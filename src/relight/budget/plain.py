@@ -7,12 +7,14 @@ from typing import Any
 from weakref import ReferenceType, ref
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from relight.budget.intervals import BACKWARD
 from relight.budget.log import BlockLog
 from relight.budget.offload import Cargo
 from relight.budget.step import Step
 from relight.compat import private
+from relight.compat.private import has_notes
 from relight.errors import modified_in_place
 from relight.values.host import HostCopy
 from relight.values.kinds import is_dense, tensors_in
@@ -50,8 +52,9 @@ class PlainBlock:
     def __init__(self, step: Step, log: BlockLog, node: Any, since: int, nbytes: int) -> None:
         """The block's nodes have the numbers from `since` on, and are expected to hold `nbytes`."""
         self._step, self._log, self._since = step, log, since
-        # To hold `node` itself would make a cycle. The next block looks at that one.
+        # To hold `node` itself would make a cycle, and only a Function's has weak references.
         self._nodes = [following for following, _ in node.next_functions]
+        self._last = ref(node) if isinstance(node, BackwardCFunction) else lambda: None
         self._storages: list[list[ReferenceType[_Handle]]] = []
         self._copies: list[ReferenceType[HostCopy]] = []
         self._least = math.inf  # bytes of the smallest storages that it has taken over
@@ -77,18 +80,27 @@ class PlainBlock:
         """From now on autograd holds handles, and they hold the storages from that size on."""
         ledger, is_resident = self._step.ledger, self._step.books.inventory.is_resident
         self._least = least
-        by_storage: dict[int, list[ReferenceType[_Handle]]] = {}
-        before = ledger.counted
-        for node, name, record, tensor in private.saved_by_nodes(self._nodes, self._since):
+
+        def can_leave(tensor: Tensor) -> bool:
             if type(tensor) is not Tensor or is_weight(tensor) or not is_dense(tensor):
-                continue
+                return False
             storage = tensor.untyped_storage()
             # A Function may look at what hangs on a tensor.
-            if storage.nbytes() >= least and not (vars(tensor) or is_resident(storage)):
-                handle = _Handle(tensor)
-                if private.put_hooks_on(node, name, record, tensor, handle, _unpack):
-                    by_storage.setdefault(id(storage), []).append(ref(handle))
-                    ledger.count(storage, storage.nbytes() * (tensor.device == ledger.device))
+            return storage.nbytes() >= least and not (has_notes(tensor) or is_resident(storage))
+
+        by_storage: dict[int, list[ReferenceType[_Handle]]] = {}
+        before, nodes = ledger.counted, [self._last(), *self._nodes]
+        found = [each for each in private.saved_by_nodes(nodes, self._since) if can_leave(each[3])]
+        # One that has been written must go on failing. Look before any hook is put on.
+        written = {(node, name) for node, name, _, tensor in found if tensor._version}
+        failing = {each for each in written if not private.are_as_saved(*each)}
+        for node, name, record, tensor in found:
+            if tensor._version and (node, name) in failing:
+                continue
+            handle, storage = _Handle(tensor), tensor.untyped_storage()
+            if record.unpack_hook is None and private.put_hooks_on(record, handle, _unpack):
+                by_storage.setdefault(id(storage), []).append(ref(handle))
+                ledger.count(storage, storage.nbytes() * (tensor.device == ledger.device))
         ledger.refund(self, ledger.counted - before)
         self._storages += by_storage.values()
 

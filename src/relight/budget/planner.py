@@ -69,7 +69,8 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
     bonus = (room + shipping.free_within(long) - capacity) / blocks if limit else 0
     shipping.wishes(blocks * (plain if limit else fixed) - room, long)
 
-    count, can_leave = 0.0, step.offloads and shipping.could_take(ledger.counted + blocks * plain)
+    count, can_leave = 0.0, step.offloads and not step.books.lessons.plain_blocks_stay
+    can_leave = can_leave and shipping.could_take(ledger.counted + blocks * plain)
     if most_plain and limit and (beside := intervals.beside_a_backward(input_bytes)) is not None:
         spare = 0.0
         if not can_leave:  # so no estimate may be too low

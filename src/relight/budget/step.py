@@ -15,7 +15,7 @@ from relight.budget.ledger import Ledger
 from relight.budget.offload import Holder
 from relight.budget.policy import Memory
 from relight.budget.verdict import Verdict
-from relight.compat import private
+from relight.compat import allocations, private
 from relight.compat.devices import LEAST_BYTES_TO_MEASURE, Card, device_of
 from relight.errors import add_note, is_out_of_memory
 from relight.ir.graph import Graph
@@ -116,7 +116,8 @@ class Step:
     def block_begins(self, name: str, size: int, may_tile: bool = False) -> None:
         self.books.lessons.most_forwards = max(self.books.lessons.most_forwards, self.forwards())
         if size >= LEAST_BYTES_TO_MEASURE:
-            self.device.measure_rates()
+            with allocations.hidden(True):  # the gauge would slow the calls that are timed
+                self.device.measure_rates()
         self.intervals.block_begins(name, size, may_tile)
 
     def block_ends(self, name: str, size: int) -> None:

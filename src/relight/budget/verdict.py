@@ -73,6 +73,8 @@ class Verdict:
         if budget and not self._is_over:
             self._is_over = True
             books.logbook.steps_over += 1
+        # Even the ledger's own count did not fit, so somebody else holds what they save.
+        books.lessons.plain_blocks_stay |= bool(self._ledger.plain_bytes) and log.peak > budget
         if log.pass_peak:
             if budget:
                 books.warner.once("pass", messages.pass_went_over(budget, log, books.options))

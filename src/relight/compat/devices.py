@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import psutil
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from relight.compat import private
 
-_SIDE, _CALLS, _REPEATS = 2048, 64, 4
+_SIDE, _CALLS, _REPEATS, _TRIES = 2048, 32, 4, 4
 LEAST_BYTES_TO_MEASURE = 2**21  # of a block's input. Its own work then takes more than measuring
 
 
@@ -178,29 +178,34 @@ class Card(Device):
         wide = torch.ones(2, _SIDE, _SIDE // 2, dtype=torch.float32, device=self.place)
         half = wide.to(torch.bfloat16 if self._properties.major >= 8 else torch.float16)
         square, tiny = half.view(_SIDE, _SIDE), wide[0, 0, :8]
+        slow = partial(torch.mm, wide[0], wide[1].T)
         return Rates(
-            half_flops=2 * _SIDE**3 / self._seconds(lambda: square @ square),
-            single_flops=_SIDE**3 / 2 / self._seconds(lambda: wide[0].T @ wide[1]),
-            bandwidth=2 * wide.nbytes / self._seconds(wide.neg_),
-            per_call=self._seconds(lambda: tiny * tiny, _CALLS, waits_for_host=True),
+            half_flops=2 * _SIDE**3 / self._seconds(lambda: square @ square, slow),
+            single_flops=_SIDE**3 / self._seconds(slow, slow),
+            bandwidth=2 * wide.nbytes / self._seconds(wide.neg_, slow),
+            per_call=self._seconds(lambda: tiny * tiny, count=_CALLS),
             runs_ahead=True,
         )
 
     def _seconds(
-        self, call: Callable[[], object], count: int = _REPEATS, waits_for_host: bool = False
+        self, call: Callable[[], object], lead: Any = None, count: int = _REPEATS
     ) -> float:
-        """Of one call, by the device's own clock. On an idle device that shows the host's time."""
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        call()  # it may load its kernel
-        self.event().synchronize()
-        for _ in range(0 if waits_for_host else count):  # so that the host is ahead
-            call()
-        start.record()
-        for _ in range(count):
-            call()
-        end.record()
-        end.synchronize()
-        return max(float(start.elapsed_time(end)), 1e-3) / 1e3 / count
+        """Of one call, by the device's own clock, at best.
+
+        On an idle device that shows the host's time. Calls of `lead` put the host ahead.
+        """
+        times = []
+        for _ in range(_TRIES):  # the first may load a kernel
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            for _ in range(2 * count if lead else 0):
+                lead()
+            start.record()
+            for _ in range(count):
+                call()
+            end.record()
+            end.synchronize()
+            times.append(float(start.elapsed_time(end)))
+        return max(min(times), 1e-3) / 1e3 / count
 
 
 @cache

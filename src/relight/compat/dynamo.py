@@ -6,7 +6,7 @@ from typing import Any
 
 from relight.compat import private
 
-OWN_BACKENDS = "relight_pieces", "relight_parts"
+OWN_BACKEND = "relight_whole"
 INDUCTOR, WHOLE = "inductor", "no graph break is allowed"
 
 # Ends the graph at each call of a function, and keeps the compiler out of all that it calls.
@@ -22,4 +22,4 @@ def tracing_for() -> str:
     tracer = tracing.InstructionTranslator.current_tx()
     name = str(getattr(tracer.output.compiler_fn, "_compiler_name", ""))
     is_whole = tracer.one_graph or tracer.error_on_graph_break or tracer.export
-    return WHOLE if is_whole and name not in OWN_BACKENDS else name
+    return WHOLE if is_whole and name != OWN_BACKEND else name

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 import torch._dynamo.exc
 import torch._inductor.exc
@@ -30,7 +31,6 @@ Boxed = Callable[[list[Any]], Sequence[Any]]  # empties its list, so that it can
 # Raised before any of the function has run.
 ERRORS = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
 CodeError = torch._inductor.exc.InductorError  # one of those: it could not write or build code
-SkipFrame = torch._dynamo.exc.SkipFrame  # from a backend: run this frame eagerly
 
 _WATCHER = "_AnalyzeCustomOpInputOutputMode"
 _KERNELS = "triton_kernel_wrapper_functional", "auto_functionalized", "flex_attention"
@@ -43,15 +43,12 @@ _TRACING = {
     "optimize_ddp": False,  # it would split the graph, and a block ends often enough for overlap
     "recompile_limit": 256,  # all models share the code. Each has a limit of its own
 }
-# A part that fails runs eagerly, since those before it have run. So does one that keeps changing.
-_IN_PARTS = {"suppress_errors": True, "recompile_limit": 16}
 _PARTITIONING = {
     "enable_autograd_cache": False,  # it holds only what Inductor has compiled whole
     "donated_buffer": False,  # backward must not overwrite what a tape keeps
     "force_non_lazy_backward_lowering": True,  # so that a failure comes while there is a way out
     "activation_memory_budget": 1.0,
-    # Backward redoes pointwise work. If it saved a piece's result beside what that is made from,
-    # replay could rebuild the one only by making the other again too.
+    # Backward redoes all pointwise work, so that little more than products' results is saved.
     "ban_recompute_used_far_apart": False,
     "ban_recompute_long_fusible_chains": False,
     "ban_recompute_materialized_backward": False,
@@ -59,7 +56,7 @@ _PARTITIONING = {
 _LOWERING = {
     "emulate_precision_casts": True,  # or backward would redo in float32 what forward has rounded
     "fallback_random": True,  # dropout draws what it draws in eager mode
-    "comprehensive_padding": False,  # each piece is compiled for the strides that were traced
+    "comprehensive_padding": False,  # each graph is compiled for the strides that were traced
     "layout_optimization": False,
     "triton.cudagraphs": False,  # a CUDA graph would hold memory that no plan can free
 }
@@ -71,10 +68,10 @@ class Input(NamedTuple):
 
 
 @contextmanager
-def tracing_settings(in_parts: bool = False, fixes_ints: bool = False) -> Iterator[None]:
+def tracing_settings(fixes_ints: bool = False) -> Iterator[None]:
     # With duck sizing, a length that happens to equal the width would be tied to it.
     shapes = _torch.fx.experimental._config.patch(use_duck_shape=False)
-    own = (_IN_PARTS if in_parts else {}) | ({"specialize_int": True} if fixes_ints else {})
+    own = {"specialize_int": True} if fixes_ints else {}
     with _torch._dynamo.config.patch(_TRACING | own), shapes:
         yield
 
@@ -82,10 +79,9 @@ def tracing_settings(in_parts: bool = False, fixes_ints: bool = False) -> Iterat
 def compile_training(
     graph: fx.GraphModule,
     examples: Sequence[Any],
-    forward: Callable[[fx.GraphModule, list[Input], int], Boxed],
+    forward: Callable[[fx.GraphModule, list[Input]], Boxed],
     simplify: Callable[[fx.Graph], None],
     unrepeatable: Callable[[list[fx.Node], list[fx.Node], set[fx.Node]], Iterable[fx.Node]],
-    progress: Callable[[], None],
 ) -> Callable[..., Any]:
     """Inductor compiles the backward whole, and `forward` makes what it likes of the forward."""
     unused = _UnusedResults()
@@ -121,7 +117,7 @@ def compile_training(
         metadata.bw_donated_idxs = []  # left unset, it would forbid retain_graph=True
         infos = metadata.input_info
         inputs = [Input(i.requires_grad, i.mutates_data or i.mutates_metadata) for i in infos]
-        boxed = _unwatched(forward(module, inputs, metadata.num_forward_returns))
+        boxed = _unwatched(forward(module, inputs))
         vars(boxed)["_boxed_call"] = True
         return boxed
 
@@ -129,7 +125,6 @@ def compile_training(
         _keep_strides(module)
         sources = unused.sources_in(module.graph)
         compiled = _compile_fx.compile_fx_inner(module, inputs, is_backward=True)
-        progress()
         return unused.around(compiled, sources)
 
     with _torch._functorch.config.patch(_PARTITIONING), _torch._inductor.config.patch(_LOWERING):
@@ -212,16 +207,74 @@ class _UnusedResults:
         self._thread.used = {place for place, each in enumerate(gradients) if each is not None}
 
 
-def compile_piece(piece: fx.GraphModule) -> Callable[..., Sequence[Any]]:
-    _keep_strides(piece)
-    examples = [node.meta["val"] for node in piece.graph.find_nodes(op="placeholder")]
+def compile_graph(module: fx.GraphModule) -> Boxed:
+    """A part of the forward that is being compiled. Its results have the strides of the trace."""
+    _keep_strides(module)
+    examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     context = _torch._guards.TracingContext.get()
     strides, context.output_strides = context.output_strides, None  # those are the whole forward's
     try:
-        boxed: Boxed = _compile_fx.compile_fx_inner(piece, examples).current_callable
+        boxed: Boxed = _compile_fx.compile_fx_inner(module, examples).current_callable
     finally:
         context.output_strides = strides
-    return lambda *arguments: boxed([*arguments])
+    return boxed
+
+
+class LateCompiler:
+    """Compiles other parts of that forward later, as torch does a lazy backward.
+
+    The guards of the block are settled by then, so it checks any new ones itself.
+    """
+
+    def __init__(self, sizes: list[fx.Node]) -> None:
+        self._sizes, self._context = sizes, _torch._guards.TracingContext.get()
+        self._guards: list[Any] = []
+        self._last: tuple[Any, bool] = None, False
+
+    def compile(self, module: fx.GraphModule) -> Boxed | None:
+        """None if the compiler fails."""
+        guards = self._context.fake_mode.shape_env.guards
+        with (
+            _torch._dynamo.convert_frame.compile_lock,
+            _torch._guards.tracing(self._context),
+            _torch._dynamo.utils.get_metrics_context(),
+            _torch._inductor.config.patch(_LOWERING),
+            _torch._C._DisableAutocast(),
+        ):
+            before = len(guards)
+            try:
+                return compile_graph(module)
+            except ERRORS:
+                return None
+            finally:
+                self._guards += [each.expr for each in guards[before:]]
+                self._last = None, False
+
+    def serves(self, sizes: Sequence[Any]) -> bool:
+        if self._last[0] != sizes:
+            symbols = _symbols(self._sizes, sizes)
+            self._last = sizes, all(each.xreplace(symbols) is sympy.true for each in self._guards)
+        return self._last[1]
+
+
+def evaluator(inputs: list[fx.Node], sizes: Sequence[Any]) -> Callable[[Any], int]:
+    """Gives the value of a traced size, where the graph's `inputs` are these numbers."""
+    symbols, known = _symbols(inputs, sizes), dict[Any, int]()
+
+    def evaluate(size: Any) -> int:
+        if type(size) is int:
+            return size
+        if (found := known.get(formula := size.node.expr)) is None:
+            value = sympy.sympify(formula.xreplace(symbols))
+            found = known[formula] = int(value if value.is_number else size.node.hint)
+        return found
+
+    return evaluate
+
+
+def _symbols(inputs: list[fx.Node], sizes: Sequence[Any]) -> dict[Any, Any]:
+    pairs = zip([each.meta["val"] for each in inputs], sizes, strict=True)
+    return {x.node._expr: sympy.sympify(size) for x, size in pairs if hasattr(x, "node")}
 
 
 def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -285,11 +285,6 @@ def hide_from_dynamo(*functions: Any) -> None:
         _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP))
 
 
-def hide_only_its_frame(function: Any) -> None:
-    """dynamo still looks at the frames that it calls."""
-    _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.DEFAULT))
-
-
 def run_while_compiling(function: Callable[[], T]) -> Callable[[], T]:
     """dynamo calls it and does not trace it. `assume_constant_result` would import dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
@@ -317,6 +312,11 @@ def version_counter(tensor: Tensor) -> Tensor:
     if not tensor.is_meta:
         counter.data = _NOTHING
     return counter
+
+
+def has_notes(tensor: Tensor) -> bool:
+    """Whether anybody has hung attributes on it, besides the compiler's on its dynamic axes."""
+    return any("dynamo" not in name for name in vars(tensor))
 
 
 def saved_by_nodes(nodes: list[Any], since: int = 0) -> Iterator[tuple[Any, str, Any, Tensor]]:
@@ -348,21 +348,24 @@ def saved_on_the_way_to(tensors: list[Tensor], since: int = 0) -> list[Tensor]:
     return [each[3] for each in saved_by_nodes([x.grad_fn for x in tensors], since)]
 
 
-def put_hooks_on(
-    node: Any, name: str, record: Any, tensor: Tensor, handle: Any, unpack: Any
-) -> bool:
-    """Makes autograd hold `handle` in place of a tensor that `saved_by_nodes` gave, if it can.
-
-    Hooks end autograd's check of the version. So a tensor that already fails it is left alone.
-    """
+def are_as_saved(node: Any, name: str) -> bool:
+    """Whether the tensors of that name are known to pass autograd's check of their versions."""
+    found = getattr(node, name)
+    if any(x.unpack_hook for x in (found if type(found) is tuple else (found,)) if x is not None):
+        return False  # to look would run that hook
     try:
-        if record.unpack_hook is not None:
-            return False
-        if tensor._version:
-            getattr(node, name.removeprefix("_raw"))
+        getattr(node, "saved_tensors" if hasattr(node, "_forward_cls") else name[len("_raw") :])
+    except RuntimeError:
+        return False
+    return True
+
+
+def put_hooks_on(record: Any, handle: Any, unpack: Any) -> bool:
+    """Makes autograd hold `handle` in place of a saved tensor, and ends its check of that."""
+    try:
         # autograd keeps the first hook, which must not hold the handle longer than backward does.
         record.register_hooks(partial(_pop, [handle]), unpack)
-    except RuntimeError:
+    except RuntimeError:  # it has hooks already
         return False
     return True
 

@@ -3,10 +3,10 @@
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from types import FunctionType
 from typing import Any
 
@@ -15,10 +15,10 @@ from torch import Tensor, fx, nn
 from torch.nn import Parameter
 
 from relight.compat import allocations, inductor, private
-from relight.compiled import forward
 from relight.compiled.arguments import wanting_gradient, without_bases, would_show
-from relight.compiled.cutting import Unfit
-from relight.compiled.redoing import unrepeatable, without_round_trips
+from relight.compiled.forward import Forward
+from relight.compiled.nodes import Unfit
+from relight.compiled.redoing import simplify, unrepeatable
 from relight.trace import recorder
 from relight.values.kinds import tensors_in
 
@@ -31,13 +31,13 @@ class Attempt:
     refusal: str  # why it must not be traced, if nothing that was compiled before will do
     was_traced: bool = False
     has_begun: bool = False
-    is_broken: bool = False  # the compiler has failed on one of its parts
-    only_compiles: bool = False
+    work: int = 0  # the bytes that its backward takes, if it was compiled just now
+    stops_early: bool = False  # as soon as there is compiled code for it
     has_copy: bool = False  # of its input, which needs a gradient where the input does not
 
 
 class Broken(Unfit):
-    """The compiler could not make code, as when its workers die. Parts would fare no better."""
+    """The compiler could not make code, as when its workers die. It is not asked again."""
 
 
 class _NotRun(Exception):
@@ -67,6 +67,8 @@ def run(
                             Tensor, lambda x: args[0] if x is copy else x, result
                         )
                     return result
+                if attempt.stops_early:
+                    return None
                 attempt.has_copy = False
             if (result := _run(attempt, module, function, args, kwargs)) is _NOT_COMPILED:
                 raise Unfit("torch's compiler is switched off")
@@ -87,44 +89,36 @@ def _run(attempt: Attempt, module: nn.Module, function: Any, args: Any, kwargs: 
         return result
     with inductor.tracing_settings():
         if next(module.parameters(), None) is not None:  # or there may be no graph to stop at
-            attempt.only_compiles = True
+            before, attempt.stops_early = attempt.stops_early, True
             try:
                 return compiling(function, *without_bases(args, kwargs))
             except _NotRun:
                 pass
             finally:
-                attempt.only_compiles = False
+                attempt.stops_early = before
         return compiling(function, args, kwargs)
 
 
-def run_in_parts(attempt: Attempt, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Compiles what it can. The recorder stays on, for what runs in between."""
-    _thread.attempt = attempt
+def prepare(attempt: Attempt, module: nn.Module, function: Any, args: Any, kwargs: Any) -> None:
+    """Compiles it, and runs nothing."""
+    attempt.stops_early = True
+    with suppress(_NotRun):
+        run(attempt, module, function, args, kwargs)
+
+
+def is_compiled(module: nn.Module, function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the guards of some compiled code hold for this call. Nothing of it runs."""
+    _thread.attempt, copy = Attempt("", "", stops_early=True), wanting_gradient(module, args)
+    kind: type = type(module)
     try:
-        with inductor.tracing_settings(in_parts=True):
-            return _entry_for_parts()(function, args, kwargs)
+        with allocations.hidden(True):
+            for given in [args] if copy is None else [(copy, *args[1:]), args]:
+                _entries_for(kind)[0](function, given, kwargs)
+    except _NotRun:
+        return True
     finally:
         _thread.attempt = None
-
-
-@cache
-def _entry_for_parts() -> Callable[..., Any]:
-    def enter(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return function(*args, **kwargs)
-
-    private.hide_only_its_frame(enter)  # so that each class's forward counts its own compilations
-    return torch.compile(enter, backend=relight_parts, dynamic=True)
-
-
-def relight_parts(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-    try:
-        if _thread.attempt.is_broken:
-            raise Broken
-        with allocations.hidden(True):
-            return relight_pieces(graph, examples)
-    except Exception as error:
-        _thread.attempt.is_broken |= isinstance(error, inductor.CodeError)
-        raise inductor.SkipFrame(str(error)) from error
+    return False
 
 
 def _enter(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -145,58 +139,47 @@ def _tracing_begins() -> None:
 def _entries_for(kind: type) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The compiler keeps its work by code object, so each class of block gets one."""
     entry = FunctionType(_enter.__code__.replace(co_name=kind.__name__), _enter.__globals__)
-    compiling = torch.compile(entry, backend=relight_pieces, fullgraph=True, dynamic=True)
+    compiling = torch.compile(entry, backend=relight_whole, fullgraph=True, dynamic=True)
     return inductor.without_compiling(entry), compiling
 
 
-def relight_pieces(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+def relight_whole(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     wrappers = [at for at, each in enumerate(examples) if _is_wrapped_weight(each)]
-    progress, shows_copy = _Progress(_thread.attempt.name), would_show(graph.graph)
-    build = partial(forward.build, begin=progress.begin, progress=progress.advance)
-    try:
-        passes = without_round_trips, unrepeatable
-        compiled = inductor.compile_training(graph, examples, build, *passes, progress.advance)
-    finally:
-        progress.end()
+    shows_copy = would_show(graph.graph)
+    with _progress(_thread.attempt.name):
+        passes = simplify, unrepeatable
+        compiled = inductor.compile_training(graph, examples, _build, *passes)
 
     def call(*args: Any) -> Any:
-        if _thread.attempt.only_compiles or (_thread.attempt.has_copy and shows_copy):
+        if _thread.attempt.stops_early or (_thread.attempt.has_copy and shows_copy):
             raise _NotRun
         _thread.attempt.has_begun = True
         # The graph already holds what torch function modes made of the block's calls.
         with recorder.paused(), allocations.hidden(False), private.without_torch_function():
-            if (present := recorder.current.recorder) is None:
-                return compiled(*args)
-            for place in wrappers:  # the graph gets their parts, which nothing marks as weights
-                for part in tensors_in(args[place]):
-                    present.writer.tracker.read(part, args[place])
-            try:
-                return compiled(*args)
-            finally:
-                present.writer.ready.clear()
+            if (present := recorder.current.recorder) is not None:
+                for place in wrappers:  # the graph gets their parts, which nothing marks as weights
+                    for part in tensors_in(args[place]):
+                        present.writer.tracker.read(part, args[place])
+            return compiled(*args)
 
     return call
+
+
+def _build(module: fx.GraphModule, inputs: list[inductor.Input]) -> Forward:
+    _thread.attempt.work = (forward := Forward(module, inputs)).work
+    return forward
 
 
 def _is_wrapped_weight(argument: Any) -> bool:
     return isinstance(argument, Parameter) and private.is_wrapper_subclass(argument)
 
 
-class _Progress:
-    def __init__(self, name: str) -> None:
-        self._name, self._start, self._is_shown = name, time.monotonic(), False
-
-    def begin(self, pieces: int) -> None:
-        ranks = torch.distributed
-        self._is_shown = not (ranks.is_available() and ranks.is_initialized() and ranks.get_rank())
-        self._show(f"relight: compiling {self._name}, {pieces} pieces and their backward ")
-
-    def advance(self) -> None:
-        self._show(".")
-
-    def end(self) -> None:
-        self._show(f" {time.monotonic() - self._start:.0f} s\n")
-
-    def _show(self, text: str) -> None:
-        if self._is_shown:
-            print(text, end="", file=sys.stderr, flush=True)
+@contextmanager
+def _progress(name: str) -> Iterator[None]:
+    ranks, start = torch.distributed, time.monotonic()
+    is_shown = not (ranks.is_available() and ranks.is_initialized() and ranks.get_rank())
+    print(f"relight: compiling {name} ..." * is_shown, end="", file=sys.stderr, flush=True)
+    try:
+        yield
+    finally:
+        print(f" {time.monotonic() - start:.0f} s\n" * is_shown, end="", file=sys.stderr)

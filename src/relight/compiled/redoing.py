@@ -1,16 +1,15 @@
 """A compiled backward redoes forward's pointwise work. This finds what it must not redo."""
 
-import operator
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from relight.compat import inductor, private
+from relight.compat import inductor
+from relight.compiled.nodes import EXACT, base_of, is_tensor, is_view, jumps
 
 _CASTS = (torch.ops.prims.convert_element_type.default, torch.ops.aten._to_copy.default)
-_ROUNDINGS = {getattr(torch.ops.aten, name) for name in ("ceil", "floor", "round", "sign", "trunc")}
 
 
 def unrepeatable(
@@ -26,20 +25,39 @@ def unrepeatable(
             forward.update(node.all_input_nodes)
     calls = [node for node in nodes if _makes_tensors(node)]
     eager_forward = forward.union(filter(inductor.was_traced_in_forward, calls))
-    inputs = {node for node in nodes if node.op == "placeholder" and _is_tensor(node)}
+    inputs = {node for node in nodes if node.op == "placeholder" and is_tensor(node)}
     eager_backward = [node for node in calls if node not in eager_forward]
-    unread = inputs - {_base_of(each) for node in eager_backward for each in node.all_input_nodes}
+    unread = inputs - {base_of(each) for node in eager_backward for each in node.all_input_nodes}
     for node in calls:
-        reads = [_base_of(each) for each in node.all_input_nodes]
+        reads = [base_of(each) for each in node.all_input_nodes]
         # Another kernel may round otherwise, and then no element equals the maximum of them all.
-        if _jumps(node):
-            yield from (node,) if node in forward else forward.intersection(reads)
+        if jumps(node):
+            for each in (node,) if node in forward else forward.intersection(reads):
+                each.meta[EXACT] = True
+                yield each
         # These may change before backward, and eager training would not notice.
         if node in eager_forward and any(each in constants or each in unread for each in reads):
             yield node
 
 
-def without_round_trips(graph: Graph) -> None:
+def simplify(graph: Graph) -> None:
+    _without_round_trips(graph)
+    _copy_before_widening(graph)
+
+
+def _copy_before_widening(graph: Graph) -> None:
+    """A norm saves its input in float32. A copy of that input is as safe, in half the bytes."""
+    for node in [each for each in graph.nodes if each.target in _CASTS]:
+        source, value = node.all_input_nodes[0], node.all_input_nodes[0].meta["val"]
+        is_wider = node.meta["val"].itemsize > value.itemsize and value.is_floating_point()
+        if is_wider and source.op == "placeholder" and inductor.was_traced_in_forward(node):
+            with graph.inserting_before(node), value.fake_mode:
+                copy = graph.call_function(torch.ops.aten.clone.default, (source,))
+                copy.meta = node.meta | {"val": value.detach().clone(), "tensor_meta": None}
+            node.replace_input_with(source, copy)
+
+
+def _without_round_trips(graph: Graph) -> None:
     """PEFT casts an adapter's input to float32, and autocast casts it back. Read the original."""
     for node in list(graph.nodes):
         if node.target not in _CASTS or (wide := node.all_input_nodes[0]).target not in _CASTS:
@@ -50,7 +68,7 @@ def without_round_trips(graph: Graph) -> None:
         is_exact &= middle.dtype is torch.float32 and last.dtype is first.dtype
         is_like = first.device == last.device and str(first.stride()) == str(last.stride())
         # An input may be written before backward, and a result must not come to be an alias.
-        if is_exact and is_like and _base_of(source).op != "placeholder" and not _is_given(node):
+        if is_exact and is_like and base_of(source).op != "placeholder" and not _is_given(node):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
             if not wide.users:
@@ -58,34 +76,9 @@ def without_round_trips(graph: Graph) -> None:
 
 
 def _is_given(node: Node) -> bool:
-    return any(x.op == "output" or (_is_view(x) and _is_given(x)) for x in node.users)
+    return any(x.op == "output" or (is_view(x) and _is_given(x)) for x in node.users)
 
 
 def _makes_tensors(node: Node) -> bool:
-    is_call = node.op == "call_function" and not _is_view(node)
+    is_call = node.op == "call_function" and not is_view(node)
     return is_call and isinstance(node.meta.get("val"), Tensor | tuple | list)
-
-
-def _jumps(node: Node) -> bool:
-    """Whether the last bit of what it reads can decide its result, as in a comparison."""
-    is_rounding = getattr(node.target, "overloadpacket", None) in _ROUNDINGS
-    value = node.meta["val"]
-    is_discrete = is_rounding or (isinstance(value, Tensor) and not value.is_floating_point())
-    return is_discrete and any(map(_is_floating, node.all_input_nodes))
-
-
-def _is_tensor(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), Tensor)
-
-
-def _is_floating(node: Node) -> bool:
-    return _is_tensor(node) and node.meta["val"].is_floating_point()
-
-
-def _is_view(node: Node) -> bool:
-    target = node.all_input_nodes[0].target if node.target is operator.getitem else node.target
-    return isinstance(target, private.OPERATOR_TYPES) and target.is_view
-
-
-def _base_of(node: Node) -> Node:
-    return _base_of(node.all_input_nodes[0]) if _is_view(node) else node

@@ -41,8 +41,7 @@ class Layout:
 
     @property
     def is_compiled(self) -> bool:
-        """Then autograd sees one call, which saves all at its end and has one backward."""
-        return any(call.op.gradients is not None for call in self.calls)
+        return self.trace.is_compiled
 
     @cached_property
     def gradless(self) -> list[tuple[int] | None]:

@@ -112,12 +112,9 @@ class Trace:
         return Unsure().after(self.wiring.calls).wobbling
 
     @cached_property
-    def is_straight(self) -> bool:
-        """Whether all its calls are a compiled block's, and only give results."""
-        return all(
-            op.gradients is not None and all(make.origin is RESULT for make in makes)
-            for op, _, makes in self.wiring.calls
-        )
+    def is_compiled(self) -> bool:
+        """Then autograd sees one call, which saves all at its end and has one backward."""
+        return any(call.op.gradients is not None for call in self.wiring.calls)
 
     @cached_property
     def tiled(self) -> dict[int, Tiles]:

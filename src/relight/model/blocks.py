@@ -13,10 +13,11 @@ from relight.budget.log import BlockLog
 from relight.budget.planner import Outlook, Plan
 from relight.budget.step import Step
 from relight.compat import groups, private
+from relight.compat.devices import rates_of
 from relight.ir.arguments import CONSTANT_TYPES
 from relight.model import fallbacks
 from relight.model.block_run import BlockRun
-from relight.model.compiling import around
+from relight.model.compiling import BlockCall, around
 from relight.model.entrance import Visit, enter
 from relight.model.expectations import Expected, Form, form_and_shapes
 from relight.model.fallbacks import compiled_checkpoint, obstacle
@@ -37,6 +38,7 @@ _NOT_WITH_GLOBAL_HOOKS = (
     "Blocks are not compiled while a global module hook is registered, and run on the eager tape. "
     "Remove the hook, or register it on the modules that need it."
 )
+_FUSED_PASSES = 200  # over a block's input: roughly what compiling spares its forward and backward
 _BOOKED = Situation(is_booked=True)
 
 
@@ -88,8 +90,10 @@ class BlockVisit(Visit):
     def run(self) -> Any:
         if not self._compiles:
             return self.function(*self.args, **self.kwargs)
-        compiler = self.manager.compiler
-        return compiler.run(self.name, self.module, self.function, self.args, self.kwargs)
+        return self.manager.compiler.run(self.name, self._call())
+
+    def _call(self) -> BlockCall:
+        return BlockCall(self.module, self.function, self.args, self.kwargs)
 
     def situation(self) -> Situation:
         manager, history, args = self.manager, self.history, self.args
@@ -105,7 +109,8 @@ class BlockVisit(Visit):
         if earlier is not None and not earlier.is_like(self.name, history.kind, hidden):
             earlier = manager.plain_run = None
         is_usual = history.layout and not history.talks and private.top_saved_hooks() is None
-        if earlier is not None and earlier.plan.is_ample and is_usual:
+        if earlier and earlier.plan.is_ample and is_usual and self._compiles >= earlier.compiles:
+            self._compiles = earlier.compiles
             self._plain, self.step, self.is_budgeted = earlier, earlier.step, True
             self.step.blocks_run += 1
             self.step.log.entries.append(earlier.log)
@@ -130,6 +135,8 @@ class BlockVisit(Visit):
         if nbytes and hidden is not None and not (step.log.batch or hidden.is_nested):
             step.log.batch = tuple(hidden.shape)
         self._tiles = self._tile_choice() if manager.options.tile and nbytes else None
+        if self._tiles and self._compiles and not history.tiling.work_bytes:
+            self._tiles.expect(manager.compiler.work_of(self.name, self._call(), nbytes))
         self._may_tile = self._tiles is not None and self._tiles.may_tile(self.module)
         if self._compiles and self._may_tile and self._tiles:
             self._tiles.compiles()
@@ -137,6 +144,7 @@ class BlockVisit(Visit):
         step.block_begins(self.name, nbytes, may_tile=self._may_tile)
         if history.kind < 0:
             history.look_at(self.module, manager.expectations)
+        self._compiles = self._compiles and self._pays_to_compile()
         self.casts = self._choose_casts() if private.any_autocast() else None
         form, self.shapes = form_and_shapes(self.module, self.args, self.kwargs, self._compiles)
         self.form = Form(history.kind, form, self.casts, self._compiles, step.log.is_tiled)
@@ -160,7 +168,6 @@ class BlockVisit(Visit):
     def _tile_choice(self) -> TileChoice:
         manager, history = self.manager, self.history
         drops_inputs = history.may_be_rebuilt_from(manager.books, self.module)
-        drops_inputs |= self.step.offloads
         return TileChoice(manager, self.step, history.tiling, self.log, drops_inputs)
 
     def _choose_casts(self) -> Casts:
@@ -183,9 +190,15 @@ class BlockVisit(Visit):
         if self.name in manager.compiler.failures or obstacle():
             return False
         if private.has_global_module_hooks():  # no guard of the compiler's notices one come or go
-            manager.books.warner.once("global hook", _NOT_WITH_GLOBAL_HOOKS)
+            manager.books.left_out("global hook", _NOT_WITH_GLOBAL_HOOKS)
             return False
         return True
+
+    def _pays_to_compile(self) -> bool:
+        form, shapes = form_and_shapes(self.module, self.args, self.kwargs, compiles=True)
+        likeness, step = (self.history.kind, form, private.any_autocast(), *shapes), self.step
+        gain = _FUSED_PASSES * self.log.input_bytes / rates_of(self._device.type).bandwidth
+        return self.manager.compiler.is_worth_it(self._call(), likeness, step.log.number, gain)
 
     def _is_frozen(self) -> bool:
         """It may use trained weights from elsewhere, so it must have been seen to save nothing."""
@@ -207,8 +220,6 @@ class BlockVisit(Visit):
             and not hidden.is_nested
             # Off a tape, those checkpoints would be torch's again.
             and not expected.latest.layout.graph.nested
-            # The guards of its parts would find no recorder, and compile them again.
-            and self.name not in self.manager.compiler.in_parts
             # Ranks must make their collectives in one order, whatever their plans.
             and not (self.history.talks or engines.gathers_by_hand(self.module))
             # Plain autograd would read a weight's old place, where replay looks for its values.
@@ -239,7 +250,7 @@ class BlockVisit(Visit):
         if self._plain is None:
             step, plan, hidden = self.step, self._plan, self._hidden
             assert plan is not None and hidden is not None
-            self._plain = PlainRun(step, plan, self._plain_log(), hidden.shape)
+            self._plain = PlainRun(step, plan, self._plain_log(), hidden.shape, self._compiles)
             self.manager.plain_run = self._plain
             step.intervals.runs_plainly()
             rest = (1 + step.blocks_to_come()) if plan.is_ample else 1
@@ -259,6 +270,8 @@ class BlockVisit(Visit):
     def run_taped(self) -> Any:
         run = BlockRun(self.manager, self.history, self.module, self.step, self.log, self.course)
         run.casts = self.casts or Casts.REPLAYED
+        if self._compiles and not self.step.log.is_careful:
+            run.is_warming_up = self.manager.compiler.is_warming_up(self.step.log.number)
         run.prepare(self.form, self.shapes, self.expected and self.expected.latest, self._plan)
         kind = partial(TilingRecorder, self._tiles) if self._tiles and self._may_tile else None
         result = recorder.record(run, self._device, self.run, kind)

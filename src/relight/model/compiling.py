@@ -1,16 +1,20 @@
 """Which blocks of one model are compiled, and why the others are not."""
 
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from relight.cache import Cache
 from relight.values import engines
 
+SECONDS_TO_COMPILE = 30.0
+_WARM_UP = 4  # steps
+_MOST_KNOWN = 1024
 _MOST_COMPILATIONS = 8  # for one class of block, as in torch
 _MOST_FAILURES = 2  # the first may be due to one block alone, as with a hook on it
 _GATHERED = "its weights are gathered one module at a time"
@@ -26,6 +30,13 @@ around = _Around()
 surroundings: list[Callable[[Callable[[], Any]], Any]] = []
 
 
+class BlockCall(NamedTuple):
+    module: nn.Module
+    forward: Any
+    args: Any
+    kwargs: dict[str, Any]
+
+
 @contextmanager
 def eagerly() -> Iterator[None]:
     around.is_watched = True
@@ -36,58 +47,86 @@ def eagerly() -> Iterator[None]:
 
 
 class Compiler:
-    def __init__(self, warn_once: Callable[[str, str], None]) -> None:
+    def __init__(self, left_out: Callable[[str, str], None]) -> None:
         self.failures: dict[str, str] = {}  # by the name of the block, which stays eager
-        self.in_parts: dict[str, str] = {}  # the same for those that cannot be compiled whole
         self.user_backend = ""  # of the last `torch.compile` around the model
-        self._warn_once = warn_once
+        self._left_out = left_out
         self._compilations: Counter[type] = Counter()
         self._broken: dict[type, str] = {}  # why the compiler has failed on that class
         self._reasons: dict[type, list[str]] = {}
+        self._work: dict[type, float] = {}  # per byte of its input
+        self._first_step = 0
+        self._known: Cache[bool] = Cache(_MOST_KNOWN)  # whether there is code for such a call
+        self._lost: dict[type, float] = defaultdict(float)  # seconds, for want of that
 
-    def run(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        call = partial(self._run, name, module, forward, args, kwargs)
-        for each in surroundings:
-            call = partial(each, call)
-        return call()
+    def is_warming_up(self, step: int) -> bool:
+        self._first_step = self._first_step or step
+        return step < self._first_step + _WARM_UP
 
-    def _run(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+    def is_worth_it(self, call: BlockCall, likeness: Hashable, step: int, gain: float) -> bool:
+        """Whether to run this call compiled, which would save so many seconds.
+
+        After the first steps, a call that needs new code runs eagerly, until such calls have lost
+        as much time as compiling takes.
+        """
+        from relight.compiled import block
+
+        kind = type(call.module)
+        if self.is_warming_up(step) or not self._compilations[kind]:
+            return True
+        if (is_ready := self._known.get(likeness)) is None:
+            is_ready = _surrounded(partial(block.is_compiled, *call))
+            self._known.put(likeness, is_ready)
+        self._lost[kind] += gain * (not is_ready)
+        if self._lost[kind] < SECONDS_TO_COMPILE:
+            return is_ready
+        self._lost[kind], self._known = 0, Cache(_MOST_KNOWN)
+        return True
+
+    def work_of(self, name: str, call: BlockCall, input_bytes: int) -> int:
+        """The bytes that its compiled backward will take. 0 if those are not known."""
+        from relight.compiled import block
+
+        kind, has_weights = type(call.module), next(call.module.parameters(), None) is not None
+        if kind not in self._work and has_weights:  # or there may be no graph to stop at
+            attempt = self._attempt(name, call, block.prepare)[0]
+            self._work[kind] = attempt.work / input_bytes
+        return int(self._work.get(kind, 0) * input_bytes)
+
+    def run(self, name: str, call: BlockCall) -> Any:
         # Importing torch's compiler takes seconds.
         from relight.compiled import block
-        from relight.compiled.cutting import Unfit
 
-        kind = type(module)
-        attempt = block.Attempt(name or "the model", self._refusal(kind))
-        if engines.gathers_by_hand(module):
-            return self._eagerly(name, _GATHERED, partial(forward, *args, **kwargs))
-        if not (why := self.in_parts.get(name, "")):
-            try:
-                result = block.run(attempt, module, forward, args, kwargs)
-            except Unfit as error:
-                why = str(error)
-                if isinstance(error, block.Broken):
-                    self._broken[kind] = why
-            else:
-                self._compilations[kind] += attempt.was_traced
-                return result
-        if self._compilations[kind] >= _MOST_COMPILATIONS or kind in self._broken:
-            return self._eagerly(name, why, partial(forward, *args, **kwargs))
-        result = block.run_in_parts(attempt, forward, args, kwargs)
-        if name not in self.in_parts:  # had the fault been the caller's, that would have raised it
-            self._reasons.setdefault(kind, []).append(why)
-        self.in_parts[name] = why
-        return result if attempt.has_begun else self._eagerly(name, why, lambda: result)
-
-    def _eagerly(self, name: str, why: str, run: Callable[[], Any]) -> Any:
-        result = run()
+        _, result, why = self._attempt(name, call, block.run)
+        if not why:
+            return result
+        result = call.forward(*call.args, **call.kwargs)  # if the fault is the caller's, it raises
+        self._reasons.setdefault(type(call.module), []).append(why)
         self.failures[name] = why
-        self.in_parts.pop(name, None)
-        self._warn_once(
+        self._left_out(
             f"not compiled: {why}",
             f"{name or 'the model'} is not compiled, and runs eagerly: {why}. The numbers and the "
             "budget hold, and relight.report(model) lists such blocks.",
         )
         return result
+
+    def _attempt(self, name: str, call: BlockCall, action: Any) -> tuple[Any, Any, str]:
+        """Gives the attempt, the result of `action`, and why there is none."""
+        from relight.compiled import block
+        from relight.compiled.nodes import Unfit
+
+        kind = type(call.module)
+        attempt = block.Attempt(name or "the model", self._refusal(kind))
+        if engines.gathers_by_hand(call.module):
+            return attempt, None, _GATHERED
+        try:
+            result = _surrounded(partial(action, attempt, *call))
+        except Unfit as error:
+            if isinstance(error, block.Broken):
+                self._broken[kind] = str(error)
+            return attempt, None, str(error)
+        self._compilations[kind] += attempt.was_traced
+        return attempt, result, ""
 
     def _refusal(self, kind: type) -> str:
         if self._compilations[kind] >= _MOST_COMPILATIONS:
@@ -99,3 +138,9 @@ class Compiler:
             return self._broken[kind]
         reasons = self._reasons.get(kind, [])
         return reasons[-1] if len(reasons) >= _MOST_FAILURES else ""
+
+
+def _surrounded(call: Callable[[], Any]) -> Any:
+    for each in surroundings:
+        call = partial(each, call)
+    return call()

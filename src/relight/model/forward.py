@@ -91,7 +91,7 @@ class Forward:
             return self.__wrapped__(*args, **kwargs)
         if torch.compiler.is_compiling():
             backend = dynamo.tracing_for() if is_dynamo_compiling() else dynamo.WHOLE
-            if backend in dynamo.OWN_BACKENDS:
+            if backend == dynamo.OWN_BACKEND:
                 return self.__wrapped__(*args, **kwargs)
             if backend == dynamo.WHOLE or wrapper.manager.failure:
                 return wrapper.compiled(self.module(), self.__wrapped__, args, kwargs)

@@ -19,7 +19,7 @@ class Manager:
         self.account = Account(options)
         self.books = self.account.books
         self.expectations = Expectations()
-        self.compiler = Compiler(self.books.warner.once)
+        self.compiler = Compiler(self.books.left_out)
         self.swaps = SwapWatch(self.books)
         self.account.on_step["swaps"] = self.swaps.step_begins
         self.paused = False  # by transformers' own switch
@@ -46,7 +46,7 @@ class Manager:
         if options != self.options:
             self.plain_run = None
         if replace(self.options, budget=options.budget) != options:
-            self.compiler = Compiler(self.books.warner.once)
+            self.compiler = Compiler(self.books.left_out)
         if not self.failure:
             recorder.intercept()
         self.paused = False

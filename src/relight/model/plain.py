@@ -24,6 +24,7 @@ class PlainRun:
     plan: Plan
     log: BlockLog  # as each has it
     shape: Size  # of its input
+    compiles: bool
     measured: int = 0  # what the last one really held
 
     def is_like(self, name: str, kind: int, hidden: Tensor | None) -> bool:

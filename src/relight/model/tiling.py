@@ -33,6 +33,10 @@ class TileChoice:
         bandwidth = rates_of(self._step.ledger.device.type).bandwidth
         self.fuser = Fuser(tiles.fuse, tiles.SECONDS_PER_CALL * bandwidth)
 
+    def expect(self, work: int) -> None:
+        """Before its first run."""
+        self._history.input_bytes, self._history.work_bytes = self.block_bytes, work
+
     def may_tile(self, module: nn.Module) -> bool:
         """False where the usual recorder will do: putting calls off costs host time."""
         history, self._kind = self._history, type(module)
@@ -45,7 +49,7 @@ class TileChoice:
         if why := self._manager.expectations.never_tiled.get(self._kind):
             self._log.not_tiled, name = why, self._log.name or "the model"
             message = f"tile=True does nothing for {name}, because {why}."
-            self._manager.books.warner.once(f"not tiled: {why}", message)
+            self._manager.books.left_out(f"not tiled: {why}", message)
             return False
         ratio = self.block_bytes / max(history.input_bytes, 1)
         least, most = sorted(int(history.work_bytes * each) for each in (ratio, ratio**2))

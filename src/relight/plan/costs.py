@@ -44,7 +44,7 @@ def _together(rates: Rates, host: float, kernels: float) -> float:
     return float((host**4 + kernels**4) ** 0.25) if rates.runs_ahead else host + kernels
 
 
-def forward_seconds(rates: Rates, calls: int, forward: Duration, is_taped: bool) -> float:
+def forward_seconds(rates: Rates, calls: float, forward: Duration, is_taped: bool) -> float:
     """Of a block with so many calls. `forward` is that of replaying them all."""
     host = (_FORWARD + _TAPING * is_taped) * calls * rates.per_call
     if is_taped and rates.runs_ahead:
@@ -52,7 +52,9 @@ def forward_seconds(rates: Rates, calls: int, forward: Duration, is_taped: bool)
     return _together(rates, host, forward.kernels)
 
 
-def backward_seconds(rates: Rates, calls: int, forward: Duration, replay: Duration | None) -> float:
+def backward_seconds(
+    rates: Rates, calls: float, forward: Duration, replay: Duration | None
+) -> float:
     """With no `replay`, that of a block with no tape."""
     host = _BACKWARD * calls * rates.per_call
     if replay is None:

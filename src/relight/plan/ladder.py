@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence, Set
 
 from relight.ir.graph import Graph
+from relight.ir.layout import Layout
 from relight.plan.costs import Cost, seconds_of
 from relight.plan.cut import cheapest_to_keep
 
@@ -16,6 +17,7 @@ _PRICE_STEP = 1.8
 _MOST_CALLS_TO_CUT = 400
 _MOST_TO_ORDER = 12
 _LONG_TAPE_RUNGS = 16
+_COMPILED_RUNGS, _EVEN_STEPS = 4, 1.0
 
 
 def build_ladder(graph: Graph, sizes: Sequence[int], costs: Sequence[Cost]) -> Ladder:
@@ -24,6 +26,31 @@ def build_ladder(graph: Graph, sizes: Sequence[int], costs: Sequence[Cost]) -> L
     rungs = [frozenset[int]()]
     for step in (_by_cuts if short else _by_worth)(graph, sizes, costs, wanted):
         rungs.append(rungs[-1] | step)
+    return tuple(rungs)
+
+
+def few_of(ladder: Ladder, layout: Layout, costs: Sequence[Cost]) -> Ladder:
+    """For a compiled block, where each rung has a graph of its own to compile.
+
+    Such a graph makes no discrete choice again, so all rungs but the lowest keep those.
+    """
+    graph, chosen = layout.graph, set[int]()
+    for call, node in zip(layout.calls, graph.nodes, strict=True):
+        if call.op.discrete or chosen.intersection(node.reads) - graph.worth_keeping:
+            chosen.update(node.makes)
+    least = graph.worth_keeping.intersection(chosen)
+    rungs = list(dict.fromkeys([ladder[0], *[keeps | least for keeps in ladder]]))
+    nbytes = {keeps: sum(layout.sizes[value] for value in keeps) for keeps in rungs}
+    seconds = {x: seconds_of(graph.slice(graph.worth_keeping, x), costs) for x in rungs}
+
+    def gain(at: int) -> float:
+        """Over mixing its neighbours, for all budgets. Even steps also keep the link busy."""
+        (x0, y0), (x1, y1), (x2, y2) = [(nbytes[x], seconds[x]) for x in rungs[at - 1 : at + 2]]
+        evenness = _EVEN_STEPS * (x1 - x0) * (x2 - x1) / max(x2 - x0, 1) * (y0 - y2)
+        return (x1 - x0) * (y2 - y0) - (x2 - x0) * (y1 - y0) + evenness
+
+    while len(rungs) > _COMPILED_RUNGS:
+        del rungs[min(range(1, len(rungs) - 1), key=gain)]
     return tuple(rungs)
 
 

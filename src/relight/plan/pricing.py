@@ -7,7 +7,7 @@ from relight.compat.devices import rates_of
 from relight.ir.graph import Graph, Stages
 from relight.ir.layout import Layout
 from relight.plan.costs import Cost, Duration, duration_of, price
-from relight.plan.ladder import Ladder, build_ladder
+from relight.plan.ladder import Ladder, build_ladder, few_of
 from relight.plan.peaks import Lifetimes
 from relight.plan.scratch import casts_of_weights, replayed_casts
 from relight.plan.timeline import Timeline
@@ -42,7 +42,9 @@ class Pricing:
     @property
     def ladder(self) -> Ladder:
         if self._plans.ladder is None:
-            self._plans.ladder = build_ladder(self.graph, self.layout.sizes, self.costs)
+            ladder = build_ladder(self.graph, self.layout.sizes, self.costs)
+            is_compiled = self.layout.is_compiled
+            self._plans.ladder = few_of(ladder, self.layout, self.costs) if is_compiled else ladder
         return self._plans.ladder
 
     @cached_property

@@ -13,6 +13,7 @@ from relight.plan.pricing import pricing_of
 from relight.plan.stages import split_into_stages
 
 _NOTHING: frozenset[int] = frozenset()
+_COMPILED_CALL = 0.4  # of the host's time for an eager one
 
 
 class Rung(NamedTuple):
@@ -109,7 +110,8 @@ class Profile:
     @cached_property
     def _clocks(self) -> tuple[tuple[float, float], Callable[[Duration | None], float]]:
         """Its forward's seconds with no tape and with one, and its backward's with some replay."""
-        given = self._rates, len(self.graph.nodes), self._grown(self._pricing.forward)
+        calls = len(self.graph.nodes) * (_COMPILED_CALL if self.layout.is_compiled else 1)
+        given = self._rates, calls, self._grown(self._pricing.forward)
         forward = forward_seconds(*given, is_taped=False), forward_seconds(*given, is_taped=True)
         return forward, partial(backward_seconds, *given)
 
@@ -147,17 +149,20 @@ class Profile:
         prices = [each.seconds / max(own - each.nbytes, 1) for each in self.rungs]
         return prices.index(min(prices))
 
+    def replay_seconds(self, kept: frozenset[int]) -> float:
+        return self._seconds(self._pricing.replay(self.graph.saved, kept))
+
     def staging_seconds(self, kept: frozenset[int]) -> float:
         (groups, carried), replay = self.stages, self._pricing.replay
         staged = [replay(carried, kept), *(replay(each, kept | carried) for each in groups)]
-        return sum(map(self._seconds, staged)) - self._seconds(replay(self.graph.saved, kept))
+        return sum(map(self._seconds, staged)) - self.replay_seconds(kept)
 
     # Working memory.
 
     @property
     def stages(self) -> Stages:
         pricing, octave = self._pricing, self._octave
-        if self.graph.collectives:  # each must run just once
+        if self.graph.collectives or self.layout.is_compiled:  # each must run just once
             return Stages()
         if octave not in pricing.stages:
             pricing.stages[octave] = split_into_stages(self.layout, pricing)

@@ -69,12 +69,14 @@ class Audit:
         for origin, place, value, _ in makes:
             # What a kernel saves or returns for its own backward is left out: it often has padding.
             if origin in sources and not (op.raw and origin is RESULT and place):
-                tensor = sources[origin][place]
-                if tensor.numel() and (tensor.element_size() > 1 or tensor.dtype is torch.bool):
-                    self.forward[value] = Digest(tensor, row=_ROW)
+                self.note_value(value, sources[origin][place])
 
-    def again(self, name: str, value: int, tensor: Tensor) -> None:
+    def note_value(self, value: int, tensor: Tensor) -> None:
+        if tensor.numel() and (tensor.element_size() > 1 or tensor.dtype is torch.bool):
+            self.forward[value] = Digest(tensor, row=_ROW)
+
+    def again(self, name: str, value: int, tensor: Tensor, is_same_code: bool = True) -> None:
         # A card's kernels may add in any order, and half precision carries such differences on.
-        tolerance = _ON_A_CPU if tensor.is_cpu else rounding_of(torch.bfloat16)
+        tolerance = _ON_A_CPU if tensor.is_cpu and is_same_code else rounding_of(torch.bfloat16)
         differs = self.forward[value].differs_from(tensor, tolerance)
         self._findings.add(differs, _OTHER_NUMBERS.format(name))

@@ -15,7 +15,6 @@ from relight.ir.layout import Layout
 from relight.ir.op import Op
 from relight.ir.records import NO_BYTES, RESULT, SAVED, SENT, WRITTEN, Call, Geometry, Make, Saving
 from relight.replay.audit import Audit
-from relight.replay.straight import Straight
 from relight.values.kinds import Positional, is_dense, tensors_in, writable
 from relight.values.views import copy_of_storage, geometry_of, view
 
@@ -103,20 +102,10 @@ def run(
         saved.clear()
 
 
-def run_straight(
-    layout: Layout,
-    invocations: Sequence[Invocation],
-    code: Straight,
-    values: dict[int, Tensor],
-) -> None:
-    """The same for a compiled block, whose calls all have the same settings."""
-
-    def drawing(place: int, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return generators.rewound(invocations[place].draws, func, *args, **kwargs)
-
+def with_settings(wanted: Settings, func: Callable[..., Any], *args: Any) -> Any:
     with settings.LOCK, settings.Switcher() as switcher:
-        switcher.set(max([each.settings for each in invocations], key=len))
-        code(values, invocations, layout.views, drawing)
+        switcher.set(wanted)
+        return func(*args)
 
 
 def _fill_as_in_forward(

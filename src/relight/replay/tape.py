@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence, Set
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from weakref import ReferenceType, WeakSet, ref
 
 import torch
@@ -22,7 +22,6 @@ from relight.replay import executor
 from relight.replay.audit import Audit
 from relight.replay.executor import Invocation
 from relight.replay.findings import Findings
-from relight.replay.straight import straight
 from relight.values import checks
 from relight.values.arming import StorageRef, disarm, may_share, own_copy
 from relight.values.snapshots import Snapshot
@@ -54,6 +53,18 @@ class Owner:
         return False
 
 
+class Compiled(Protocol):
+    """Replays a block that is one compiled graph. The tape's calls are only an outline of that."""
+
+    inputs: frozenset[int]  # all that it reads
+
+    def of_use(self, tape: "Tape", kept: frozenset[int]) -> frozenset[int]:
+        """Those of the kept values that it would not make again."""
+
+    def plan(self, tape: "Tape", wanted: frozenset[int]) -> tuple[Program, Callable[[Any], None]]:
+        """What it will replay, and a function that turns that program's inputs into `wanted`."""
+
+
 class Outliving(NamedTuple):
     """A storage that outlives the block, and that the store does not hold."""
 
@@ -81,7 +92,7 @@ class Tape:
         self.fetched: list[Any] = []  # what an engine has gathered for during the recording
         self.inner_units: dict[int, Callable[[], None]] = {}  # each gathers its weights again
         self.depth = 0
-        self.is_straight = False  # it is one compiled graph, which generated code can replay
+        self.compiled: Compiled | None = None
         self.opaque_bytes = 0  # that autograd holds, in tensors of kinds that are not known
         self.has_new_kernel = False  # whose pins later tapes will not have
         self.finish: Callable[[], None] | None = None  # set while it is being recorded
@@ -198,7 +209,10 @@ class Tape:
                 weight.unshare(sums=False)
         else:
             self.expect_pointers()
-        made = self._compute(carried | (empty.keys() & graph.producer.keys()) - store.kept.keys())
+        replayed = empty.keys() & graph.producer.keys()
+        if self.compiled and replayed - (optional := store.optional()):
+            store.drop(optional - self.compiled.of_use(self, optional))
+        made = self._compute(carried | replayed - store.kept.keys())
         for each in carried:
             store.keep(each, made.pop(each))
         for each in empty.keys() - graph.producer.keys():
@@ -245,8 +259,10 @@ class Tape:
 
     def _run(self, wanted: frozenset[int]) -> dict[int, Tensor]:
         store, optional = self.store, self.store.optional()
-        # Then a kept value may not be what an earlier call read, so all runs as it did in forward.
-        if is_in_doubt := self.findings.has_unknown_writes():
+        is_in_doubt, run = self.findings.has_unknown_writes(), None
+        if self.compiled and wanted - optional:
+            program, run = self.compiled.plan(self, wanted - optional)
+        elif is_in_doubt:  # a kept value may not be what a call read, so all runs as in forward
             program = self.layout.graph.program(wanted - optional | self.findings.suspects)
         else:
             program = self.layout.graph.program(wanted, optional)
@@ -266,9 +282,8 @@ class Tape:
                 stack.enter_context(private.without_batching())
             device_of(self.device).switch_to(self.stream, stack)
             proved = [each for each in self.read_raw if each.watch and each.is_untouched()]
-            if self.is_straight and not self.audit:
-                code = straight(self.layout.trace, wanted, optional)
-                executor.run_straight(self.layout, self.invocations, code, values)
+            if run is not None:
+                run(values)
             else:
                 audit, shares_casts = self.audit, not is_in_doubt
                 executor.run(self.layout, self.invocations, program, values, audit, shares_casts)

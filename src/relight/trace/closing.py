@@ -59,7 +59,6 @@ def close(tracker: SavingTracker, returned: list[Tensor]) -> Tape:
     layout = Layout(trace, tracker.sizes, tracker.geometries, tracker.views)
     tape.layout = expected if expected and expected.is_like(layout) else layout
     tape.modules = tracker.modules
-    tape.is_straight = tracker.compiled_graphs == 1 and trace.is_straight
     _prune(tracker, exports)
     tape.findings.recording_ends()
     tape.share_weights(tracker.unshared_weights)
@@ -147,6 +146,7 @@ def _prune(tracker: Tracker, exports: dict[int, UntypedStorage]) -> None:
     tape = tracker.tape
     graph, sizes, store = tape.layout.graph, tape.layout.sizes, tape.store
     needed = graph.program(graph.saved | tape.findings.suspects).inputs.union(store.wanted())
+    needed |= tape.compiled.inputs if tape.compiled else frozenset()
     if exports:
         further = graph.program(frozenset(exports)).inputs
         extra = sum(sizes[value] for value in further - needed if value in store.snapshots)

@@ -60,7 +60,7 @@ class Example(NamedTuple):
     """One recorded run. It holds no object of the user's."""
 
     layout: Layout
-    guide: Guide
+    guide: Any  # a `Guide`, or None for a compiled block
     invocations: list[Any]
     saved_views: dict[tuple[int, int], Any]
 
@@ -69,6 +69,8 @@ def example_of(tracker: Tracker, before: Example | None, missed: int | None) -> 
     """`missed` is the place of the first call that a line was offered, and did not take."""
     tape = tracker.tape
     layout, guide = tape.layout, before.guide if before else None
+    if tape.compiled:
+        return before if before and layout is before.layout else Example(layout, None, [], {})
     if before is None or guide is None or not _has_served(guide, tracker, before):
         guide = _guide_for(tracker)
         guide.sightings += 1

@@ -125,7 +125,12 @@ class Recorder(TorchFunctionMode):
         self.expects_function = False  # the next one to begin has come through `apply`
         self._start()
         is_watchful = request.audits or request.looks_closely
-        if request.expects and request.keeps is not None and not is_watchful:
+        if (
+            request.expects
+            and request.expects.guide
+            and request.keeps is not None
+            and not is_watchful
+        ):
             self.follower = Follower(self.writer, request.expects)
 
     def _start(self) -> None:
@@ -304,23 +309,6 @@ class Recorder(TorchFunctionMode):
         self.request.listens_below |= len(self.writer.tracker.calls) > before
         return result
 
-    def compiled_call(
-        self, op: Op, func: Any, args: Arguments, kwargs: Keywords, module: str, kernel: Any = None
-    ) -> Any:
-        """A call of a compiled block, which comes while the recorder is paused."""
-        modules = self.writer.tracker.modules
-        before = len(modules)
-        if kernel is not None:
-            self.take_over()
-            result = foreign.call(self.writer, kernel, op, func, args, kwargs)
-        elif op.kind.replayable:
-            result = self.write(op, func, args, kwargs or NO_KEYWORDS)
-        else:
-            result = Recorder.__torch_function__(self, func, (), args, kwargs)
-        if len(modules) > before:
-            modules[-1] = module
-        return result
-
     def _record(self, op: Op, func: Any, *args: Any) -> Any:
         cast = self.write(op, func, args, NO_KEYWORDS)
         if op is ops.AS_AUTOCAST and self.request.casts is Casts.OWN:
@@ -332,9 +320,6 @@ class Recorder(TorchFunctionMode):
 
     def pack(self, tensor: Tensor) -> Saved:
         writer = self.writer
-        if writer.ready and (ready := writer.ready.get(id(tensor))):
-            writer.tracker.followed_saves += ready[2]
-            return ready[1]  # type: ignore[no-any-return]
         handles, pending = writer.handles, writer.pending
         saved = handles[-1] if handles else Saved()
         if sent := writer.tracker.sent:

@@ -34,6 +34,7 @@ class Request:
     casts = Casts.REPLAYED
     shared_weights: Set[int] = frozenset()  # by id; these are cast by autocast in any case
     priced_for = ""  # the type of device, if not the one that it runs on
+    is_warming_up = False  # so that to compile what its replay needs is worth a wait
     has_failed = False  # so its tape is only the beginning of one
 
     def locate(self) -> str:

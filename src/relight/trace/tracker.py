@@ -98,7 +98,6 @@ class Tracker:
         self.unsure = Unsure()
         self.sent: set[int] = set()  # the values that stand for collectives
         self.late_saves: list[tuple[int, Callable[[], Any]]] = []  # after so many of those
-        self.compiled_graphs = 0
         self.unseen_bytes = 0  # that raw code has touched
         self.unreplayed_collectives = self.pins_asked_for = 0
         self.modules: list[str] = []

@@ -76,7 +76,6 @@ class Writer:
         self.pending: Pending | None = None
         self.handles: list[Saved] = []  # that a line has made for the tensors that it expects
         self.packed: Any = None  # those tensors
-        self.ready: dict[int, Any] = {}  # by id: a tensor that is about to be saved, and its handle
         self.follower: Any = None  # while one is at work, the tracker lacks what its calls make
 
     def call(self, op: Op, func: Any, args: Arguments, kwargs: Keywords) -> Any:

@@ -78,7 +78,10 @@ def rounding_of(dtype: torch.dtype) -> float:
 
 
 class Digest:
-    """The sum, the norm and the first element of each row. If it `is_exact`, a checksum too."""
+    """Of each row: its sum, its norm, and the sum of every other element, which shows their order.
+
+    If it `is_exact`, it has a checksum too.
+    """
 
     def __init__(
         self, tensor: Tensor, is_exact: bool = False, has_infinities: bool = False, row: int = 0
@@ -106,7 +109,8 @@ class Digest:
                 x = x.nan_to_num(torch.nan, 1.0, -1.0)
             axes, dtype = self._axes, torch.promote_types(x.dtype, torch.float32)
             norms = torch.linalg.vector_norm(x, 2, axes, dtype=dtype)
-            return torch.stack([x.sum(axes, dtype=dtype), norms, x[(..., *[0] * len(axes))]])
+            some = x[(..., *[slice(None, None, 2)] * len(axes))]
+            return torch.stack([x.sum(axes, dtype=dtype), norms, some.sum(axes, dtype=dtype)])
 
     def differs_from(self, tensor: Tensor, tolerance: float, gaps: Tensor | None = None) -> Flag:
         """Rows with any element among the `gaps` are left out."""
@@ -118,7 +122,7 @@ class Digest:
         with allocations.hidden(True):
             norms, distances = self._rows[1], (found - self._rows).abs_()
             most = tolerance * (norms + norms.nan_to_num(0, 0).mean())
-            is_off = ~(distances[0] / 4 + distances[1] + 4 * distances[2] <= most) & most.isfinite()
+            is_off = ~((distances[0] + distances[2]) / 4 + distances[1] <= most) & most.isfinite()
             if gaps is not None:
                 is_off &= ~torch.atleast_1d(gaps).any(self._axes)
             return is_off.any()

@@ -22,13 +22,14 @@ from relight.errors import modified_in_place
 from relight.ir.records import Geometry
 from relight.values import checks
 from relight.values.checks import Doubt
-from relight.values.digests import checksum_of, differ
-from relight.values.views import as_bytes
+from relight.values.digests import Digest
+from relight.values.views import as_bytes, geometry_of, view
 
 SLAB = 2**26  # bytes. torch would round each pinned tensor up to a power of two
 PINNING_RATE = 2e9  # bytes that the host pins in a second, roughly
 _FIRST_GUESS, _PAGEABLE_RATE = 1e10, 5e9  # bytes per second, until a copy has been timed
 _LEAST_TIMED = 2**20
+_ROW, _SAME = 2**12, 1e-5  # of a digest: the elements of a row, and the tolerance
 _OTHER_BYTES = "a tensor came back from host memory with other bytes than it left with."
 
 
@@ -136,14 +137,14 @@ class HostCopy:
 
     on_device: Tensor | None = None  # its bytes
     is_fetched = False
+    _digest: Digest | None = None
     _version: int | None = None  # of those, when autograd first had them
 
     def __init__(self, link: Link, tensor: Tensor, home: Any, count: Callable[[Tensor], None]):
         """`home` is the stream that owns its memory. `count` is told of what it takes there."""
         self._link, self._home, self._count = link, home, count
         self._done: Any = None  # the event at the end of its last copy
-        self._checksum: Any = None
-        self._is_activation = tensor.is_floating_point()
+        self._geometry = geometry_of(tensor)
         self._waiting: set[Any] = set()  # the streams that have been told to wait for it
         whole = self.on_device = as_bytes(tensor)
         self.nbytes, self._parts = whole.nbytes, link.take(whole.nbytes)
@@ -175,9 +176,10 @@ class HostCopy:
                 (reader := self._link.card.current_stream()).wait_event(self._done)
                 whole.record_stream(reader)
         self.is_fetched, self._parts = True, []
-        if self._checksum is not None:
-            before, self._checksum = self._checksum, None
-            checks.settle([Doubt(differ(before, checksum_of(whole)), _OTHER_BYTES)], "offloading")
+        if self._digest is not None:
+            before, self._digest = self._digest, None
+            differs = before.differs_from(view(whole, self._geometry), _SAME)
+            checks.settle([Doubt(differs, _OTHER_BYTES)], "offloading")
         return whole
 
     def as_saved(self, geometry: Geometry) -> Tensor:
@@ -199,7 +201,8 @@ def send(copies: Sequence[HostCopy], audits: bool) -> None:
     pairs = []
     for each in copies:
         assert each.on_device is not None
-        each._checksum = checksum_of(each.on_device) if audits and each._is_activation else None
+        if audits and each._geometry.dtype.is_floating_point and each._geometry.nbytes:
+            each._digest = Digest(view(each.on_device, each._geometry), row=_ROW)
         pairs += each._pairs(each.on_device)
     link, home = copies[0]._link, copies[0]._home
     with link.handing_over(home):

@@ -269,7 +269,7 @@ def test_the_full_logits_are_never_held():
 
 
 def test_outside_training_the_logits_are_real():
-    model, batch = relight.enable(causal_model(), chunk_loss=True), tokens()
+    model, batch = relight.enable(causal_model(), "min", chunk_loss=True), tokens()
     assert type(model(**batch).logits) is LazyLogits
     assert type(model(batch["input_ids"]).logits) is LazyLogits
     with torch.no_grad():

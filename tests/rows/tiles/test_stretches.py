@@ -403,13 +403,11 @@ def test_calls_that_are_put_off_share_the_casts_of_autocast_and_leave_none_behin
 
 
 @pytest.mark.filterwarnings("ignore:.*more than twice its input")
-def test_a_block_whose_pins_outweigh_its_tiles_runs_a_second_time_instead():
+def test_a_block_with_pins_is_tiled_around_them():
     def unexplained(h):
         return h * torch.from_numpy(h.detach().clone().numpy()).sin()
 
-    with pytest.warns(relight.RelightWarning, match="has to run a second time"):
-        model = assert_agrees(lambda: stack(unexplained, depth=10), tiles=False)
-    assert "runs a second time" in relight.report(model).to_dict()["rows"][0]["notes"][-1]
+    assert_agrees(lambda: stack(unexplained, depth=10))
 
 
 def test_a_tensor_that_a_failed_block_let_out_has_its_value():

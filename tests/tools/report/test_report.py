@@ -82,7 +82,7 @@ def test_the_advice_is_the_setting_that_helps_most():
     assert "chunk_loss=True" in advice("min")
     assert "try a budget of" in advice("min", chunk_loss=True)
     assert "larger or longer batch" in advice("1GiB")
-    assert "Step the optimizer" in advice()
+    assert "larger or longer batch" in advice()
 
 
 def test_a_pin_names_its_module_and_reason():
@@ -184,7 +184,7 @@ def test_a_long_run_is_told_of_the_compiler(monkeypatch):
     model, told = relight.enable(stack(), "min"), []
     for _ in range(2):
         one_step(model)
-        told.append("compile=True" in relight.report(model).summary())
+        told.append("fast=True" in relight.report(model).summary())
     assert told == [False, True]
 
 

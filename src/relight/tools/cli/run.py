@@ -4,6 +4,7 @@ import argparse
 import os
 import runpy
 import sys
+from functools import partial
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,10 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what a step may take beyond weights, gradients and optimizer state, not the size "
         "of the card: a size such as 20GiB, a share such as 80%%, min, or auto (the default)",
     )
-    add("--chunk-loss", "--chunk_loss", action="store_true", help="never hold the full logits")
-    add("--offload", action=argparse.BooleanOptionalAction, help="allow more host memory, or none")
-    add("--compile", action="store_true", help="fuse each block's work with torch's compiler")
-    add("--tile", action="store_true", help="do row-wise work in tiles if a batch does not fit")
+    add("--fast", action="store_true", help="allow all that changes only rounding: the next three")
+    either = partial(add, action=argparse.BooleanOptionalAction)
+    either("--chunk-loss", "--chunk_loss", help="never hold the full logits")
+    either("--compile", help="fuse each block's work with torch's compiler")
+    either("--tile", help="do row-wise work in tiles if a batch does not fit")
+    either("--offload", help="allow more host memory, or none")
     add("--check", action="store_true", help="check a Trainer's first batch against plain training")
     add("--report", action="store_true", help="end with the whole report, not its summary")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
@@ -71,6 +74,7 @@ def execute(options: argparse.Namespace) -> int:
 
     install(
         options.budget,
+        fast=options.fast,
         chunk_loss=options.chunk_loss,
         offload=options.offload,
         compile=options.compile,

@@ -187,7 +187,7 @@ class Answer:
                 )
         if self.command:
             if asked.shard != "zero3" and asked.quantize != "8bit" and not asked.tile:
-                lines.append(f"For a run of {LONG_RUN} steps or more, add --compile.")
+                lines.append(f"For a run of {LONG_RUN} steps or more, add --fast.")
             lines += ["With checkpointing turned on in train.py, run:", self.command]
         return lines
 

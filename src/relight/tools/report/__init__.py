@@ -82,7 +82,7 @@ class Report(Printable):
             "plain_peak_bytes": plain and plain.peak_bytes,
             "loss_chunks": log.loss_chunks,
             "not_compiled": dict(manager.compiler.failures),
-            "compiled_in_parts": dict(manager.compiler.in_parts),
+            "compiled_in_parts": {},
         }
 
     def to_dict(self) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def best_change(figures: Figures, manager: Manager) -> str:
             "Run more steps: one on a batch unlike those before runs at the floor, to measure it."
         )
     if options.budget == "auto" and not log.budget:
-        return 'Step the optimizer: until its state exists, "auto" stays at the floor.'
+        return 'Free some memory: "auto" has found none to spend, and stays at the floor.'
 
     if cause := cause_outside(log):
         return cause
@@ -47,7 +47,7 @@ def about_compiling(figures: Figures, manager: Manager) -> str:
     is_tried = manager.options.compile or manager.compiler.user_backend
     if is_tried or figures.log.is_tiled or manager.books.logbook.steps < LONG_RUN:
         return ""
-    return "Try compile=True (--compile): in a run this long, its faster steps repay the wait."
+    return "Try fast=True (--fast): in a run this long, its faster steps repay the wait."
 
 
 def _freed_by_chunks(figures: Figures, manager: Manager) -> int:

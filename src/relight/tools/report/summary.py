@@ -27,7 +27,6 @@ def summary_of(figures: Figures, manager: Manager) -> list[str]:
         _peers("Estimates for this batch", figures),
         _largest(figures, manager),
         *_by_reason("Not compiled", manager.compiler.failures),
-        *_by_reason("Compiled in parts", manager.compiler.in_parts),
         *_tiled(figures.entries),
         best_change(figures, manager),
         about_compiling(figures, manager),

@@ -17,12 +17,13 @@ _takeover: Takeover | None = None
 def install(
     budget: int | str = "auto",
     *,
-    chunk_loss: bool = False,
+    fast: bool | None = None,
+    chunk_loss: bool | None = None,
     offload: bool | None = None,
     check: bool = False,
     report: bool = False,
-    compile: bool = False,
-    tile: bool = False,
+    compile: bool | None = None,
+    tile: bool | None = None,
 ) -> None:
     """From now on, use relight wherever checkpointing is turned on, here and in new workers.
 
@@ -30,10 +31,10 @@ def install(
     first batch, and `report` adds its table to the summary at exit. The rest is as for `enable`.
     Calling it again changes the settings, except for a model that you have enabled yourself.
     """
-    flags = map(bool, (check, report, compile, tile))
-    settings = RunSettings(
-        parse_budget(budget), bool(chunk_loss), None if offload is None else bool(offload), *flags
-    )
+    given = {"fast": fast, "chunk_loss": chunk_loss, "offload": offload}
+    given |= {"compile": compile, "tile": tile}
+    flags = {name: None if flag is None else bool(flag) for name, flag in given.items()}
+    settings = RunSettings(parse_budget(budget), bool(check), bool(report), flags)
     warn_of_missing_unit(budget)
     if _takeover is not None:
         _takeover.change(settings)

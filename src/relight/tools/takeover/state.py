@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -33,10 +33,8 @@ class Takeover:
         """For the models still to come, and for those that have their settings from here."""
         self.settings = settings
         for manager, before in list(self._given.items()):
-            names = "budget", "chunk_loss", "offload", "compile", "tile"
-            new = {
-                x: getattr(settings, x) for x in names if getattr(settings, x) != getattr(before, x)
-            }
+            now, then = asdict(_options_of(settings)), asdict(_options_of(before))
+            new = {name: each for name, each in now.items() if each != then[name]}
             paused = manager.paused
             manager.configure(replace(manager.options, **new))
             manager.paused, self._given[manager] = paused, settings
@@ -67,26 +65,26 @@ class Takeover:
     def take(self, model: Any, offload: bool = False) -> bool:
         """Enable relight on a model that asks for checkpointing. False if it has no blocks."""
         from relight.api import enable, has_head
-        from relight.budget.options import Options
         from relight.integrations.switches import bare_blocks
         from relight.model.discovery import NoBlocksError
         from relight.model.forward import blocks_in, manager_of
 
         # What is enabled already, in whole or in part, keeps its blocks and its budget.
-        known, own = dict(blocks_in(model)), self.settings
-        had = next((each.manager.options for each in known.values()), Options(own.budget))
+        known, own = dict(blocks_in(model)), _options_of(self.settings)
+        had = next((each.manager.options for each in known.values()), own)
         bare = bare_blocks(model) if known else []
         try:
             enable(
                 model,
                 with_unit(had.budget),
                 blocks=[*known, *bare] or None,
+                fast=had.fast or own.fast,
                 chunk_loss=(had.chunk_loss or own.chunk_loss) and has_head(model),
                 offload=next(
                     (x for x in (had.offload, own.offload) if x is not None), offload or None
                 ),
-                compile=had.compile or (own.compile and not had.tile),
-                tile=had.tile or (own.tile and not had.compile),
+                compile=had.compile or own.compile,
+                tile=had.tile or own.tile,
             )
         except NoBlocksError:
             name = type(model).__name__
@@ -96,7 +94,7 @@ class Takeover:
             return False
         manager = manager_of(model)
         if not known:
-            self._given[manager] = own
+            self._given[manager] = self.settings
         is_news = (
             bool(bare) or not known or manager in self.unannounced or self.last_manager is None
         )
@@ -110,16 +108,13 @@ class Takeover:
     def take_call(self, function: Any, args: Any, kwargs: dict[str, Any], stock: Any) -> Any:
         """One call of torch's checkpoint."""
         import relight.api  # noqa: F401  (it registers the libraries' rules)
-        from relight.budget.options import Options
         from relight.model import calls
 
         has_model = self.last_manager not in (None, self.calls)
         # Beside an enabled model, a bare function is a loss that its trainer has cut into chunks.
         if calls.is_torchs(function) or (has_model and not calls.modules_near(function, args)):
             return stock()
-        options = Options(
-            self.settings.budget, offload=self.settings.offload, tile=self.settings.tile
-        )
+        options = replace(_options_of(self.settings), chunk_loss=False, compile=False)
         if self.calls is None:
             self.calls = calls.CallsManager(options)
         if why := self.calls.failure or calls.obstacle():
@@ -130,9 +125,9 @@ class Takeover:
             self._follow(self.calls)
             del self.calls.account.on_step["takeover"]
             self._open("the calls of torch.utils.checkpoint.checkpoint", self.calls)
-            if self.settings.chunk_loss:
+            if self.settings.flags["chunk_loss"]:
                 self.decline("the loss is not chunked: that needs relight.enable on the model.")
-            if self.settings.compile:
+            if self.settings.flags["compile"]:
                 self.decline("nothing is compiled: that needs relight.enable on the model.")
         return self.calls.run(function, args, kwargs)
 
@@ -223,6 +218,13 @@ class Takeover:
             "gradient_checkpointing=True, or call relight.enable(model). A worker that does not "
             "inherit the environment needs relight.install()."
         )
+
+
+def _options_of(settings: RunSettings) -> Any:
+    from relight.budget.options import Options
+
+    flags: dict[str, Any] = settings.flags
+    return Options.of(settings.budget, **flags)
 
 
 def _is_first_rank() -> bool:

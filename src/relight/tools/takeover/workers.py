@@ -23,12 +23,9 @@ _PLACE_OF_ENV = 11  # among the arguments of `Popen.__init__`
 @dataclass(frozen=True)
 class RunSettings:
     budget: Budget
-    chunk_loss: bool
-    offload: bool | None
     check: bool
     report: bool
-    compile: bool = False
-    tile: bool = False
+    flags: dict[str, bool | None]  # the other options of `enable`, by name
 
 
 @dataclass

@@ -1,6 +1,9 @@
-"""Blocks that the compiler cannot take whole."""
+"""Blocks that the compiler cannot take whole, and kernels that it cannot look into."""
 
 import itertools
+import random
+import warnings
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -10,6 +13,8 @@ from support import WIDE, WIDTH, Block, assert_same_as_plain, held_bytes, loss_o
 from torch import nn
 
 import relight
+from relight.compat import inductor
+from relight.compiled import refill
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(below this batch's floor|more than twice its)")
 runs = []
@@ -42,22 +47,39 @@ def selects(hidden):
         (selects, "depends on the data"),
     ],
 )
-def test_a_block_with_a_break_is_compiled_in_parts(middle, reason):
-    def make():
-        return stack(middle, 8, Short)
-
-    def check(model):
-        report = relight.report(model)
-        assert report.to_dict()["not_compiled"] == {}
-        assert "Compiled in parts: 0-7" in report.summary() and reason in report.summary()
-
+def test_a_block_with_a_break_runs_on_the_eager_tape(middle, reason):
     runs.clear()
-    assert_all_budgets_agree(make, one_step, ("min", 2**30), 1e-3, check)
-    assert len(runs) == 3 * 4 * 8 * (middle is counted)
-    model = make()
-    plain = held_bytes(lambda: loss_of(model))
-    relight.enable(model, "min", compile=True)
-    assert [held_bytes(lambda: loss_of(model)) for _ in range(3)][-1] < plain / 4
+    with pytest.warns(relight.RelightWarning, match=reason):
+        assert_same_as_plain(lambda: stack(middle, 4, Short), budgets=["min"], compile=True)
+    assert len(runs) == 2 * 3 * 4 * (middle is counted)
+
+
+def test_fast_leaves_out_in_silence_what_does_not_apply():
+    model = relight.enable(stack(counted, 4, Short), "1GiB", fast=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", relight.RelightWarning)
+        one_step(model), one_step(model)
+    assert len(relight.report(model).to_dict()["not_compiled"]) == 4
+
+
+@pytest.mark.parametrize("failing", ["forward", "refill"])
+def test_the_run_goes_on_if_the_compiler_fails(failing, monkeypatch):
+    class Own(Block):
+        pass
+
+    tries, compile_graph = [], inductor.compile_graph
+
+    def compile_or_fail(graph):
+        tries.append(graph)
+        if failing == "forward" or tries[1:]:
+            raise inductor.CodeError(RuntimeError("a worker has died"), None)
+        return compile_graph(graph)
+
+    monkeypatch.setattr(inductor, "compile_graph", compile_or_fail)
+    monkeypatch.setattr(refill, "SECONDS_TO_COMPILE", 0)
+    with pytest.warns(match="worker has died") if failing == "forward" else nullcontext():
+        assert_all_budgets_agree(partial(stack, block=Own), one_step, ["min"], check=bool)
+    assert len(tries) == (1 if failing == "forward" else 2)
 
 
 def test_a_block_that_writes_a_buffer_runs_on_the_eager_tape():
@@ -69,8 +91,9 @@ def test_a_block_that_writes_a_buffer_runs_on_the_eager_tape():
 def test_a_break_in_one_block_leaves_the_others_whole():
     model = relight.enable(stack(nn.Identity(), 3, Short), "min", compile=True)
     model[0].up.register_forward_hook(lambda _, __, result: counted(result))
-    one_step(model)
-    assert list(relight.report(model).to_dict()["compiled_in_parts"]) == ["0"]
+    with pytest.warns(relight.RelightWarning, match="0 is not compiled"):
+        one_step(model)
+    assert list(relight.report(model).to_dict()["not_compiled"]) == ["0"]
 
 
 @torch.library.custom_op("tests::doubled", mutates_args=())
@@ -119,3 +142,23 @@ def test_kernels_with_no_rule_are_no_break():
     relight.enable(model, "min", compile=True)
     assert [held_bytes(lambda: loss_of(model)) for _ in range(3)][-1] < plain / 4
     assert_compiled(model)
+
+
+NOISE = random.Random()
+
+
+@torch.library.custom_op("tests::noisy", mutates_args=())
+def noisy(x: torch.Tensor) -> torch.Tensor:
+    return x + NOISE.random()
+
+
+noisy.register_fake(torch.empty_like)
+noisy.register_autograd(lambda _, gradient: gradient)
+
+
+def test_a_graph_with_an_operator_that_has_state_never_runs_again():
+    def make():
+        NOISE.seed(0)
+        return stack(lambda hidden: noisy(hidden), 3, Short)
+
+    assert_all_budgets_agree(make, one_step, ["min"], check=bool)
