@@ -204,7 +204,7 @@ class Booking(Owner):
                 self.step_down()
             return self._make_room(tape, step)
         step.make_room(need)
-        ledger.shipping.fetch_ahead(limit - ledger.used - need)
+        step.fetch_ahead(need)
         return profile.stages if self.log.staged else Stages()
 
     def backward_ends(self, tape: Tape) -> None:

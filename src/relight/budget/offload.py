@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import product
 from typing import Any, Protocol
 from weakref import ReferenceType, ref
 
@@ -146,18 +147,19 @@ class Shipping:
                 yield cargo, nbytes
 
     @contextmanager
-    def _shipment(self) -> Iterator[Callable[[Cargo], None]]:
+    def _shipment(self) -> Iterator[Callable[[Cargo], bool]]:
         """What is added to it leaves together. A holder has a copy only once that is on its way."""
         link, copies, replacers = self.link, list[HostCopy](), list[Callable[[HostCopy], None]]()
         assert link is not None
         self._home = self._device.current_stream()
         link.look_at_streams()
 
-        def add(cargo: Cargo) -> None:
-            if (key := private.storage_address(cargo[0])) not in added:  # tapes may share a pin
+        def add(cargo: Cargo) -> bool:
+            if is_new := (key := private.storage_address(cargo[0])) not in added:  # as a shared pin
                 added.add(key)
                 copies.append(HostCopy(link, cargo[0], self._home, self._count))
                 replacers.append(cargo[1])
+            return is_new
 
         added: set[int] = set()
         # What is made here lasts, and so must not be an inference tensor.
@@ -185,11 +187,13 @@ class Shipping:
         nbytes -= self.leaving()
         cap = max(self._cap, to_survive * _TO_SURVIVE * _host_bytes())
         with self._shipment() as add:
-            for holder in self._holders:
-                for cargo, own in self._cargo_of(holder, _LEAST_BYTES) if nbytes > 0 else ():
+            large = max(
+                _LEAST_BYTES, min(nbytes, SLAB) / _TRIFLE
+            )  # each copy takes the host's time
+            for least, holder in product((large, _LEAST_BYTES), self._holders):
+                for cargo, own in self._cargo_of(holder, least) if nbytes > 0 else ():
                     if nbytes > 0 and own <= self._room(cap):
-                        add(cargo)
-                        nbytes -= own
+                        nbytes -= own * add(cargo)
         self.block_ends()
         return bool(_on_device(self._arrived))
 

@@ -132,7 +132,7 @@ class PlainBlock:
                 step.intervals.arrive(BACKWARD, log.name, log.input_bytes, learns=False)
                 step.bring_back(self)
                 step.make_room(need := self.work or 0)
-                ledger.shipping.fetch_ahead(step.backward_limit - ledger.used - need)
+                step.fetch_ahead(need)
             else:
                 step.intervals.pass_by(log.name, BACKWARD)
                 ledger.shipping.backward_reaches(self)

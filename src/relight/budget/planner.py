@@ -16,6 +16,7 @@ from relight.budget import policy
 from relight.budget.step import Step
 from relight.plan.profile import Profile
 
+_AHEAD = 1.5  # plain blocks
 _AMPLE, _AMPLE_IF_FIXED, _AMPLE_IF_IRREGULAR = 1.5, 4, 8  # times what is expected
 
 
@@ -61,7 +62,10 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
         step.gradients_after(course.last),
     )
     late = intervals.late_bytes(name, input_bytes) + _least_for_chunks(step, input_bytes)
-    on_top = max(late, work + gradients) + input_bytes * step.offloads
+    beside = intervals.beside_a_backward(input_bytes)
+    on_top = max(late, work + gradients)
+    if step.offloads:  # to make room only when backward begins would mean waiting for the link
+        on_top = max(on_top, work + gradients + (beside or 0) - ledger.unseen) + input_bytes
     room = limit - ledger.used - on_top + shipping.leaving()
     brief, long = [(blocks - 1) * each * step.offloads for each in profile.link_seconds]
     capacity = room + shipping.free_within(brief) if limit else 0
@@ -71,7 +75,7 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
 
     count, can_leave = 0.0, step.offloads and not step.books.lessons.plain_blocks_stay
     can_leave = can_leave and shipping.could_take(ledger.counted + blocks * plain)
-    if most_plain and limit and (beside := intervals.beside_a_backward(input_bytes)) is not None:
+    if most_plain and limit and beside is not None:
         spare = 0.0
         if not can_leave:  # so no estimate may be too low
             plain, spare = most_plain, beside + input_bytes
@@ -79,6 +83,9 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
         least = fixed + profile.rung_bytes[profile.rung_beside_plain] - bonus
         count = _plain_ones(capacity - spare, blocks, plain, least)
         count = count if can_leave else min(count, most // plain)
+        # What comes back must have room beside the backward before it, or the device waits.
+        if can_leave and limit - on_top - plain < _AHEAD * plain:
+            count, can_leave = min(count, max(0, room) // plain), False
     if is_plain := count >= blocks - 0.01:
         held, rung = blocks * plain, None
     elif can_leave and count and (is_plain := step.takes_turn(count / blocks)):

@@ -184,6 +184,12 @@ class Step:
                     raise
                 start_back(away)
 
+    def fetch_ahead(self, need: float) -> None:
+        """As far as there is room beside a backward that takes so much."""
+        ledger, before = self.ledger, self.ledger.counted
+        ledger.shipping.fetch_ahead(self.backward_limit - ledger.used - need)
+        self.intervals.book_afterwards(ledger.counted - before)
+
     def stand_by(self) -> None:
         """To make room for whatever call runs out of memory next, outside a tape."""
         if self.device.is_card:

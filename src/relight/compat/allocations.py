@@ -30,7 +30,8 @@ _VIEWS = (
 _ALIASES = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 _NO_SCRATCH = ("_to_copy", "empty", "empty_like", "empty_strided", "fill_", "zeros")
 _ALLOCATIONS = "empty.memory_format", "empty_strided", "resize_"
-_COMPILED_ALLOCATIONS = "_empty_strided_cpu", "_empty_strided_cuda"  # these skip the dispatcher
+# Compiled code calls these past the dispatcher. For each, whether it gives an alias.
+_COMPILED = {"_empty_strided_cpu": False, "_empty_strided_cuda": False, "_reinterpret_tensor": True}
 
 _lock = threading.RLock()
 _made: "list[Observer | None]" = []
@@ -100,8 +101,8 @@ class Observer:
             self._register(name, _OUTER, kernel)
         for name in _ALLOCATIONS:
             self._register(f"aten::{name}", _INNER, allocate)
-        for name in _COMPILED_ALLOCATIONS:
-            setattr(_C._dynamo.guards, name, self._seen(getattr(_C._dynamo.guards, name)))
+        for name, aliases in _COMPILED.items():
+            setattr(_C._dynamo.guards, name, self._seen(getattr(_C._dynamo.guards, name), aliases))
 
     def know_new_operators(self) -> None:
         """Finds the collectives among those that have been defined since the last call."""
@@ -112,14 +113,14 @@ class Observer:
                     if not name.startswith("aten::") and private.is_collective(_facts_of(name)[0]):
                         self._register(name, _INNER, self._communicate)
 
-    def _seen(self, allocate: Callable[..., Any]) -> Callable[..., Any]:
+    def _seen(self, allocate: Callable[..., Any], aliases: bool) -> Callable[..., Any]:
         key, is_on = self._key, _C._dispatch_tls_is_dispatch_key_included
 
         def seen(*args: Any) -> Any:
             result = allocate(*args)
             if is_on(key):
                 with without_torch_function():
-                    self.listener(result, False)
+                    self.listener(result, aliases)
             return result
 
         private.hide_from_dynamo(seen)

@@ -13,6 +13,7 @@ from torch import Tensor
 from relight.compat import private
 
 _SIDE, _CALLS, _REPEATS, _TRIES = 2048, 32, 4, 4
+_WITH_PYTHON = 2.5  # times as long as a bare call, for one in a model
 LEAST_BYTES_TO_MEASURE = 2**21  # of a block's input. Its own work then takes more than measuring
 
 
@@ -183,7 +184,7 @@ class Card(Device):
             half_flops=2 * _SIDE**3 / self._seconds(lambda: square @ square, slow),
             single_flops=_SIDE**3 / self._seconds(slow, slow),
             bandwidth=2 * wide.nbytes / self._seconds(wide.neg_, slow),
-            per_call=self._seconds(lambda: tiny * tiny, count=_CALLS),
+            per_call=_WITH_PYTHON * self._seconds(lambda: tiny * tiny, count=_CALLS),
             runs_ahead=True,
         )
 

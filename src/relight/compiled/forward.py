@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 from relight.compat import inductor, private
@@ -19,12 +20,17 @@ from relight.compiled.refill import Refills, Replay
 from relight.ir import ops
 from relight.ir.op import Op
 from relight.ir.records import RESULT
+from relight.plan.peaks import COMPILED_WORK
 from relight.trace import foreign, recorder
 from relight.trace.kernels import Kernel
 from relight.trace.writer import NO_KEYWORDS, Writer
 
 _TRIFLE = 8  # times smaller than the block's input
-_GRADIENTS = 3  # of the size of its largest result, at one time
+# These take half the host's time that the operators do.
+_BINDINGS: dict[Any, Any] = {
+    getattr(torch.ops.aten, name).default: getattr(torch.Tensor, name)
+    for name in ("view", "permute")
+}
 _NAME = "a compiled block"
 # The audit is told of each result that has no gaps.
 _WHOLE = Op(_NAME, pure=True, raw=True, leaves_gaps=True, gradients=0)
@@ -43,7 +49,7 @@ class Forward:
         self._places = list(map(given.index, self._inputs))
         as_traced = inductor.evaluator([], [])
         nbytes = [as_traced(x.meta["val"].numel()) * x.meta["val"].itemsize for x in results]
-        self.work = sum(nbytes) + _GRADIENTS * max(nbytes, default=0)  # of its backward, roughly
+        self.work = sum(nbytes) + COMPILED_WORK * max(nbytes, default=0)  # of its backward, roughly
         self._code = inductor.compile_graph(whole)
         self._refills = None if self._kernel else Refills(module, self._inputs, results)
 
@@ -102,6 +108,7 @@ def _views_apart(module: GraphModule) -> tuple[Callable[..., Any], list[Node]]:
     def copy(node: Node) -> Node:
         if node not in copies and role_of(node) is Role.FREE:
             copies[node] = graph.node_copy(node, copy)
+            copies[node].target = _BINDINGS.get(node.target, node.target)
         elif node not in copies:
             copies[node] = graph.call_function(operator.getitem, (made, len(bases)))
             bases.append(node)

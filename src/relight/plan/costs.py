@@ -14,7 +14,6 @@ from relight.ir.records import RESULT, Call, Geometry
 # The host's time for one call of a block, in that of a bare call of torch's.
 _FORWARD, _BACKWARD, _TAPING, _REPLAY_ON_A_CARD = 3.0, 4.0, 4.0, 2.0
 _PER_TAPE, _RAW, _CHECKED = 120, 8, 40  # on a card: for a tape itself, and for replaying a Function
-_BACKWARD_KERNELS = 1.5  # in the time of forward's
 # By whether the device is a card, where such calls are single kernels.
 _FOREIGN_PASSES = 10, 4  # somebody has written a kernel for it, and its check comes on top
 _OTHER_PASSES = 3, 1
@@ -52,17 +51,15 @@ def forward_seconds(rates: Rates, calls: float, forward: Duration, is_taped: boo
     return _together(rates, host, forward.kernels)
 
 
-def backward_seconds(
-    rates: Rates, calls: float, forward: Duration, replay: Duration | None
-) -> float:
-    """With no `replay`, that of a block with no tape."""
+def backward_seconds(rates: Rates, calls: float, own: float, replay: Duration | None) -> float:
+    """`own` is that of its kernels. With no `replay`, the block has no tape."""
     host = _BACKWARD * calls * rates.per_call
     if replay is None:
         replay = Duration(0, 0)
     elif rates.runs_ahead:
         host += (_PER_TAPE + calls) * rates.per_call + (_REPLAY_ON_A_CARD - 1) * replay.host
     host += replay.host
-    return _together(rates, host, _BACKWARD_KERNELS * forward.kernels + replay.kernels)
+    return _together(rates, host, own + replay.kernels)
 
 
 def seconds_of(program: Program, costs: Sequence[Cost]) -> float:

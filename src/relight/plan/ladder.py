@@ -17,7 +17,7 @@ _PRICE_STEP = 1.8
 _MOST_CALLS_TO_CUT = 400
 _MOST_TO_ORDER = 12
 _LONG_TAPE_RUNGS = 16
-_COMPILED_RUNGS, _EVEN_STEPS = 4, 1.0
+_COMPILED_RUNGS, _EVEN_STEPS = 6, 1.0
 
 
 def build_ladder(graph: Graph, sizes: Sequence[int], costs: Sequence[Cost]) -> Ladder:

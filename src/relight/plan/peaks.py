@@ -12,6 +12,8 @@ from relight.plan.gradients import backward_of_each
 from relight.plan.scratch import replayed_casts, scratch_of, term
 from relight.plan.timeline import Term, Timeline, for_a_moment
 
+COMPILED_WORK = 5  # tensors of the largest size, which a compiled backward holds at one time
+
 
 class Lifetimes:
     def __init__(self, layout: Layout) -> None:
@@ -28,7 +30,9 @@ class Lifetimes:
         assert self._largest is not None
         self._replay(line := Timeline(), graph.saved, frozenset())
         replay = line.peak(sizes) - sum(sizes[value] for value in graph.saved)
-        return [term(self._layout, self._largest, max(replay, 2 * sizes[self._largest]))]
+        return [
+            term(self._layout, self._largest, max(replay, COMPILED_WORK * sizes[self._largest]))
+        ]
 
     def forward(self, kept: Set[int]) -> Timeline:
         graph, layout, line = self._graph, self._layout, Timeline()

@@ -6,7 +6,7 @@ from relight.cache import Cache
 from relight.compat.devices import rates_of
 from relight.ir.graph import Graph, Stages
 from relight.ir.layout import Layout
-from relight.plan.costs import Cost, Duration, duration_of, price
+from relight.plan.costs import Cost, Duration, duration_of, flops_in, price
 from relight.plan.ladder import Ladder, build_ladder, few_of
 from relight.plan.peaks import Lifetimes
 from relight.plan.scratch import casts_of_weights, replayed_casts
@@ -60,6 +60,13 @@ class Pricing:
     @cached_property
     def forward(self) -> Duration:
         return self.replay(frozenset(self.graph.producer), frozenset())
+
+    @cached_property
+    def backward_kernels(self) -> float:
+        """Their seconds. A frozen weight has no gradient, which halves a product's."""
+        pairs = [flops_in(self.layout, call) for call in self.layout.calls]
+        forward, backward = (sum(each[at] for each in pairs) for at in (0, 1))
+        return self.forward.kernels * max(1.0, backward / forward if forward else 1.5)
 
     @cached_property
     def held_casts(self) -> int:

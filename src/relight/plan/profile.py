@@ -113,13 +113,14 @@ class Profile:
         calls = len(self.graph.nodes) * (_COMPILED_CALL if self.layout.is_compiled else 1)
         given = self._rates, calls, self._grown(self._pricing.forward)
         forward = forward_seconds(*given, is_taped=False), forward_seconds(*given, is_taped=True)
-        return forward, partial(backward_seconds, *given)
+        own = self._growth * self._pricing.backward_kernels
+        return forward, partial(backward_seconds, self._rates, calls, own)
 
     @cached_property
     def link_seconds(self) -> tuple[float, float]:
         """The time that it leaves to the link, each way: with no tape, and with one."""
         (plain, taped), backward = self._clocks
-        return plain, min(taped, backward(Duration(0, 0)))
+        return min(plain, backward(None)), min(taped, backward(Duration(0, 0)))
 
     @cached_property
     def rungs(self) -> tuple[Rung, ...]:

@@ -364,11 +364,12 @@ class Writer:
         reads: list[Read] = []
         sources: list[Tracked] = []
         views: list[Geometry] = []
+        twins = MOST_TWINS * (len({id(args[place]) for place in places}) < len(places))
         for place in places:
             tensor = args[place]
             # Attention branches on `query is key`, so replay keeps both sameness and difference.
             # That only steers functions of a few arguments, and a long list must stay linear.
-            for earlier, source in zip(reads[:MOST_TWINS], sources, strict=False):
+            for earlier, source in zip(reads[:twins], sources, strict=False):
                 if args[earlier.place] is tensor:
                     reads.append(earlier._replace(place=place, twin=earlier.place))
                     sources.append(source)
