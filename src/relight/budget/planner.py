@@ -28,6 +28,7 @@ class Course(NamedTuple):
     rest: float = 0.0  # what it and the later blocks of its forward held plainly, in what it did
     work: float = 0.0  # the most that one of their backwards took on top, in the same
     last: str = ""  # the name of that forward's last block
+    skipped: float = 0.0  # of the rest, for blocks that did not run, but may this time
 
 
 class Outlook(NamedTuple):
@@ -57,10 +58,8 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
     blocks = own + step.later_blocks()
     plain: float = profile.made_bytes + pinned
     fixed = input_bytes + pinned + profile.held_casts
-    work, gradients = (
-        int(max(profile.backward_work, course.work * plain)),
-        step.gradients_after(course.last),
-    )
+    work = int(max(profile.backward_work, course.work * plain))
+    gradients = step.gradients_after(course.last)
     late = intervals.late_bytes(name, input_bytes) + _least_for_chunks(step, input_bytes)
     beside = intervals.beside_a_backward(input_bytes)
     on_top = max(late, work + gradients)
@@ -73,10 +72,10 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
     bonus = (room + shipping.free_within(long) - capacity) / blocks if limit else 0
     shipping.wishes(blocks * (plain if limit else fixed) - room, long)
 
-    count, can_leave = 0.0, step.offloads and not step.books.lessons.plain_blocks_stay
+    count = spare = 0.0
+    can_leave = step.offloads and not step.books.lessons.plain_blocks_stay
     can_leave = can_leave and shipping.could_take(ledger.counted + blocks * plain)
     if most_plain and limit and beside is not None:
-        spare = 0.0
         if not can_leave:  # so no estimate may be too low
             plain, spare = most_plain, beside + input_bytes
             most = _most_that_cannot_leave(step, outlook, blocks, work, on_top + spare)
@@ -92,20 +91,16 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
         held, rung = capacity + bonus * (blocks - count), None
     else:
         count = 0 if blocks > own else min(int(count), int(own) - 1)
-        share = (capacity - count * plain) / (own - count) - fixed + bonus
-        rung = (
-            _rung_for(step, profile, share, is_hopeful=not (count or step.offloads)) if limit else 0
-        )
+        is_hopeful = not (count or step.offloads)
+        taped = own - count - course.skipped * is_hopeful
+        share = (capacity - count * plain - spare * bool(count)) / taped - fixed + bonus
+        rung = _rung_for(step, profile, share, is_hopeful) if limit else 0
         most = blocks * (fixed + profile.rung_bytes[-1]) + count * plain
         held = max(min(capacity + bonus * (blocks - count), most), blocks * fixed)
     if step.offloads:
         shipping.send_ahead(held - room, profile.link_seconds[not is_plain])
     margin = _AMPLE if can_leave else _AMPLE_IF_FIXED
-    is_ample = (
-        is_plain
-        and count >= blocks - 0.01
-        and step.memory.fits(margin * (held + on_top + gradients))
-    )
+    is_ample = count >= blocks - 0.01 and step.memory.fits(margin * (held + on_top + gradients))
     return Plan(rung, int(plain), work, is_ample, is_plain and step.is_tight(held + on_top))
 
 

@@ -135,7 +135,8 @@ def _courses_in(run: list[BlockLog], blocks: int) -> dict[str, Course]:
     works = list(accumulate([each.work for each in entries[::-1]], max))[::-1]
     alike, seen, courses = Counter(kinds), Counter[Hashable](), dict[str, Course]()
     for entry, kind, own, rest, work in zip(entries, kinds, held, rests, works, strict=True):
-        course = Course(alike[kind], seen[kind], rest / own, work / own, entries[-1].name)
+        last = entries[-1].name
+        course = Course(alike[kind], seen[kind], rest / own, work / own, last, skipped / own)
         courses.setdefault(entry.name, course)
         seen[kind] += 1
     return courses
