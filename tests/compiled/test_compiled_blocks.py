@@ -217,6 +217,26 @@ def test_comparisons_under_autocast_come_out_in_backward_as_in_forward():
     assert_all_budgets_agree(make, step, ("min", 2**30), tolerance=0.02)
 
 
+class InFloat32(Block):
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            hidden = self.down(self.up(x).tanh())
+        return hidden, (2 * hidden).sin()
+
+
+def test_a_float32_region_stays_so_in_backward_and_a_result_may_be_written():
+    def step(model):
+        hidden = batch()
+        with torch.autocast("cpu", torch.bfloat16):
+            for block in model:
+                hidden, other = block(hidden)
+                hidden += other
+        (loss := hidden.square().mean()).backward()
+        return loss
+
+    assert_all_budgets_agree(partial(stack, depth=2, block=InFloat32), step, ("min", 2**30))
+
+
 class Shifted(Block):
     def __init__(self, middle):
         super().__init__(middle)

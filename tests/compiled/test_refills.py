@@ -8,7 +8,7 @@ from torch import nn
 import relight
 from relight.compat import inductor
 from relight.compiled import refill
-from relight.model.forward import blocks_in
+from relight.model.forward import blocks_in, manager_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::relight.RelightWarning")
 
@@ -77,6 +77,21 @@ def test_no_refill_chooses_or_draws_again(refilled, monkeypatch):
     forward, *others = graphs
     assert refilled and all(name in forward for name in ("topk", "dropout", "aten.max"))
     assert not any(name in code for name in ("topk", "dropout", "aten.max") for code in others)
+
+
+def test_a_dropped_input_is_rebuilt_by_the_code_that_made_it(refilled, monkeypatch):
+    class SavesItsResult(Routed):
+        def forward(self, x):
+            return (x + self.down(self.up(x))).tanh()
+
+    wholes, run = [], refill.Replay._run_whole
+    monkeypatch.setattr(refill.Replay, "_run_whole", lambda *x: wholes.append(x[2]) or run(*x))
+    model = relight.enable(stack(None, 8, SavesItsResult), "min", compile=True)
+    for _ in range(3):
+        wholes.clear()
+        loss_of(model).backward()
+    entries = manager_of(model).books.logbook.last.entries
+    assert refilled and len(wholes) == sum(each.input_dropped for each in entries) > 0
 
 
 def test_a_refill_serves_only_the_sizes_that_its_compiler_allowed(refilled, monkeypatch):

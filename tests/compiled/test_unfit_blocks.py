@@ -88,6 +88,15 @@ def test_a_block_that_writes_a_buffer_runs_on_the_eager_tape():
         assert_same_as_plain(make, budgets=["min"], compile=True)
 
 
+def test_a_block_that_draws_in_vain_runs_on_the_eager_tape():
+    def middle(hidden):
+        nn.functional.dropout(hidden, 0.5)
+        return hidden
+
+    with pytest.warns(relight.RelightWarning, match="draws random numbers that it does not use"):
+        assert_same_as_plain(lambda: stack(middle, 2, Short), budgets=["min"], compile=True)
+
+
 def test_a_break_in_one_block_leaves_the_others_whole():
     model = relight.enable(stack(nn.Identity(), 3, Short), "min", compile=True)
     model[0].up.register_forward_hook(lambda _, __, result: counted(result))

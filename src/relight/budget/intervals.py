@@ -44,6 +44,10 @@ class _Interval:
     learns: bool
     excess: int = 0  # the most that was found beyond `booked`
 
+    @property
+    def most(self) -> int:
+        return self.booked + self.expected
+
 
 class Intervals:
     def __init__(self, books: Books, ledger: Ledger, budget: int, items: int) -> None:
@@ -57,6 +61,7 @@ class Intervals:
         self._sizes: dict[str, int] = {}
         self._late_bytes: dict[object, int] = {}
         self._interval: _Interval | None = None
+        self._unread: _Interval | None = None  # the one before, if that ended with no reading
         self._most_outside = 0
         self._last_block = 0, 0  # the size of its input, and the first node after it
         self.highest, self.highest_at, self.highest_with_gradients = 0, Junction(""), 0
@@ -261,8 +266,12 @@ class Intervals:
         """Reads the gauge and learns from it. Gives what is in use beyond the ledger's count."""
         ledger, gauge, interval, self._interval = self._ledger, self._gauge, self._interval, None
         with_counters = self._device.is_card and with_counters and not ledger.backward_seen
+        unread, self._unread = self._unread, None
         if not (gauge.follows or with_counters):
+            self._unread = interval if self._device.is_card and not ledger.backward_seen else None
             return 0
+        if unread and interval and unread.most > interval.most:
+            interval = unread  # the peak is of both, and more likely that one's
         if ledger.backward_seen:
             gauge.leave_out_gradients(self._books.inventory.trained(), ledger)
         unseen, high = gauge.read(ledger.counted, True)
@@ -298,7 +307,9 @@ class Intervals:
             own = gauge.gradient_bytes - interval.gradients
             beyond = Sample(size, max(0, interval.unseen + rise - own), 0, is_first)
             corrections.fit(_ANY_BACKWARD).learn(beyond)
-        if junction.phase is OUTSIDE_BLOCKS and rise > self._most_outside:
+        # A surprise is learnt by itself, so it must be compared with what other steps have shown.
+        known = 0 if interval.is_followed else self.late_bytes(junction.name, size)
+        if junction.phase is OUTSIDE_BLOCKS and rise > max(known, self._most_outside):
             self._most_outside = rise
             self._log.head_bytes = max(self._log.head_bytes, rise)
             self.known.late_work = LateWork(junction, size, dict(self._sizes))

@@ -62,14 +62,18 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
     gradients = step.gradients_after(course.last)
     late = intervals.late_bytes(name, input_bytes) + _least_for_chunks(step, input_bytes)
     beside = intervals.beside_a_backward(input_bytes)
-    on_top = max(late, work + gradients)
+    in_backward = work + gradients
     if step.offloads:  # to make room only when backward begins would mean waiting for the link
-        on_top = max(on_top, work + gradients + (beside or 0) - ledger.unseen) + input_bytes
+        in_backward += max(0, (beside or 0) - ledger.unseen)
+    on_top = max(late, in_backward) + input_bytes * step.offloads
     room = limit - ledger.used - on_top + shipping.leaving()
     brief, long = [(blocks - 1) * each * step.offloads for each in profile.link_seconds]
-    capacity = room + shipping.free_within(brief) if limit else 0
+    # What comes back must have room beside the backward before it, or the device waits.
+    ahead = max(0, limit - in_backward - input_bytes - plain)
+    free, more = [min(shipping.free_within(each), (blocks - 1) * ahead) for each in (brief, long)]
+    capacity = room + free if limit else 0
     # A taped block takes longer where the host is the limit, and so lets more travel.
-    bonus = (room + shipping.free_within(long) - capacity) / blocks if limit else 0
+    bonus = (more - free) / blocks if limit else 0
     shipping.wishes(blocks * (plain if limit else fixed) - room, long)
 
     count = spare = 0.0
@@ -82,8 +86,7 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
         least = fixed + profile.rung_bytes[profile.rung_beside_plain] - bonus
         count = _plain_ones(capacity - spare, blocks, plain, least)
         count = count if can_leave else min(count, most // plain)
-        # What comes back must have room beside the backward before it, or the device waits.
-        if can_leave and limit - on_top - plain < _AHEAD * plain:
+        if can_leave and ahead < _AHEAD * plain:
             count, can_leave = min(count, max(0, room) // plain), False
     if is_plain := count >= blocks - 0.01:
         held, rung = blocks * plain, None

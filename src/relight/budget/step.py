@@ -24,7 +24,7 @@ from relight.trace.request import Casts
 from relight.values import checks
 from relight.values.host import start_back
 
-_WORTH_WATCHING = 0.05  # of the card's free memory, if the step holds that much in backward
+_WORTH_WATCHING = 0.2  # of the card's free memory, if the step holds that much in backward
 
 
 class Step:
@@ -156,7 +156,8 @@ class Step:
     def _review(self) -> None:
         self.ledger.has_made_graph &= self.ledger.gauge.goes_on
         if self.ledger.step == self.number:
-            self._verdict.give()
+            with private.without_torch_function():
+                self._verdict.give()
 
     # Making room.
 

@@ -43,11 +43,14 @@ _TRACING = {
     "optimize_ddp": False,  # it would split the graph, and a block ends often enough for overlap
     "recompile_limit": 256,  # all models share the code. Each has a limit of its own
 }
+# As in eager training, where backward is called outside autocast.
+_BACKWARD = {"backward_pass_autocast": "off"}
 _PARTITIONING = {
     "enable_autograd_cache": False,  # it holds only what Inductor has compiled whole
     "donated_buffer": False,  # backward must not overwrite what a tape keeps
     "force_non_lazy_backward_lowering": True,  # so that a failure comes while there is a way out
     "activation_memory_budget": 1.0,
+    **_BACKWARD,
     # Backward redoes all pointwise work, so that little more than products' results is saved.
     "ban_recompute_used_far_apart": False,
     "ban_recompute_long_fusible_chains": False,
@@ -140,7 +143,7 @@ def compile_training(
 
 def compile_whole(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     """For pure calls with no product among them, which Inductor's rewrites cannot harm."""
-    with _torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+    with _torch._functorch.config.patch(_BACKWARD | {"force_non_lazy_backward_lowering": True}):
         compiled: Callable[..., Any] = _compile_fx.compile_fx(
             graph, examples, config_patches=_LOWERING
         )
@@ -214,9 +217,10 @@ def compile_graph(module: fx.GraphModule) -> Boxed:
     context = _torch._guards.TracingContext.get()
     strides, context.output_strides = context.output_strides, None  # those are the whole forward's
     try:
-        boxed: Boxed = _compile_fx.compile_fx_inner(module, examples).current_callable
+        compiled = _compile_fx.compile_fx_inner(module, examples)
     finally:
         context.output_strides = strides
+    boxed: Boxed = getattr(compiled, "current_callable", compiled)  # a function, if it has no calls
     return boxed
 
 

@@ -42,9 +42,11 @@ class Forward:
             raise Unfit("it writes to an argument, a buffer or a weight")
         given = module.graph.find_nodes(op="placeholder")
         self._with_views, results = _views_apart(module)
+        whole, self._inputs = nodes.part_of(module, results, checks=True)
+        if _count_of_draws(whole) != _count_of_draws(module):  # the compiler would leave those out
+            raise Unfit("it draws random numbers that it does not use")
         trained = {node for node, each in zip(given, inputs, strict=True) if each.requires_grad}
         self._outline, self._kernel = Outline(module, results, trained), _kernel_to_check(module)
-        whole, self._inputs = nodes.part_of(module, results, checks=True)
         self._sizes = list(map(given.index, nodes.sizes_in(module)))
         self._places = list(map(given.index, self._inputs))
         as_traced = inductor.evaluator([], [])
@@ -91,9 +93,14 @@ class Forward:
         if tape.audit:
             for place in [each for each in numbered.audited if made[each].nbytes >= least]:
                 tape.audit.note_value(real.makes[place].value, made[place])
+        tracker.request.chains &= not real.op.wobbles  # as a trial may have found
         is_early = tracker.request.is_warming_up
         tape.compiled = Replay(real, numbered.values, sizes, self._refills, is_early)
         return made
+
+
+def _count_of_draws(module: GraphModule) -> int:
+    return sum(not nodes.is_opaque(each) and nodes.draws(each) for each in module.graph.nodes)
 
 
 def _views_apart(module: GraphModule) -> tuple[Callable[..., Any], list[Node]]:

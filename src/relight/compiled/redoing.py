@@ -25,9 +25,10 @@ def unrepeatable(
             forward.update(node.all_input_nodes)
     calls = [node for node in nodes if _makes_tensors(node)]
     eager_forward = forward.union(filter(inductor.was_traced_in_forward, calls))
-    inputs = {node for node in nodes if node.op == "placeholder" and is_tensor(node)}
+    exposed = {node for node in nodes if node.op == "placeholder" and is_tensor(node)}
+    exposed.update(map(base_of, filter(is_tensor, results)))  # the caller may write those too
     eager_backward = [node for node in calls if node not in eager_forward]
-    unread = inputs - {base_of(each) for node in eager_backward for each in node.all_input_nodes}
+    unread = exposed - {base_of(each) for node in eager_backward for each in node.all_input_nodes}
     for node in calls:
         reads = [base_of(each) for each in node.all_input_nodes]
         # Another kernel may round otherwise, and then no element equals the maximum of them all.

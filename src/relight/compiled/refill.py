@@ -110,10 +110,10 @@ class Replay:
         return self._refill(tape, kept)[0]
 
     def plan(
-        self, tape: Tape, wanted: frozenset[int]
+        self, tape: Tape, wanted: frozenset[int], is_exact: bool
     ) -> tuple[Program, Callable[[dict[int, Tensor]], None]]:
         graph, (kept, refill) = tape.layout.graph, self._refill(tape, tape.store.optional())
-        if refill and (wanted := wanted - kept) <= (made := graph.saved - kept):
+        if refill and not is_exact and wanted <= (made := graph.saved - kept):
             program = graph.program(made, kept)
             return program, lambda values: self._run_refill(tape, refill, values)
         everything = graph.program(frozenset(graph.producer)).instructions

@@ -61,8 +61,13 @@ class Compiled(Protocol):
     def of_use(self, tape: "Tape", kept: frozenset[int]) -> frozenset[int]:
         """Those of the kept values that it would not make again."""
 
-    def plan(self, tape: "Tape", wanted: frozenset[int]) -> tuple[Program, Callable[[Any], None]]:
-        """What it will replay, and a function that turns that program's inputs into `wanted`."""
+    def plan(
+        self, tape: "Tape", wanted: frozenset[int], is_exact: bool
+    ) -> tuple[Program, Callable[[Any], None]]:
+        """What it will replay, and a function that turns that program's inputs into `wanted`.
+
+        Those have forward's very bits if it `is_exact`, and may otherwise be rounded anew.
+        """
 
 
 class Outliving(NamedTuple):
@@ -189,7 +194,8 @@ class Tape:
             if not (dropped := [each for each in self._fed() if each.tensor is None]):
                 return
             self.expect_pointers()
-            made = self._compute(frozenset(each.value_in_source for each in dropped))
+            # The next block makes its discrete choices again from these.
+            made = self._compute(frozenset(each.value_in_source for each in dropped), is_exact=True)
             for each in dropped:
                 each.restore(made[each.value_in_source])
                 self.owner.rebuilt(each)
@@ -247,21 +253,21 @@ class Tape:
             disarm(tensor.untyped_storage())
         return given
 
-    def _compute(self, wanted: frozenset[int]) -> dict[int, Tensor]:
+    def _compute(self, wanted: frozenset[int], is_exact: bool = False) -> dict[int, Tensor]:
         while wanted:
             try:
-                return guarded(self._run, wanted)
+                return guarded(self._run, wanted, is_exact)
             except RuntimeError as error:
                 is_relieved = is_out_of_memory(error) and self.owner.out_of_memory(error)
                 if not is_relieved or self.collectives:  # which other ranks would not repeat
                     raise
         return {}
 
-    def _run(self, wanted: frozenset[int]) -> dict[int, Tensor]:
+    def _run(self, wanted: frozenset[int], is_exact: bool) -> dict[int, Tensor]:
         store, optional = self.store, self.store.optional()
         is_in_doubt, run = self.findings.has_unknown_writes(), None
         if self.compiled and wanted - optional:
-            program, run = self.compiled.plan(self, wanted - optional)
+            program, run = self.compiled.plan(self, wanted - optional, is_exact)
         elif is_in_doubt:  # a kept value may not be what a call read, so all runs as in forward
             program = self.layout.graph.program(wanted - optional | self.findings.suspects)
         else:
