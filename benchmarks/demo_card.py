@@ -32,7 +32,7 @@ STEPS, UNTIMED, TOKENS = 14, 9, 2048
 # Both train with the same script, which knows nothing of relight.
 LAUNCHERS = {
     "stock checkpointing": [],
-    "relight, compiled": ["-m", "relight", "run", "--compile", "--chunk-loss"],
+    "relight run --fast": ["-m", "relight", "run", "--fast"],
 }
 
 

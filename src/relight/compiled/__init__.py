@@ -1,1 +1,1 @@
-"""`compile=True`: a block's forward as compiled pieces, which are the calls of its tape."""
+"""`compile=True`: a block as whole graphs, for its forward, its backward and each rung's replay."""
