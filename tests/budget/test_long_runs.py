@@ -11,6 +11,7 @@ import torch
 from support import batch, causal_model, loss_of, one_step, peak, stack, tokens
 from torch import nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import relight
 from relight.compat import private
@@ -77,7 +78,7 @@ class RaisesInForward(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-class RaisesInKernels(private.DispatchMode):
+class RaisesInKernels(TorchDispatchMode):
     def __init__(self, fault):
         super().__init__()
         self.fault = fault

@@ -99,6 +99,7 @@ def test_each_option_overrides_fast():
 
     assert options(fast=True) == (True, True, True)
     assert options(fast=True, compile=False) == (True, False, True)
+    assert options(fast=True, budget="min") == (True, True, False)
     assert options(fast=False, tile=True) == (False, False, True)
 
 

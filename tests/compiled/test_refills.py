@@ -39,7 +39,7 @@ def assert_every_rung_agrees(model, losses, tolerance):
     relight.enable(model, "1GiB", compile=True)
     gradients(model, losses[0])
     for loss, want in zip(losses, wanted, strict=True):
-        for rung in (2, 1, 0, 3):
+        for rung in (4, 3, 2, 1, 0, 5):
             assert (gradients(model, loss, rung) - want).norm() <= tolerance * want.norm(), rung
 
 
@@ -53,7 +53,7 @@ def test_a_language_model_at_every_rung_and_on_new_lengths(refilled):
 
     model = with_lora(causal_model(num_hidden_layers=2), lora_dropout=0.0)
     assert_every_rung_agrees(model, [loss_at(24), loss_at(37)], 0.03)
-    assert len(set(map(id, refilled))) == 3
+    assert len(set(map(id, refilled))) == 5
 
 
 class Routed(nn.Module):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from gpu_support import GPU, assert_same_on_gpu, dropout_stack, stack_loss, weighed
 from measure import MIB, peak_bytes
-from support import WIDTH, python, stack
+from support import ROOT, WIDTH, python, stack
 
 import relight
 from relight.budget import offload
@@ -78,6 +78,12 @@ def on_a_side_stream(h):
 )
 def test_every_schedule_gives_the_same_numbers(make, loss):
     assert_same_on_gpu(make, loss, SHORT, offload=None)
+
+
+def test_compiled_blocks_leave_and_come_back():
+    without_numbers = {"SIMCARD_MODE": "", "TRITON_INTERPRET": "0", "TORCH_COMPILE_DISABLE": "0"}
+    result = python(ROOT / "tests" / "programs" / "compiled_schedules.py", env=without_numbers)
+    assert result.returncode == 0, result.stderr[-3000:]
 
 
 def test_tiles_read_inputs_that_come_back():

@@ -88,12 +88,6 @@ class Booking(Owner):
         below, rung = self.profile.rungs[self.rung - 1 : self.rung + 1]
         return Offer(rung.price, rung.nbytes - below.nbytes, age)
 
-    def bytes_up_to(self, price: float) -> int:
-        rungs, rung = self.profile.rungs, self.rung
-        while rung > self.lowest and rungs[rung].price <= price and not self.in_backward:
-            rung -= 1
-        return rungs[self.rung].nbytes - rungs[rung].nbytes
-
     def step_down(self) -> None:
         rungs = self.profile.rungs
         self.rung = self.log.rung = self.rung - 1

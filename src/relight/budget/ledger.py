@@ -30,9 +30,6 @@ class Evictable(Protocol):
 
     def step_down(self) -> None: ...
 
-    def bytes_up_to(self, price: float) -> int:
-        """What it would give up at that price."""
-
 
 class _Queued(NamedTuple):
     key: tuple[float, ...]
@@ -166,10 +163,6 @@ class Ledger:
     def cheapest(self) -> float:
         """The price of the next step down."""
         return self._optional[0].price if self._optional else math.inf
-
-    def evictable(self, dearest: float) -> int:
-        holders = {each.holder() for each in self._optional if each.price <= dearest}
-        return sum(holder.bytes_up_to(dearest) for holder in holders if holder is not None)
 
     def first_that_fits(self, options: Iterable[Option], limit: float) -> Option:
         """Or else the last."""

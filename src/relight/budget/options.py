@@ -17,6 +17,8 @@ class Options:
     @classmethod
     def of(cls, budget: Budget, fast: bool, offload: bool | None, **rounding: object) -> "Options":
         """As users give them. An option that changes rounding follows `fast` if it is None."""
+        if rounding.get("tile") is None and budget == "min":  # no batch could be said to need them
+            rounding["tile"] = False
         chosen = {name: bool(fast if flag is None else flag) for name, flag in rounding.items()}
         offload = None if offload is None else bool(offload)
         return cls(budget, offload=offload, fast=bool(fast), **chosen)

@@ -25,11 +25,6 @@ def gradient_hooks(tensor: Tensor) -> dict[int, Any] | None:
     return tensor._backward_hooks
 
 
-def own_parameters(module: torch.nn.Module) -> list[Tensor]:
-    """`parameters(recurse=False)` goes through four generators, and this runs at every step."""
-    return [each for each in module._parameters.values() if each is not None]
-
-
 def running_modules() -> Iterator[torch.nn.Module]:
     """The modules being called on this thread, innermost first. Hooks would have to be added."""
     frame: Any = sys._getframe()

@@ -68,7 +68,6 @@ OPERATOR_TYPES = (find("_ops.OpOverload"), find("_ops.OpOverloadPacket"))
 CastNode = find("_C._functions.ToCopyBackward0")
 TensorBase = find("_C.TensorBase")
 is_wrapper_subclass = find("utils._python_dispatch.is_traceable_wrapper_subclass")
-DispatchMode = find("utils._python_dispatch.TorchDispatchMode")
 tree_leaves = find("utils._pytree.tree_leaves")
 tree_map_only = find("utils._pytree.tree_map_only")
 

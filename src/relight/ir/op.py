@@ -88,7 +88,6 @@ class Op:
     lags: ArgumentTest | None = None  # whether it returns before a GPU has filled its result
     discrete: bool = False  # a rounding difference could flip its result
     regular: bool = False  # pure, works in no place, and its constants decide whether it draws
-    takes_masks: bool = False  # what a boolean argument holds never decides its result's shape
     spread: Callable[..., Spread] | None = None  # makes all its tensors positional
     is_view: ArgumentTest | None = None  # whether it only gives a view
     converts: bool = False  # it saves nothing, and gives a view where that will do

@@ -88,7 +88,7 @@ _copies("clone", rows=COPY)
 _copies("contiguous", converts=True, is_view=is_contiguous, rows=COPY)
 _copies("reshape", converts=True, is_view=is_contiguous, rows=RESHAPE)
 _pointwise("flatten", converts=True, is_view=is_contiguous, rows=RESHAPE)
-_simple("mul __mul__", takes_masks=True, rows=SCALES)
+_simple("mul __mul__", rows=SCALES)
 _simple("__rmul__", rows=SCALES)
 _simple("to", converts=True, is_view=casts_to_own_dtype, rows=CAST, lags=moves_to_host_unawaited)
 _row("copy", lags=copies_to_host_unawaited)
@@ -124,7 +124,7 @@ _row(
 _pointwise("half bfloat16 type_as", converts=True, rows=CAST)
 _pointwise("reshape_as", converts=True)
 _pointwise("mean", rows=SUMS)
-_pointwise("where masked_fill", takes_masks=True, rows=EACH)
+_pointwise("where masked_fill", rows=EACH)
 _pointwise("stack", spread=spread_list, rows=RowRule(Form.STACKS, Needs.NOTHING))
 _row("double type", rows=CAST)
 _row("glu", rows=RowRule(Form.ALONG))
@@ -178,7 +178,6 @@ _attention = partial(
     _pure,
     kind=Kind.ATTENTION,
     draws=True,
-    takes_masks=True,
     flops=flops.attention,
     priced_by=flops.causality_of,
 )
