@@ -70,6 +70,7 @@ class StepLog:
     own_tiles_bytes: int = 0  # what a trainer's tiles would take, had the budget not narrowed them
     head_bytes: int = 0  # for the most work in one interval outside the blocks
     least_head_bytes: int = 0
+    least_chunk_bytes: int = 0  # of those. The rest are gradients, mostly of the head's weight
     beside_head: int = 0  # in use outside the blocks after the last, less the gradients to come
     larger_heads: Sequence[tuple[float, int]] = ()  # see `plan.frontier`
     loss_chunks: int = 0

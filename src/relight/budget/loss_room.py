@@ -63,6 +63,7 @@ class LossRoom(Room):
         step.make_room(need)
         log.head_bytes = max(log.head_bytes, int(need))
         log.least_head_bytes = min(fixed_bytes + least, int(need))
+        log.least_chunk_bytes = max(0, log.least_head_bytes - fixed_bytes)
         return log.loss_chunks
 
     def hold(self, tensor: Tensor) -> None:

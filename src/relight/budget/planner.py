@@ -157,5 +157,7 @@ def least_need(step: Step, name: str, input_bytes: int, work: float) -> float:
 def _least_for_chunks(step: Step, input_bytes: int) -> int:
     """A chunked loss books for itself, so the gauge has found nothing of it."""
     last = step.books.logbook.before
-    then = last.entries[-1].input_bytes if last.entries else 0
-    return last.least_head_bytes * input_bytes // max(then, 1)
+    if not (last.least_head_bytes and (then := last.entries and last.entries[-1].input_bytes)):
+        return 0
+    growing = min(last.least_chunk_bytes + then, last.least_head_bytes)  # with the input's gradient
+    return last.least_head_bytes + growing * (input_bytes - then) // then
