@@ -49,13 +49,13 @@ def gathered_rows(h):
 
 
 @torch.library.custom_op("relight_tests::exchange", mutates_args=())
-def exchange(h: torch.Tensor) -> torch.Tensor:
+def exchange(h: torch.Tensor, group_name: str) -> torch.Tensor:
     """Sequence parallelism, as DeepSpeed's Ulysses hides it."""
     dist.all_to_all_single(result := torch.empty_like(h), h.contiguous())
     return result
 
 
-exchange.register_autograd(lambda _, gradient: exchange(gradient))
+exchange.register_autograd(lambda _, gradient: (exchange(gradient, "all"), None))
 
 
 class Ring(torch.autograd.Function):
@@ -163,10 +163,10 @@ for name, (make, forward) in {
     "logging on one rank": (partial(stack, block=LogsOnOneRank), uneven),
     "hidden in a DTensor": (partial(stack, over_all_rows), own_rows),
     "asynchronous": (partial(stack, gathered_rows), own_rows),
-    "hidden in an operator": (partial(stack, lambda h: exchange(h)), own_rows),
+    "hidden in an operator": (partial(stack, lambda h: exchange(h, "all")), own_rows),
     "a ring": (partial(stack, lambda h: Ring.apply(h)), own_rows),
     "a rank with no rows": (partial(stack, all_rows_to_one_rank), uneven),
-    "under FSDP2": (lambda: under_fsdp(stack(lambda h: exchange(h))), own_rows),
+    "under FSDP2": (lambda: under_fsdp(stack(lambda h: exchange(h, "all"))), own_rows),
 }.items():
     check(name, make, forward, 1.1 * INPUT)
 

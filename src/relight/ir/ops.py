@@ -305,7 +305,7 @@ def _of_operator(func: Any) -> Op:
         return of_rule(qualified, rule, writes)
     if "c10d_functional" in namespace or namespace == "_dtensor":
         return _of_collective(qualified, name, writes)
-    if private.is_collective(func):
+    if "c10d" in namespace or namespace == "symm_mem":
         return Op(qualified, Kind.COLLECTIVE, COLLECTIVE)
     return Op(qualified, Kind.PINNED, "an operator with no rule", writes=writes, is_foreign=True)
 
