@@ -8,7 +8,7 @@ import os
 import warnings
 
 import torch
-from gpu_support import GPU, joined, stack_loss
+from gpu_support import GPU, joined, room_for, stack_loss
 from measure import MIB, peak_bytes
 from support import Block, stack
 
@@ -51,5 +51,16 @@ def main():
     assert seen >= {("plain", True), ("refill", True)}, seen
 
 
+def on_a_full_card():
+    """Plain blocks are watched for failed allocations then, which must need no new code."""
+    step(model := relight.enable(stack(depth=DEPTH, block=Gated).to(GPU), compile=True))
+    with room_for(160 * MIB), torch.compiler.set_stance("fail_on_recompile"):
+        for _ in range(5):
+            step(model)
+    entries = manager_of(model).books.logbook.last.entries
+    assert all(each.layout.is_compiled for each in entries) and any(x.untaped for x in entries)
+
+
 if __name__ == "__main__":
     main()
+    on_a_full_card()

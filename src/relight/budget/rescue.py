@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from relight.compat import generators, patches, patching, private
 from relight.errors import is_out_of_memory
 from relight.ir import ops
-from relight.ir.op import Kind
+from relight.ir.op import Kind, Op
 from relight.values.kinds import tensors_in
 from relight.values.snapshots import before_write
 
@@ -43,6 +43,9 @@ class _Rescue(TorchFunctionMode):
                 before_write(tensor.untyped_storage())
         if not op.kind.replayable or op.writes or private.has_subclass(types):
             return func(*args, **kwargs)
+        return self.call(op, func, args, kwargs)
+
+    def call(self, op: Op, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         draws = generators.states_of(generators.generators_for(args, kwargs)) if op.draws else ()
         try:
             return func(*args, **kwargs)
@@ -72,6 +75,11 @@ def stand_by(relieve: Callable[[BaseException], bool], in_backward: bool) -> Non
     if not (mode.is_on and mode in private.function_modes()):
         private.insert_lasting_mode(mode)
         mode.is_on = True
+
+
+def call(op: Op, func: Any, args: Any) -> Any:
+    """The same for a replayable call that no mode sees, such as a compiled graph."""
+    return _thread.mode.call(op, func, args, {})
 
 
 def stand_down(*_: Any) -> None:

@@ -276,6 +276,11 @@ def evaluator(inputs: list[fx.Node], sizes: Sequence[Any]) -> Callable[[Any], in
     return evaluate
 
 
+def is_linear(size: Any) -> bool:
+    """Whether a traced size has no axis of the batch in it twice."""
+    return type(size) is int or not size.node.expr.has(sympy.Pow)
+
+
 def _symbols(inputs: list[fx.Node], sizes: Sequence[Any]) -> dict[Any, Any]:
     pairs = zip([each.meta["val"] for each in inputs], sizes, strict=True)
     return {x.node._expr: sympy.sympify(size) for x, size in pairs if hasattr(x, "node")}

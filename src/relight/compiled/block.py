@@ -16,7 +16,7 @@ from torch.nn import Parameter
 
 from relight.compat import allocations, inductor, private
 from relight.compiled.arguments import wanting_gradient, without_bases, would_show
-from relight.compiled.forward import Forward
+from relight.compiled.forward import Forward, Work
 from relight.compiled.nodes import Unfit
 from relight.compiled.redoing import simplify, unrepeatable
 from relight.trace import recorder
@@ -31,7 +31,7 @@ class Attempt:
     refusal: str  # why it must not be traced, if nothing that was compiled before will do
     was_traced: bool = False
     has_begun: bool = False
-    work: int = 0  # the bytes that its backward takes, if it was compiled just now
+    work: Work | None = None  # if it was compiled just now
     stops_early: bool = False  # as soon as there is compiled code for it
     has_copy: bool = False  # of its input, which needs a gradient where the input does not
 

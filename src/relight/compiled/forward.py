@@ -7,11 +7,12 @@ afterwards which to keep, and can step down later like any other.
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from relight.budget import rescue
 from relight.compat import inductor, private
 from relight.compiled import nodes
 from relight.compiled.nodes import Role, Unfit, op_of, role_of
@@ -36,6 +37,13 @@ _NAME = "a compiled block"
 _WHOLE = Op(_NAME, pure=True, raw=True, leaves_gaps=True, gradients=0)
 
 
+class Work(NamedTuple):
+    """What a block's backward takes, roughly."""
+
+    nbytes: float = 0
+    is_linear: bool = False  # in the batch's size. Attention that is written by hand is not
+
+
 class Forward:
     def __init__(self, module: GraphModule, inputs: list[inductor.Input]) -> None:
         if any(each.is_written for each in inputs):
@@ -51,18 +59,22 @@ class Forward:
         self._places = list(map(given.index, self._inputs))
         as_traced = inductor.evaluator([], [])
         nbytes = [as_traced(x.meta["val"].numel()) * x.meta["val"].itemsize for x in results]
-        self.work = sum(nbytes) + COMPILED_WORK * max(nbytes, default=0)  # of its backward, roughly
+        made = [x for x in module.graph.nodes if nodes.is_tensor(x) and role_of(x) is not Role.FREE]
+        is_linear = all(inductor.is_linear(each.meta["val"].numel()) for each in made)
+        self.work = Work(sum(nbytes) + COMPILED_WORK * max(nbytes, default=0), is_linear)
         self._code = inductor.compile_graph(whole)
         self._refills = None if self._kernel else Refills(module, self._inputs, results)
 
     def __call__(self, arguments: list[Any]) -> Sequence[Any]:
         sizes = [arguments[place] for place in self._sizes]
         tensors = [arguments[place] for place in self._places]
-        if (present := recorder.current.recorder) is None:
-            made = self._code([*sizes, *tensors])
-        else:
+        if (present := recorder.current.recorder) is not None:
             present.take_over()
             made = self._taped(present.writer, sizes, tuple(tensors))
+        elif self._kernel is None:
+            made = rescue.call(_WHOLE, partial(self._run, sizes), tensors)
+        else:
+            made = self._run(sizes, *tensors)
         outputs: Sequence[Any] = self._with_views(made, *arguments)
         arguments.clear()
         return outputs

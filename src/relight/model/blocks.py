@@ -136,7 +136,7 @@ class BlockVisit(Visit):
             step.log.batch = tuple(hidden.shape)
         self._tiles = self._tile_choice() if manager.options.tile and nbytes else None
         if self._tiles and self._compiles and not history.tiling.work_bytes:
-            self._tiles.expect(manager.compiler.work_of(self.name, self._call(), nbytes))
+            self._tiles.expect(*manager.compiler.work_of(self.name, self._call(), nbytes))
         self._may_tile = self._tiles is not None and self._tiles.may_tile(self.module)
         if self._compiles and self._may_tile and self._tiles:
             self._tiles.compiles()

@@ -54,7 +54,7 @@ class Compiler:
         self._compilations: Counter[type] = Counter()
         self._broken: dict[type, str] = {}  # why the compiler has failed on that class
         self._reasons: dict[type, list[str]] = {}
-        self._work: dict[type, float] = {}  # per byte of its input
+        self._work: dict[type, tuple[float, bool]] = {}  # per byte of its input
         self._first_step = 0
         self._known: Cache[bool] = Cache(_MOST_KNOWN)  # whether there is code for such a call
         self._lost: dict[type, float] = defaultdict(float)  # seconds, for want of that
@@ -83,15 +83,16 @@ class Compiler:
         self._lost[kind], self._known = 0, Cache(_MOST_KNOWN)
         return True
 
-    def work_of(self, name: str, call: BlockCall, input_bytes: int) -> int:
-        """The bytes that its compiled backward will take. 0 if those are not known."""
+    def work_of(self, name: str, call: BlockCall, input_bytes: int) -> tuple[int, bool]:
+        """The bytes that its compiled backward will take, or 0, and whether they grow linearly."""
         from relight.compiled import block
 
         kind, has_weights = type(call.module), next(call.module.parameters(), None) is not None
         if kind not in self._work and has_weights:  # or there may be no graph to stop at
-            attempt = self._attempt(name, call, block.prepare)[0]
-            self._work[kind] = attempt.work / input_bytes
-        return int(self._work.get(kind, 0) * input_bytes)
+            nbytes, is_linear = self._attempt(name, call, block.prepare)[0].work or (0, False)
+            self._work[kind] = nbytes / input_bytes, is_linear
+        share, is_linear = self._work.get(kind, (0, False))
+        return int(share * input_bytes), is_linear
 
     def run(self, name: str, call: BlockCall) -> Any:
         # Importing torch's compiler takes seconds.

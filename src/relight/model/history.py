@@ -20,6 +20,7 @@ class TileHistory:
 
     def __init__(self) -> None:
         self.input_bytes = self.work_bytes = 0
+        self.is_linear = False  # in that input, as far as is known
 
 
 class History:

@@ -44,7 +44,7 @@ class PlainRun:
         log = step.log.entries[-1] = replace(self.log, name=name)
         before = hidden.grad_fn if hidden is not None else None
         since = private.number_of(before) if before else private.next_node_number()
-        if plan.is_tight:
+        if plan.is_tight and not self.compiles:  # the guards of compiled code would see that mode
             step.stand_by()
         output = first_tensor(result := forward())
         rescue.stand_down()

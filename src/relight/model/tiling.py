@@ -33,8 +33,9 @@ class TileChoice:
         bandwidth = rates_of(self._step.ledger.device.type).bandwidth
         self.fuser = Fuser(tiles.fuse, tiles.SECONDS_PER_CALL * bandwidth)
 
-    def expect(self, work: int) -> None:
+    def expect(self, work: int, is_linear: bool) -> None:
         """Before its first run."""
+        self._history.is_linear = is_linear
         self._history.input_bytes, self._history.work_bytes = self.block_bytes, work
 
     def may_tile(self, module: nn.Module) -> bool:
@@ -52,7 +53,8 @@ class TileChoice:
             self._manager.books.left_out(f"not tiled: {why}", message)
             return False
         ratio = self.block_bytes / max(history.input_bytes, 1)
-        least, most = sorted(int(history.work_bytes * each) for each in (ratio, ratio**2))
+        growths = ratio, ratio if history.is_linear else ratio**2
+        least, most = sorted(int(history.work_bytes * each) for each in growths)
         return self._settle(least) or not history.work_bytes or not self._fits(most)
 
     @property

@@ -12,7 +12,7 @@ from relight.ir.op import Kind
 from relight.ir.records import RESULT, Call, Geometry
 
 # The host's time for one call of a block, in that of a bare call of torch's.
-_FORWARD, _BACKWARD, _TAPING, _REPLAY_ON_A_CARD = 3.0, 4.0, 4.0, 2.0
+_FORWARD, _BACKWARD, _TAPING, _REPLAY_ON_A_CARD = 3.0, 2.5, 4.0, 2.0
 _PER_TAPE, _RAW, _CHECKED = 120, 8, 40  # on a card: for a tape itself, and for replaying a Function
 # By whether the device is a card, where such calls are single kernels.
 _FOREIGN_PASSES = 10, 4  # somebody has written a kernel for it, and its check comes on top

@@ -120,7 +120,7 @@ class Profile:
     def link_seconds(self) -> tuple[float, float]:
         """The time that it leaves to the link, each way: with no tape, and with one."""
         (plain, taped), backward = self._clocks
-        return min(plain, backward(None)), min(taped, backward(Duration(0, 0)))
+        return min(plain, backward(None)), min(taped, backward(None))
 
     @cached_property
     def rungs(self) -> tuple[Rung, ...]:
