@@ -16,7 +16,7 @@ from relight.budget import policy
 from relight.budget.step import Step
 from relight.plan.profile import Profile
 
-_AHEAD = 1.5  # plain blocks
+_AHEAD = 1.5  # plain blocks that backward must have room to fetch, for those to be spread out
 _AMPLE, _AMPLE_IF_FIXED, _AMPLE_IF_IRREGULAR = 1.5, 4, 8  # times what is expected
 
 
@@ -138,14 +138,12 @@ def _most_that_cannot_leave(
         is_ample = step.memory.fits(_AMPLE_IF_IRREGULAR * (blocks * (plain or 0) + on_top))
         return limit if is_ample else 0
     # Another forward must fit at its floor, and gradients come as backward frees the blocks.
-    least = least_need(step, name, input_bytes, work + (plain or 0)) + least_need(
-        step, "", input_bytes, 0
-    )
+    least = least_need(step, name, input_bytes, work + (plain or 0))
+    least += least_need(step, "", input_bytes, 0)
     if (plain or 0) + step.gradients_after(name) + on_top + least > limit + held:
         return 0
-    return max(
-        0, policy.most_plain_bytes(least + step.intervals.most_unseen(input_bytes), limit) - held
-    )
+    least += step.intervals.most_unseen(input_bytes)
+    return max(0, policy.most_plain_bytes(least, limit) - held)
 
 
 def least_need(step: Step, name: str, input_bytes: int, work: float) -> float:

@@ -96,7 +96,7 @@ class Forward:
             self._inputs, real, len(tracker.sizes), len(tracker.views)
         )
         figures, known = self._outline.figures(sizes), len(tracker.sizes)
-        tracker.calls, tracker.modules = numbered.calls, self._outline.modules
+        tracker.calls, tracker.modules = [*numbered.calls], [*self._outline.modules]
         tracker.sizes += figures.sizes
         tracker.geometries += figures.geometries
         tracker.views += figures.views

@@ -161,6 +161,13 @@ def test_the_flag_to_tile_reaches_a_worker(tmp_path):
     assert "Tiled: model.layers." in result.stderr
 
 
+def test_fast_and_what_overrides_it_reach_a_worker(tmp_path):
+    worker = "import worker; worker.train()"
+    (tmp_path / "worker.py").write_text(WORKER)
+    _, lines = run(tmp_path, starting(worker), "--budget", "1GiB", "--fast", "--no-compile")
+    assert lines[0].endswith("budget 1.0 GiB, chunked loss, tiles if needed.")
+
+
 def test_the_flag_to_compile_reaches_a_worker(tmp_path):
     worker = (
         "from support import causal_model, tokens; model = causal_model(); "
