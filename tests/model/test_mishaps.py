@@ -102,7 +102,8 @@ def test_a_bfloat16_head_is_as_near_to_the_truth_as_plain_trainings():
     assert (ours.grad - true.grad).norm() <= 1.5 * (plain.grad - true.grad).norm()
 
 
-def test_it_says_so_if_no_block_is_ever_called():
+def test_it_says_so_if_no_block_is_ever_called(monkeypatch):
+    monkeypatch.setattr("relight.model.fallbacks.compiler_has_run", False)  # in an earlier test
     model = relight.enable(stack(), "min")
     with pytest.warns(relight.RelightWarning, match="calls none of the blocks"):
         loss_of(lambda x: model[0].down(model[0].up(x))).backward()

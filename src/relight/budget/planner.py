@@ -60,7 +60,8 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
     fixed = input_bytes + pinned + profile.held_casts
     work = int(max(profile.backward_work, course.work * plain))
     gradients = step.gradients_after(course.last)
-    late = intervals.late_bytes(name, input_bytes) + _least_for_chunks(step, input_bytes)
+    least_chunks, larger_chunks = _for_chunks(step, input_bytes)
+    late = intervals.late_bytes(name, input_bytes) + least_chunks
     beside = intervals.beside_a_backward(input_bytes)
     in_backward = work + gradients
     if step.offloads:  # to make room only when backward begins would mean waiting for the link
@@ -81,8 +82,11 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
     can_leave = can_leave and shipping.could_take(ledger.counted + blocks * plain)
     if most_plain and limit and beside is not None:
         if not can_leave:  # so no estimate may be too low
-            plain, spare = most_plain, beside + input_bytes
-            most = _most_that_cannot_leave(step, outlook, blocks, work, on_top + spare)
+            plain, spare = most_plain, max(beside + input_bytes, larger_chunks)
+            first = name if blocks * plain <= capacity - spare else course.last  # of the plain ones
+            most = _most_that_cannot_leave(
+                step, outlook._replace(name=first), blocks, work, on_top + spare
+            )
         least = fixed + profile.rung_bytes[profile.rung_beside_plain] - bonus
         count = _plain_ones(capacity - spare, blocks, plain, least)
         count = count if can_leave else min(count, most // plain)
@@ -97,7 +101,7 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
         is_hopeful = not (count or step.offloads)
         taped = own - count - course.skipped * is_hopeful
         share = (capacity - count * plain - spare * bool(count)) / taped - fixed + bonus
-        rung = _rung_for(step, profile, share, is_hopeful) if limit else 0
+        rung = _rung_for(step, profile, share, is_hopeful, may_push=not count) if limit else 0
         most = blocks * (fixed + profile.rung_bytes[-1]) + count * plain
         held = max(min(capacity + bonus * (blocks - count), most), blocks * fixed)
     if step.offloads:
@@ -107,14 +111,14 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
     return Plan(rung, int(plain), work, is_ample, is_plain and step.is_tight(held + on_top))
 
 
-def _rung_for(step: Step, profile: Profile, share: float, is_hopeful: bool) -> int:
+def _rung_for(step: Step, profile: Profile, share: float, is_hopeful: bool, may_push: bool) -> int:
     """If it `is_hopeful`, it takes a little more than its share, for the ledger to trim."""
     rungs, top = profile.rung_bytes, len(profile.rungs) - 1
     if is_hopeful and not step.blocks_to_come():  # its backward comes next, and needs all anyway
         return top
     rung = min(max(0, bisect.bisect_right(rungs, share) - 1) + is_hopeful, top)
     # Earlier blocks may hold what is worth less, as before a forward that nobody expected.
-    while rung < top and profile.rungs[rung + 1].price > step.ledger.cheapest():
+    while may_push and rung < top and profile.rungs[rung + 1].price > step.ledger.cheapest():
         rung += 1
     return rung
 
@@ -152,10 +156,14 @@ def least_need(step: Step, name: str, input_bytes: int, work: float) -> float:
     return inputs * input_bytes + max(work, step.intervals.late_bytes(name, input_bytes))
 
 
-def _least_for_chunks(step: Step, input_bytes: int) -> int:
-    """A chunked loss books for itself, so the gauge has found nothing of it."""
+def _for_chunks(step: Step, input_bytes: int) -> tuple[int, int]:
+    """The least that a chunked loss takes, and what larger chunks were worth on top of that.
+
+    It books for itself, so the gauge has found nothing of it.
+    """
     last = step.books.logbook.before
     if not (last.least_head_bytes and (then := last.entries and last.entries[-1].input_bytes)):
-        return 0
+        return 0, 0
     growing = min(last.least_chunk_bytes + then, last.least_head_bytes)  # with the input's gradient
-    return last.least_head_bytes + growing * (input_bytes - then) // then
+    more = (last.head_bytes - last.least_head_bytes) * min(input_bytes, then) // then
+    return last.least_head_bytes + growing * (input_bytes - then) // then, more

@@ -24,7 +24,7 @@ from relight.replay import executor
 from relight.replay.tape import Tape
 from relight.values.views import geometry_of, view
 
-SECONDS_TO_COMPILE = 10.0
+SECONDS_TO_COMPILE = 5.0
 _STEPS_TO_COME = 1000  # as far as anybody can tell during the first ones
 _MOST_REFILLS = 6
 

@@ -55,13 +55,13 @@ class Compiler:
         self._broken: dict[type, str] = {}  # why the compiler has failed on that class
         self._reasons: dict[type, list[str]] = {}
         self._work: dict[type, tuple[float, bool]] = {}  # per byte of its input
-        self._first_step = 0
+        self.first_step = 0  # with the present settings
         self._known: Cache[bool] = Cache(_MOST_KNOWN)  # whether there is code for such a call
         self._lost: dict[type, float] = defaultdict(float)  # seconds, for want of that
 
     def is_warming_up(self, step: int) -> bool:
-        self._first_step = self._first_step or step
-        return step < self._first_step + _WARM_UP
+        self.first_step = self.first_step or step
+        return step < self.first_step + _WARM_UP
 
     def is_worth_it(self, call: BlockCall, likeness: Hashable, step: int, gain: float) -> bool:
         """Whether to run this call compiled, which would save so many seconds.

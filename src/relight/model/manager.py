@@ -44,7 +44,7 @@ class Manager:
 
     def configure(self, options: Options) -> None:
         if options != self.options:
-            self.plain_run = None
+            self.plain_run, self.compiler.first_step = None, 0
         if replace(self.options, budget=options.budget) != options:
             self.compiler = Compiler(self.books.left_out)
         if not self.failure:
