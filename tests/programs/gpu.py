@@ -63,9 +63,8 @@ def failure():
     plain, plain_held = warmed_up(lambda model: model)
     for _ in range(2):
         step(plain)
-    # With more, the first blocks run plainly, and such a block cannot be tried again.
     budget = int(0.5 * plain_held)
-    model, held = warmed_up(lambda model: relight.enable(model, budget, offload=False))
+    model, held = warmed_up(lambda model: relight.enable(model, budget))
     with room_for(0.6 * held):
         with pytest.warns(relight.RelightWarning, match="allocation failed"):
             step(model)

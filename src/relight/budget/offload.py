@@ -30,7 +30,7 @@ _TO_SURVIVE = 0.8  # after an allocation has failed
 _LINK_SHARE = 0.92  # of a block's time, since that is an estimate
 _HOLDERS_AHEAD = 4
 _TRIFLE = 32  # times less than travels during a block: not worth the host's time
-_LEAST_BYTES = 2**16  # a smaller tensor is not worth a copy's latency
+LEAST_BYTES = 2**16  # a smaller tensor is not worth a copy's latency
 
 Cargo = tuple[Tensor, Callable[[HostCopy], None]]  # and how to put a copy in its place
 
@@ -126,7 +126,7 @@ class Shipping:
         cap, before = self._cap_for_speed(seconds), self.link.taken
         allowance = _LINK_SHARE * self.link.rate() * seconds
         self._credit = min(self._credit, allowance / 2) + allowance
-        least = max(_LEAST_BYTES, min(allowance, shortage) / _TRIFLE)
+        least = max(LEAST_BYTES, min(allowance, shortage) / _TRIFLE)
         with self._shipment() as add:
             for holder in self._holders[self._unsent :]:
                 for cargo, nbytes in self._cargo_of(holder, least):
@@ -187,10 +187,8 @@ class Shipping:
         nbytes -= self.leaving()
         cap = max(self._cap, to_survive * _TO_SURVIVE * _host_bytes())
         with self._shipment() as add:
-            large = max(
-                _LEAST_BYTES, min(nbytes, SLAB) / _TRIFLE
-            )  # each copy takes the host's time
-            for least, holder in product((large, _LEAST_BYTES), self._holders):
+            large = max(LEAST_BYTES, min(nbytes, SLAB) / _TRIFLE)  # each copy takes the host's time
+            for least, holder in product((large, LEAST_BYTES), self._holders):
                 for cargo, own in self._cargo_of(holder, least) if nbytes > 0 else ():
                     if nbytes > 0 and own <= self._room(cap):
                         nbytes -= own * add(cargo)

@@ -17,6 +17,7 @@ from relight.budget.step import Step
 from relight.plan.profile import Profile
 
 _AHEAD = 1.5  # plain blocks that backward must have room to fetch, for those to be spread out
+_TRIFLE = 0.002  # of the free memory
 _AMPLE, _AMPLE_IF_FIXED, _AMPLE_IF_IRREGULAR = 1.5, 4, 8  # times what is expected
 
 
@@ -137,7 +138,7 @@ def _most_that_cannot_leave(
     name, _, input_bytes, _, _, plain = outlook
     limit, held = step.limit, step.ledger.plain_bytes
     if step.books.options.budget == "auto" and step.device.is_card:
-        return 0  # stock checkpointing would have left that memory for a surprise
+        return max(0, _TRIFLE * limit - held)  # stock would have left that memory for a surprise
     if step.books.lessons.is_irregular:
         is_ample = step.memory.fits(_AMPLE_IF_IRREGULAR * (blocks * (plain or 0) + on_top))
         return limit if is_ample else 0

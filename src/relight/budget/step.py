@@ -12,7 +12,7 @@ from relight.budget.corrections import Junction
 from relight.budget.gauge import can_follow
 from relight.budget.intervals import BACKWARD, OUTSIDE_BLOCKS, Intervals
 from relight.budget.ledger import Ledger
-from relight.budget.offload import Holder
+from relight.budget.offload import LEAST_BYTES, Holder
 from relight.budget.policy import Memory
 from relight.budget.verdict import Verdict
 from relight.compat import allocations, private
@@ -36,7 +36,8 @@ class Step:
         self.casts: Casts | None = None  # what its blocks wish, once one has run under autocast
         self.audited: Counter[Graph] = Counter()
         self.audited_tapes: WeakSet[Tape] = WeakSet()
-        self.offloads = ledger.shipping.allow(books.options.offload)
+        self._has_host = ledger.shipping.allow(books.options.offload)
+        self.offloads = False  # until a block is large enough for that
         ledger.shipping.audits = checks.is_due(self.log.number)
         self._free = self.device.free_bytes() if isinstance(self.device, Card) else 0
         self._turn = 0.0
@@ -112,6 +113,10 @@ class Step:
         """How much of their room they take again by the end of this block's backward."""
         room, junction = self.intervals.gradient_room, Junction(BACKWARD, name, 0, 1, False, True)
         return room and self.intervals.known.corrections.gradients.get(junction, (0, room))[1]
+
+    def expect(self, size: int) -> None:
+        """A block with an input of that size comes next."""
+        self.offloads |= self._has_host and size >= LEAST_BYTES
 
     def block_begins(self, name: str, size: int, may_tile: bool = False) -> None:
         self.books.lessons.most_forwards = max(self.books.lessons.most_forwards, self.forwards())

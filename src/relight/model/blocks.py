@@ -134,6 +134,7 @@ class BlockVisit(Visit):
         nbytes = self.log.input_bytes = 0 if hidden is None else bytes_of(hidden)
         if nbytes and hidden is not None and not (step.log.batch or hidden.is_nested):
             step.log.batch = tuple(hidden.shape)
+        step.expect(nbytes)
         self._tiles = self._tile_choice() if manager.options.tile and nbytes else None
         if self._tiles and self._compiles and not history.tiling.work_bytes:
             self._tiles.expect(*manager.compiler.work_of(self.name, self._call(), nbytes))
