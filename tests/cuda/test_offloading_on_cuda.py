@@ -106,6 +106,14 @@ def test_pins_leave_at_the_floor_unless_that_is_forbidden():
     assert held[None] < held[False] / 3
 
 
+def test_a_block_that_runs_a_backward_is_planned_by_its_size():
+    def middle(h):
+        return torch.vmap(torch.func.grad(lambda row: row.sin().sum()))(h)
+
+    model = trained(partial(stack, middle), "1GiB")
+    assert relight.report(model).to_dict()["estimated_peak_bytes"] < 32 * MIB
+
+
 def test_nothing_leaves_while_there_is_room():
     assert not any(each.offloaded_bytes for each in entries(trained(stack, "1GiB")))
 

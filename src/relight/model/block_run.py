@@ -128,7 +128,8 @@ class BlockRun(Request):
     def recorded(self, tape: Tape, example: Example) -> None:
         manager, history, step, layout = self.manager, self.history, self.step, tape.layout
         if self.log.layout is not None:  # the block ran a backward, which cut its tape
-            self.log, manager.books.lessons.is_irregular = BlockLog(self.log.name), True
+            self.log = BlockLog(self.log.name, input_bytes=self.input_bytes)
+            manager.books.lessons.is_irregular = True
             step.log.entries.append(self.log)
         self.tape = history.tape = ref(tape)
         history.talks |= tape.talks_to_ranks
