@@ -102,7 +102,7 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
         is_hopeful = not (count or step.offloads)
         taped = own - count - course.skipped * is_hopeful
         share = (capacity - count * plain - spare * bool(count)) / taped - fixed + bonus
-        rung = _rung_for(step, profile, share, is_hopeful, may_push=not count) if limit else 0
+        rung = _rung_for(step, profile, share, is_hopeful) if limit else 0
         most = blocks * (fixed + profile.rung_bytes[-1]) + count * plain
         held = max(min(capacity + bonus * (blocks - count), most), blocks * fixed)
     if step.offloads:
@@ -112,14 +112,14 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
     return Plan(rung, int(plain), work, is_ample, is_plain and step.is_tight(held + on_top))
 
 
-def _rung_for(step: Step, profile: Profile, share: float, is_hopeful: bool, may_push: bool) -> int:
+def _rung_for(step: Step, profile: Profile, share: float, is_hopeful: bool) -> int:
     """If it `is_hopeful`, it takes a little more than its share, for the ledger to trim."""
     rungs, top = profile.rung_bytes, len(profile.rungs) - 1
     if is_hopeful and not step.blocks_to_come():  # its backward comes next, and needs all anyway
         return top
     rung = min(max(0, bisect.bisect_right(rungs, share) - 1) + is_hopeful, top)
     # Earlier blocks may hold what is worth less, as before a forward that nobody expected.
-    while may_push and rung < top and profile.rungs[rung + 1].price > step.ledger.cheapest():
+    while is_hopeful and rung < top and profile.rungs[rung + 1].price > step.ledger.cheapest():
         rung += 1
     return rung
 
