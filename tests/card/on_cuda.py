@@ -3,6 +3,7 @@
 It is not for a real GPU: some of these tests stand in for a kernel by reading a raw pointer.
 """
 
+import time
 import warnings
 from functools import partial
 
@@ -90,6 +91,7 @@ def allocations(step):
     torch.cuda.reset_peak_memory_stats()
     start = torch.cuda.memory_allocated()
     step()
+    time.sleep(0.05)  # that thread lets go of a backward's results just after the caller has them
     return [0, torch.cuda.max_memory_allocated() - start, torch.cuda.memory_allocated() - start]
 
 
