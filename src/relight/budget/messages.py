@@ -3,12 +3,10 @@
 from relight.budget import policy
 from relight.budget.log import StepLog
 from relight.budget.options import Options
-from relight.plan import frontier, tiles
-from relight.plan.profile import profile_of
 from relight.sizes import format_size
 
 _LOGITS_IN_A_LOSS = 8  # more copies than any loss makes
-_WORTH_TILING = 0.9  # of the floor
+_WORTH_TILING = 4  # times a block's input
 
 
 def below_floor(budget: int, log: StepLog, advice: str) -> str:
@@ -60,8 +58,8 @@ def advice(log: StepLog, options: Options, is_gpu: bool) -> str:
         return cause
     if has_large_logits(log) and 2 * log.head_bytes > log.peak and not options.chunk_loss:
         return f"The logits take {outside} of it: try chunk_loss=True."
-    if not (options.tile or options.compile) and (tiled := floor_with_tiles(log)):
-        return f"Try tile=True (--tile): the floor would be about {format_size(tiled)}."
+    if not options.tile and 2 * log.head_bytes <= log.peak and has_rows(log):
+        return "One block's own work sets it: try tile=True (--tile)."
     first = f"Work outside the blocks takes {outside} of it. " * (2 * log.head_bytes > log.peak)
     offload = ", or leave out offload=False" * (is_gpu and options.offload is False)
     return f"{first}Try a smaller or shorter batch{offload}."
@@ -83,18 +81,16 @@ def cause_outside(log: StepLog) -> str:
     )
 
 
-def floor_with_tiles(log: StepLog) -> int:
-    """For a step that ran at the floor without them. 0 if they would not lower it by much."""
-    entries = [entry for entry in log.entries if entry.layout]
-    if not entries:
-        return 0
-    sizes = {entry.layout: entry.input_bytes for entry in entries if entry.layout}
-    layouts = {each: tiles.as_if_tiled(each, size) for each, size in sizes.items()}
-    links = [entry.link() for entry in entries]
-    tiled = [link._replace(profile=profile_of(layouts[link.profile.layout])) for link in links]
-    head = log.beside_head + (0 if log.loss_chunks else log.head_bytes)  # chunks shrink too
-    before, after = (frontier.floor(each, head).peak_bytes for each in (links, tiled))
-    return after + max(0, log.floor - before) if after < _WORTH_TILING * before else 0
+def has_rows(log: StepLog) -> bool:
+    """Whether most of what some block saves comes from row-wise calls, which tiles would spare."""
+    for entry in [each for each in log.entries if each.layout]:
+        profile, calls = entry.profile(), entry.profile().layout.calls
+        saved = [x for x in profile.graph.saved if calls[profile.graph.producer[x]].op.rows]
+        if profile.bytes_of(saved) > max(
+            profile.saved_bytes / 2, _WORTH_TILING * entry.input_bytes
+        ):
+            return True
+    return False
 
 
 def _batch(log: StepLog) -> str:

@@ -87,6 +87,10 @@ class Shipping:
         """Whether so much could leave if an allocation failed."""
         return self.link is not None and nbytes <= self._room(_TO_SURVIVE * _host_bytes())
 
+    def room(self) -> float:
+        """What is left of its share of the host."""
+        return self._room(self._cap) if self.link else 0
+
     def _room(self, cap: float) -> float:
         assert self.link is not None
         return self.link.free_bytes() + max(0, cap - self.link.taken) // SLAB * SLAB

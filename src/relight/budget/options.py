@@ -13,12 +13,18 @@ class Options:
     compile: bool = False
     tile: bool = False
     fast: bool = False  # so an option that does not apply is left out in silence
+    forbidden: tuple[str, ...] = ()  # the options that were given as False
 
     @classmethod
     def of(cls, budget: Budget, fast: bool, offload: bool | None, **rounding: object) -> "Options":
         """As users give them. An option that changes rounding follows `fast` if it is None."""
+        forbidden = tuple(sorted(name for name, x in rounding.items() if x is not None and not x))
         if rounding.get("tile") is None and budget == "min":  # no batch could be said to need them
             rounding["tile"] = False
         chosen = {name: bool(fast if flag is None else flag) for name, flag in rounding.items()}
         offload = None if offload is None else bool(offload)
-        return cls(budget, offload=offload, fast=bool(fast), **chosen)
+        return cls(budget, offload=offload, fast=bool(fast), forbidden=forbidden, **chosen)
+
+    def given(self, name: str) -> bool | None:
+        """That option as a user would give it again."""
+        return getattr(self, name) or (False if name in self.forbidden else None)

@@ -103,7 +103,11 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
         taped = own - count - course.skipped * is_hopeful
         share = (capacity - count * plain - spare * bool(count)) / taped - fixed + bonus
         rung = _rung_for(step, profile, share, is_hopeful) if limit else 0
-        most = blocks * (fixed + profile.rung_bytes[-1]) + count * plain
+        travels = _rung_worth_waiting_for(step, profile, blocks, fixed) if limit else 0
+        rung, fixed = max(rung, travels), fixed + profile.rung_bytes[travels]
+        most = (
+            blocks * (fixed + profile.rung_bytes[-1] - profile.rung_bytes[travels]) + count * plain
+        )
         held = max(min(capacity + bonus * (blocks - count), most), blocks * fixed)
     if step.offloads:
         shipping.send_ahead(held - room, profile.link_seconds[not is_plain])
@@ -120,6 +124,17 @@ def _rung_for(step: Step, profile: Profile, share: float, is_hopeful: bool) -> i
     rung = min(max(0, bisect.bisect_right(rungs, share) - 1) + is_hopeful, top)
     # Earlier blocks may hold what is worth less, as before a forward that nobody expected.
     while is_hopeful and rung < top and profile.rungs[rung + 1].price > step.ledger.cheapest():
+        rung += 1
+    return rung
+
+
+def _rung_worth_waiting_for(step: Step, profile: Profile, blocks: float, fixed: int) -> int:
+    """The highest that takes longer to replay than to send and fetch, as a long attention does."""
+    shipping, rung = step.ledger.shipping, 0
+    room = shipping.room() - blocks * fixed if step.offloads else 0  # the inputs come first
+    for above in profile.rungs[1:]:
+        if above.price <= 2 * shipping.price() or above.nbytes > room:
+            break
         rung += 1
     return rung
 

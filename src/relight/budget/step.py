@@ -24,6 +24,7 @@ from relight.trace.request import Casts
 from relight.values import checks
 from relight.values.host import start_back
 
+_SURELY_FITS = 0.75  # of the card's free memory
 _WORTH_WATCHING = 0.2  # of the card's free memory, if the step holds that much in backward
 
 
@@ -83,6 +84,29 @@ class Step:
     def is_tight(self, more: float) -> bool:
         """Whether so many more bytes would bring the card itself near to full."""
         return self.device.is_card and 2 * (self.ledger.used + more) > self._free
+
+    def may_resort_to(self, option: str) -> bool:
+        """Whether the step may take that option by itself, where it would die without."""
+        options = self.books.options
+        return self.device.is_card and options.budget == "auto" and option not in options.forbidden
+
+    def may_tile(self, size: int) -> bool:
+        """For a block with an input of that size."""
+        is_near = self.is_tight(policy.first_run_need(size)) or self.log.is_tiled
+        return self.books.options.tile or (is_near and self.may_resort_to("tile"))
+
+    def cannot_hold(self, *sizes: int) -> bool:
+        """Whether the card could not give all these at once, whatever the step gave up.
+
+        Near its limit, holes decide that, so they are really allocated.
+        """
+        assert isinstance(self.device, Card)
+        share = sum(sizes) / max(self.device.free_bytes() + self.ledger.counted, 1)
+        if not _SURELY_FITS < share <= 1:
+            return share > 1
+        with private.without_torch_function(), allocations.hidden(True):
+            self.ledger.give_up_all()
+            return not self.device.can_allocate(sizes)
 
     # Its course.
 

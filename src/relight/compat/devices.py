@@ -1,7 +1,7 @@
 """All that differs between a CPU and a CUDA card: generator, streams, counters and rates."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -119,6 +119,13 @@ class Card(Device):
 
     def has_room(self, nbytes: float) -> bool:
         return nbytes <= self.free_bytes() - self.counters().holes
+
+    def can_allocate(self, sizes: Iterable[int]) -> bool:
+        try:
+            _ = [torch.empty(each, dtype=torch.uint8, device=self.place) for each in sizes]
+        except torch.OutOfMemoryError:
+            return False
+        return True
 
     def leaves_holes(self) -> bool:
         """False for expandable segments and for CUDA's own pools, which join their free memory."""

@@ -43,14 +43,12 @@ _TRACING = {
     "optimize_ddp": False,  # it would split the graph, and a block ends often enough for overlap
     "recompile_limit": 256,  # all models share the code. Each has a limit of its own
 }
-# As in eager training, where backward is called outside autocast.
-_BACKWARD = {"backward_pass_autocast": "off"}
 _PARTITIONING = {
     "enable_autograd_cache": False,  # it holds only what Inductor has compiled whole
     "donated_buffer": False,  # backward must not overwrite what a tape keeps
     "force_non_lazy_backward_lowering": True,  # so that a failure comes while there is a way out
     "activation_memory_budget": 1.0,
-    **_BACKWARD,
+    "backward_pass_autocast": "off",  # as in eager training, where backward is called outside it
     # Backward redoes all pointwise work, so that little more than products' results is saved.
     "ban_recompute_used_far_apart": False,
     "ban_recompute_long_fusible_chains": False,
@@ -139,15 +137,6 @@ def compile_training(
         )
         compiled: Callable[..., Any] = backend(graph, examples)
     return partial(unused.forward, compiled) if unused.matter else compiled
-
-
-def compile_whole(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-    """For pure calls with no product among them, which Inductor's rewrites cannot harm."""
-    with _torch._functorch.config.patch(_BACKWARD | {"force_non_lazy_backward_lowering": True}):
-        compiled: Callable[..., Any] = _compile_fx.compile_fx(
-            graph, examples, config_patches=_LOWERING
-        )
-    return compiled
 
 
 def _unwatched(forward: Boxed) -> Boxed:

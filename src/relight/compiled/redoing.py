@@ -42,7 +42,7 @@ def unrepeatable(
 
 
 def simplify(graph: Graph) -> None:
-    _without_round_trips(graph)
+    without_round_trips(graph, inputs_may_change=True)
     _copy_before_widening(graph)
 
 
@@ -58,7 +58,7 @@ def _copy_before_widening(graph: Graph) -> None:
             node.replace_input_with(source, copy)
 
 
-def _without_round_trips(graph: Graph) -> None:
+def without_round_trips(graph: Graph, inputs_may_change: bool) -> None:
     """PEFT casts an adapter's input to float32, and autocast casts it back. Read the original."""
     for node in list(graph.nodes):
         if node.target not in _CASTS or (wide := node.all_input_nodes[0]).target not in _CASTS:
@@ -69,7 +69,8 @@ def _without_round_trips(graph: Graph) -> None:
         is_exact &= middle.dtype is torch.float32 and last.dtype is first.dtype
         is_like = first.device == last.device and str(first.stride()) == str(last.stride())
         # An input may be written before backward, and a result must not come to be an alias.
-        if is_exact and is_like and base_of(source).op != "placeholder" and not _is_given(node):
+        may_change = inputs_may_change and base_of(source).op == "placeholder"
+        if is_exact and is_like and not (may_change or _is_given(node)):
             node.replace_all_uses_with(source)
             graph.erase_node(node)
             if not wide.users:

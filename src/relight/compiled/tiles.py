@@ -1,7 +1,9 @@
-"""Row-wise calls of a tile as one function, compiled for any number of rows."""
+"""A tile as one compiled graph for any number of rows: one for forward, and one for backward.
+
+The second makes forward's values again by itself, and leaves out those that no gradient needs.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -9,38 +11,29 @@ import torch
 from torch import Tensor, fx
 
 from relight.compat import allocations, inductor, private
+from relight.compiled.redoing import without_round_trips
 
-Calls = Sequence[tuple[Callable[[list[Tensor]], Tensor], tuple[int, ...]]]  # with what each reads
+Calls = Sequence[tuple[Callable[..., Any], tuple[int, ...]]]  # with the slots that each reads
 
-SECONDS_PER_CALL = 2e-4  # for the host, with the guards and the node in the graph
 _MOST_COMPILED = 128  # for calls whose constants keep changing
 _entries: dict[Hashable, tuple[Callable[..., Any], ...]] = {}  # empty after a failure
 
 
-def fuse(key: Hashable, calls: Calls, results: tuple[int, ...]) -> Callable[..., Any]:
-    return partial(_run, key, calls, results)
+def run(
+    key: Hashable, calls: Calls, inputs: Sequence[Tensor], others: list[Sequence[Any]]
+) -> Tensor | None:
+    """The last call's result, or None if the compiler fails. With gradients on, it has no values.
 
-
-def _in_turn(calls: Calls, results: tuple[int, ...], *inputs: Tensor) -> list[Tensor]:
-    values = [*inputs]
-    for call, reads in calls:
-        values.append(call([values[each] for each in reads]))
-    return [values[each] for each in results]
-
-
-def _if_compiled(calls: Calls, results: tuple[int, ...], *inputs: Tensor) -> list[Tensor] | None:
-    return _in_turn(calls, results, *inputs) if torch.compiler.is_compiling() else None
-
-
-def _run(key: Hashable, calls: Calls, results: tuple[int, ...], *inputs: Tensor) -> Any:
-    """Each kind of input has a compilation of its own, so replay finds the one that forward ran."""
+    Each kind of input has a compilation of its own, so replay finds the one that forward ran.
+    """
     trains = torch.is_grad_enabled()
-    given: Any = calls, results, *[each if trains else each.detach() for each in inputs]
-    key, found = (key, results, trains, *map(_kind_of, given[2:])), None
+    given = calls, [each if trains else each.detach() for each in inputs], others
+    key = key, trains, *map(_kind_of, given[1])
     if key not in _entries and len(_entries) < _MOST_COMPILED:
         entry = FunctionType(_if_compiled.__code__.replace(), globals())
         compiling = torch.compile(entry, backend=_backend, fullgraph=True, dynamic=True)
         _entries[key] = inductor.without_compiling(entry), compiling
+    found: Tensor | None = None
     if entries := _entries.get(key):
         with allocations.hidden(True), private.without_dispatch_modes():
             try:
@@ -49,7 +42,29 @@ def _run(key: Hashable, calls: Calls, results: tuple[int, ...], *inputs: Tensor)
                         found = entries[1](*given)
             except inductor.ERRORS:
                 _entries[key] = ()
-    return found or _in_turn(*given)
+    return found
+
+
+def _if_compiled(calls: Calls, inputs: list[Tensor], others: list[Sequence[Any]]) -> Any:
+    if not torch.compiler.is_compiling():
+        return None
+    values = [*inputs]
+    for (call, reads), own in zip(calls, others, strict=True):
+        made = call(*[values[each] for each in reads], *own)
+        values += [made] if isinstance(made, Tensor) else made
+    return _Unread.apply(values[-1]) if values[-1].requires_grad else values[-1]
+
+
+class _Unread(torch.autograd.Function):
+    """Its result depends on no value, so the compiler leaves all work to the backward graph."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
 
 
 def _kind_of(x: Any) -> Hashable:
@@ -58,7 +73,15 @@ def _kind_of(x: Any) -> Hashable:
 
 
 def _backend(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-    compiled = inductor.compile_whole(graph, examples)
+    def simplify(graph: fx.Graph) -> None:
+        without_round_trips(graph, inputs_may_change=False)
+
+    def build(module: fx.GraphModule, _: object) -> inductor.Boxed:
+        simplify(module.graph)  # a graph with no backward has not been
+        module.recompile()
+        return inductor.compile_graph(module)
+
+    compiled = inductor.compile_training(graph, examples, build, simplify, lambda *_: ())
 
     def call(*args: Any) -> Any:
         with allocations.hidden(False):

@@ -12,12 +12,12 @@ from relight.budget.intervals import FORWARD
 from relight.budget.log import BlockLog
 from relight.budget.planner import Outlook, Plan
 from relight.budget.step import Step
-from relight.compat import groups, private
+from relight.compat import groups, private, swapping
 from relight.compat.devices import rates_of
 from relight.ir.arguments import CONSTANT_TYPES
 from relight.model import fallbacks
 from relight.model.block_run import BlockRun
-from relight.model.compiling import BlockCall, around
+from relight.model.compiling import BlockCall, around, compiled_tile
 from relight.model.entrance import Visit, enter
 from relight.model.expectations import Expected, Form, form_and_shapes
 from relight.model.fallbacks import compiled_checkpoint, obstacle
@@ -26,8 +26,8 @@ from relight.model.history import BlockHistory
 from relight.model.manager import Manager
 from relight.model.modes import DEVICE_TYPES, PLAIN, Situation
 from relight.model.plain import PlainRun
-from relight.model.tiling import TileChoice
 from relight.plan.profile import profile_of
+from relight.rows.tiles.choice import TileChoice
 from relight.rows.tiles.recorder import TilingRecorder
 from relight.trace import casts, recorder, selftest
 from relight.trace.request import Casts
@@ -38,6 +38,7 @@ _NOT_WITH_GLOBAL_HOOKS = (
     "Blocks are not compiled while a global module hook is registered, and run on the eager tape. "
     "Remove the hook, or register it on the modules that need it."
 )
+_BYPASSED = "code that Python does not see, such as vmap, works in it"
 _FUSED_PASSES = 200  # over a block's input: roughly what compiling spares its forward and backward
 _BOOKED = Situation(is_booked=True)
 
@@ -135,13 +136,12 @@ class BlockVisit(Visit):
         if nbytes and hidden is not None and not (step.log.batch or hidden.is_nested):
             step.log.batch = tuple(hidden.shape)
         step.expect(nbytes)
-        self._tiles = self._tile_choice() if manager.options.tile and nbytes else None
-        if self._tiles and self._compiles and not history.tiling.work_bytes:
-            self._tiles.expect(*manager.compiler.work_of(self.name, self._call(), nbytes))
-        self._may_tile = self._tiles is not None and self._tiles.may_tile(self.module)
-        if self._compiles and self._may_tile and self._tiles:
-            self._tiles.compiles()
-            self._compiles = False
+        self._tiles = self._tile_choice() if nbytes and step.may_tile(nbytes) else None
+        self._may_tile = self._tiles is not None and self._tiles.may_tile()
+        if self._compiles and self._may_tile and self._tiles and manager.options.tile:
+            # A compiled block's backward needs all its rows at once, so its tiles are compiled.
+            self._tiles.compile, self._compiles = compiled_tile, False
+        self._may_tile &= not self._compiles
         step.block_begins(self.name, nbytes, may_tile=self._may_tile)
         if history.kind < 0:
             history.look_at(self.module, manager.expectations)
@@ -166,10 +166,27 @@ class BlockVisit(Visit):
         self._plan = planner.plan_for(step, outlook)
         return self._plan.rung is None
 
-    def _tile_choice(self) -> TileChoice:
-        manager, history = self.manager, self.history
-        drops_inputs = history.may_be_rebuilt_from(manager.books, self.module)
-        return TileChoice(manager, self.step, history.tiling, self.log, drops_inputs)
+    def _tile_choice(self) -> TileChoice | None:
+        manager, known, module = self.manager, self.history.tiling, self.module
+        nbytes, never = self.log.input_bytes, manager.never_tiled
+        if engines.gathers_by_hand(module) and any(map(engines.may_leave, module.parameters())):
+            if self.step.log.number == 1:  # the engine's hooks came before relight knew of it
+                return None
+            never[type(module)] = "ZeRO-3 gathers its weights one module at a time"
+        elif not swapping.works():
+            never[type(module)] = "this torch cannot swap one tensor for another"
+        if why := never.get(type(module)):
+            self.log.not_tiled = why
+            if manager.options.tile:
+                message = f"tile=True does nothing for {self.name or 'the model'}, because {why}."
+                manager.books.left_out(f"not tiled: {why}", message)
+            return None
+        if self._compiles and manager.options.tile and not known.work_bytes:
+            work = manager.compiler.work_of(self.name, self._call(), nbytes)
+            known.input_bytes, (known.work_bytes, known.is_linear) = nbytes, work
+        return TileChoice(
+            self.step, known, nbytes, self.history.may_be_rebuilt_from(manager.books, module)
+        )
 
     def _choose_casts(self) -> Casts:
         manager, history, step, nbytes = self.manager, self.history, self.step, self.log.input_bytes
@@ -277,7 +294,9 @@ class BlockVisit(Visit):
         kind = partial(TilingRecorder, self._tiles) if self._tiles and self._may_tile else None
         result = recorder.record(run, self._device, self.run, kind)
         if self._tiles and (self._may_tile or self._compiles):
-            self._tiles.recorded()
+            self._tiles.recorded(self.log)
+            if self._tiles.history.is_bypassed:  # for its class, so that the next block gains by it
+                self.manager.never_tiled[type(self.module)] = _BYPASSED
         return result
 
 

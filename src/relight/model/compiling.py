@@ -141,6 +141,12 @@ class Compiler:
         return reasons[-1] if len(reasons) >= _MOST_FAILURES else ""
 
 
+def compiled_tile(*args: Any) -> Any:
+    from relight.compiled import tiles
+
+    return tiles.run(*args)
+
+
 def _surrounded(call: Callable[[], Any]) -> Any:
     for each in surroundings:
         call = partial(each, call)

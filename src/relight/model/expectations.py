@@ -85,7 +85,6 @@ class Expected(NamedTuple):
 class Expectations:
     def __init__(self) -> None:
         self.call_modules: Cache[Sequence[str]] = Cache(_MOST_KNOWN)  # by kind of block and graph
-        self.never_tiled: dict[type, str] = {}  # why, by the class of the block
         self._kinds: dict[Hashable, int] = {}
         self._known: Cache[Expected] = Cache(_MOST_KNOWN)
         self._courses: tuple[StepLog | None, dict[str, Course]] = None, {}

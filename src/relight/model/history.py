@@ -12,15 +12,8 @@ from relight.ir.trace import Trace
 from relight.model.expectations import Expectations
 from relight.replay import audit
 from relight.replay.tape import Tape
+from relight.rows.tiles.choice import TileHistory
 from relight.values import engines
-
-
-class TileHistory:
-    """Its work without tiles, on the largest input that showed it."""
-
-    def __init__(self) -> None:
-        self.input_bytes = self.work_bytes = 0
-        self.is_linear = False  # in that input, as far as is known
 
 
 class History:

@@ -28,6 +28,7 @@ class Manager:
         self.priced_for = ""  # the type of device that `relight plan` answers for
         self.may_own_casts = True
         self.heads: WeakSet[nn.Module] = WeakSet()  # that give logits
+        self.never_tiled: dict[type, str] = {}  # why, by the class of the block
         self.plain_run: Any = None  # the `PlainRun` of the present forward
         self._saved: dict[str, Any] = {}
 

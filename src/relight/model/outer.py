@@ -1,5 +1,6 @@
-"""Leaf modules outside the blocks. They are never replayed, but a step may begin with one."""
+"""Leaf modules outside the blocks. A step may begin with one, and a head is one."""
 
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -8,9 +9,12 @@ from relight.budget.gauge import can_follow
 from relight.budget.loss_room import LOSS_BYTES_PER_LOGIT
 from relight.compat import private
 from relight.errors import is_out_of_memory
-from relight.model import head
+from relight.model import head, regions
+from relight.model.compiling import compiled_tile
 from relight.model.fallbacks import obstacle
 from relight.model.forward import Wrapper, first_tensor
+from relight.rows.tiles.choice import TileChoice, TileHistory
+from relight.rows.tiles.recorder import TilingRecorder
 from relight.trace import recorder
 from relight.values import engines
 
@@ -33,6 +37,11 @@ class OuterWrapper(Wrapper):
             step.log.logits_bytes = max(step.log.logits_bytes, 4 * logits)
             if not (can_follow() or self.manager.options.chunk_loss):
                 step.make_room(logits * (4 + LOSS_BYTES_PER_LOGIT))
+        elif step.log.is_tiled and hidden.requires_grad and not engines.is_sharded(module):
+            # The last norm's backward would take more than a tiled block's.
+            choice = TileChoice(step, TileHistory(), hidden.nbytes, drops_inputs=True)
+            choice.compile = compiled_tile if self.manager.options.compile else None
+            return regions.taped(forward, args, kwargs, partial(TilingRecorder, choice))
         try:
             return forward(*args, **kwargs)
         except RuntimeError as error:

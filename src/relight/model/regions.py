@@ -59,6 +59,8 @@ class _Region(Request, Owner):
 
 
 class _RegionVisit(Visit):
+    kind: Any = None  # of recorder
+
     def situation(self) -> Situation:
         hidden = first_tensor((self.args, self.kwargs))
         if hidden is not None and hidden.device.type != "cpu":
@@ -74,7 +76,7 @@ class _RegionVisit(Visit):
 
     def run_taped(self) -> Any:
         engines.prepare()
-        return recorder.record(_Region(self.function, self.args), self._device, self.run)
+        return recorder.record(_Region(self.function, self.args), self._device, self.run, self.kind)
 
     def falls_back(self, why: str) -> None:
         if not (selftest.failure() or selftest.failure(self._device)):  # which has warned
@@ -104,7 +106,9 @@ def _owner(function: Any, args: Any) -> object:
     return next(owners, code_of(function))
 
 
-def taped(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def taped(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], kind: Any = None) -> Any:
     if not torch.is_grad_enabled() or recorder.current.off:
         return function(*args, **kwargs)
-    return enter(_RegionVisit(function, args, kwargs))
+    visit = _RegionVisit(function, args, kwargs)
+    visit.kind = kind
+    return enter(visit)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from relight.compat import patches, private, settings
-from relight.rows.operation import Operation
-from relight.rows.program import Program
+from relight.ir.rowwise import Form
+from relight.rows.operation import Operation, as_tuple
+from relight.rows.program import Program, TileCall
 from relight.rows.rows import widened
 from relight.trace import recorder
 
@@ -19,6 +20,8 @@ Gradients = list[Tensor | None]
 Finish = Callable[[Tensor, range], Tensor]  # from the program's output on these rows to a result
 Seed = Callable[[Tensor, range], tuple[Tensor, Tensor]]  # to where backward starts, and with what
 
+# From a tile's inputs and each line's other arguments to its output. None if it cannot be compiled.
+CompiledTile = Callable[[Sequence[Tensor], list[Sequence[Any]]], Tensor | None]
 SLICES = 8  # of the gradient of a loss's matrix, if it is made in another dtype than its sum has
 
 
@@ -50,8 +53,10 @@ class Loop:
     count: int
     objects: Mapping[int, Sequence[Any]] | None = None  # a Function's, by the slot that it makes
     finish: Finish | None = None  # a loss's
+    compiled: CompiledTile | None = None
 
     def forward(self, inputs: Sequence[Tensor], take: Callable[[range, Tensor], Any]) -> None:
+        inputs = self._cast(inputs)
         for rows in self.program.ranges(self.count):
             take(rows, self._finished(self._run(self._tiles_of(inputs, rows), rows), rows))
 
@@ -75,18 +80,30 @@ class Loop:
     def gradients(self, inputs: Sequence[Tensor], wanted: Sequence[bool], seed: Seed) -> Gradients:
         sums = _Sums(self, inputs)
         with unobserved():
+            given, rows = [each.detach() for each in self._cast(inputs)], range(0)
+
+            def train(slot: int, leaf: Tensor) -> None:
+                leaf.requires_grad_().register_post_accumulate_grad_hook(
+                    lambda leaf: sums.collect(slot, rows, leaf)
+                )
+
             for rows in self.program.ranges(self.count):
-                tiles = [each.detach() for each in self._tiles_of(inputs, rows)]
-                for slot in filter(wanted.__getitem__, range(len(tiles))):
-                    collect = partial(sums.collect, slot, rows)
-                    tiles[slot].requires_grad_().register_post_accumulate_grad_hook(collect)
+                tiles = self._tiles_of(given, rows)
+                for slot, tile in enumerate(tiles):
+                    if wanted[slot] and not tile.requires_grad:
+                        train(slot, tile)
                 with torch.enable_grad():
                     torch.autograd.backward(*seed(self._run(tiles, rows, sums), rows))
-                del tiles
+                del tiles, tile
+            del given
             totals = sums.totals.pop  # one by one, so that few exist in two dtypes
             return [
                 totals(i).to(x.dtype) if i in sums.totals else None for i, x in enumerate(inputs)
             ]
+
+    def _cast(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        casts = self.program.casts
+        return [x.to(casts[slot]) if slot in casts else x for slot, x in enumerate(inputs)]
 
     def _finished(self, output: Tensor, rows: range) -> Tensor:
         return self.finish(output, rows) if self.finish else output
@@ -97,23 +114,33 @@ class Loop:
 
     def _own(self, tile: Tensor) -> Tensor:
         """Raw code may count on there being no gaps, and its pointer would copy a shared whole."""
-        return tile.clone() if self.program.is_raw else tile
+        return tile.clone() if self.program.is_raw or self.compiled else tile
+
+    def _others(self, line: TileCall, tiles: Sequence[Tensor], tile: range) -> Sequence[Any]:
+        """A line's last arguments: a Function's objects, or where the groups end in this tile."""
+        if line.operation.rule.form is not Form.GROUPED:
+            return (self.objects or {}).get(line.makes[0], ())
+        inner = line.rows.inner
+        return [(tiles[line.reads[2]] - tile.start * inner).clamp(0, len(tile) * inner)]
 
     def _run(self, tiles: Sequence[Tensor], tile: range, sums: "_Sums | None" = None) -> Tensor:
         """Each call under its own settings, and with gradients only if they are on now."""
         program, slots, grad = self.program, dict(enumerate(tiles)), torch.is_grad_enabled()
+        others = [self._others(line, tiles, tile) for line in program.lines]
         with settings.LOCK, settings.Switcher() as switcher:
             for at, line in enumerate(program.lines):
-                operation, rows, reads, makes = line
+                operation, _, reads, makes = line
                 switcher.set((grad and operation.settings[0], *operation.settings[1:]))
-                tensors = [*map(slots.__getitem__, reads), *(self.objects or {}).get(makes[0], ())]
+                if self.compiled and not at and (made := self.compiled(tiles, others)) is not None:
+                    return made
+                tensors = [*map(slots.__getitem__, line.own_reads), *others[at]]
                 is_read = self.finish is not None or line not in program.unread
                 matrix = reads[operation.factors[1]] if operation.has_one_matrix else None
                 if sums and matrix is not None and (slots[matrix].requires_grad or not is_read):
                     add = partial(sums.add_product, matrix, operation.name == "linear")
                     slots[makes[0]] = _product(operation, tensors, is_read, add)
                 else:
-                    slots.update(zip(makes, operation.on_tile(tensors, rows, tile), strict=True))
+                    slots.update(zip(makes, as_tuple(program.templates[at](*tensors)), strict=True))
                 for slot in program.frees[at]:
                     del slots[slot]
         return slots[program.output]
@@ -159,7 +186,7 @@ def _product(operation: Operation, tensors: list[Tensor], is_read: bool, add: An
     left, right = (tensors[place] for place in operation.factors)
     bias = [each for place, each in enumerate(tensors) if place not in operation.factors]
     matrix = right.t() if operation.name == "linear" else right
-    compute = partial(operation.template.__call__, tensors) if is_read else None
+    compute = partial(operation.template, *tensors) if is_read else None
     product: Tensor = patches.unpatched_apply(_Product)(compute, add, left, matrix, *bias)
     return product
 

@@ -1,6 +1,5 @@
 """One row-wise call without its tensors: what it gives, and which rows it reads for which."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from numbers import Number
@@ -13,7 +12,7 @@ from relight.compat.settings import Settings
 from relight.ir.arguments import CONSTANT_TYPES
 from relight.ir.rowwise import PRODUCTS, Form, Needs, RowRule
 from relight.rows.rows import Rows
-from relight.values.kinds import Unrepeatable
+from relight.values.kinds import Hole, Positional, Unrepeatable
 
 
 class Outline(NamedTuple):
@@ -36,12 +35,11 @@ def outline_of(tensor: Tensor) -> Outline:
     return Outline(tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad)
 
 
-class Hole(NamedTuple):
-    place: int  # among the tensors. A Function's other objects follow them, and count from the end
-
-
 def take_out(item: Any, tensors: list[Tensor], objects: list[Any] | None = None) -> Any:
-    """`item`, with holes for its tensors. All else in it must be constant, or go to `objects`."""
+    """`item`, with holes for its tensors. All else must be constant, or go to `objects`.
+
+    Unlike a `Splitter`, it leaves lazy tensors whole. The holes for objects count from the end.
+    """
     kind = type(item)
     if isinstance(item, Tensor):
         tensors.append(item)
@@ -60,28 +58,10 @@ def take_out(item: Any, tensors: list[Tensor], objects: list[Any] | None = None)
     raise Unrepeatable(f"it takes a {kind.__name__}")
 
 
-def put_in(item: Any, tensors: Sequence[Tensor]) -> Any:
-    kind = type(item)
-    if kind is Hole:
-        return tensors[item.place]
-    if kind is tuple or kind is list:
-        return kind([put_in(each, tensors) for each in item])
-    return {key: put_in(each, tensors) for key, each in item.items()} if kind is dict else item
-
-
-class Template(NamedTuple):
-    func: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def __call__(self, tensors: Sequence[Tensor]) -> Any:
-        return self.func(*put_in(self.args, tensors), **put_in(self.kwargs, tensors))
-
-
-def template_of(func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Template | None:
+def template_of(func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Positional | None:
     """None if an argument may hold something else by the time that the call is made."""
     try:
-        return Template(func, take_out(tuple(args), tensors), take_out(kwargs, tensors))
+        return Positional(func, take_out(tuple(args), tensors), take_out(kwargs, tensors))
     except Unrepeatable:
         return None
 
@@ -108,7 +88,7 @@ class Operation:
 
     name: str
     rule: RowRule
-    template: Template
+    template: Positional
     settings: Settings
     inputs: tuple[Outline, ...]
     results: tuple[Outline, ...]
@@ -126,13 +106,12 @@ class Operation:
             return None
         return tuple(None if at is None else rows._replace(axis=at) for at in self.axes[rows.axis])
 
-    def on_tile(self, tensors: Sequence[Tensor], rows: Rows, tile: range) -> tuple[Tensor, ...]:
-        if self.rule.form is Form.RESHAPE:  # its constants describe the whole
-            return (tensors[0].reshape(rows.size_of_tile(self.results[0].size, len(tile))),)
-        if self.rule.form is Form.GROUPED:
-            ends = (tensors[2] - tile.start * rows.inner).clamp(0, len(tile) * rows.inner)
-            tensors = [*tensors[:2], ends]
-        return as_tuple(self.template(tensors))
+    def for_tiles(self, rows: Rows) -> Positional:
+        """The call for any number of these rows."""
+        if self.rule.form is not Form.RESHAPE:  # whose constants describe the whole
+            return self.template
+        size = [-1 if axis == rows.axis else n for axis, n in enumerate(self.results[0].size)]
+        return Positional(torch.reshape, (Hole(0), tuple(size)), {})
 
     @property
     def trains(self) -> bool:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from relight.compat import settings
-from relight.rows.operation import Operation, Outline, as_tuple, put_in
+from relight.rows.operation import Operation, Outline, as_tuple
+from relight.values.kinds import fill
 
 
 class Given:
@@ -89,11 +90,11 @@ def run_whole(
     uses = Counter(read for call in calls for read in call.reads)
     with settings.LOCK, settings.Switcher() as switcher, settings.autocast_scope():
         for call in calls:
-            _, args, kwargs = call.operation.template
+            args, kwargs = call.operation.template.args, call.operation.template.kwargs
             tensors = [*[real_of(read, real) for read in call.reads], *call.objects]
             switcher.set(call.operation.settings)
             torch.set_autocast_cache_enabled(call.caches_casts)
-            results = as_tuple(caller(call, put_in(args, tensors), put_in(kwargs, tensors)))
+            results = as_tuple(caller(call, fill(args, tensors), fill(kwargs, tensors)))
             real.update(zip(call.results, results, strict=True))
             del tensors, results
             uses.subtract(call.reads)

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
+
 from relight.ir.rowwise import Form
 from relight.rows.operation import Operation
 from relight.rows.pending import Value
 from relight.rows.rows import Picked, Rows
+from relight.values.kinds import Positional
 
 Part = tuple[Value, Rows | Picked | None]  # None: every tile reads it whole, as a weight
 
@@ -18,6 +21,11 @@ class TileCall(NamedTuple):
     rows: Rows
     reads: tuple[Any, ...]  # parts, until they are numbered
     makes: tuple[Any, ...]
+
+    @property
+    def own_reads(self) -> tuple[Any, ...]:
+        """Without the ends of a grouped product's groups, which differ from tile to tile."""
+        return self.reads[:2] if self.operation.rule.form is Form.GROUPED else self.reads
 
 
 def numbered(
@@ -47,6 +55,22 @@ class Program:
     @cached_property
     def is_raw(self) -> bool:
         return any(line.operation.rule.form is Form.KERNEL for line in self.lines)
+
+    @cached_property
+    def templates(self) -> list[Positional]:
+        return [line.operation.for_tiles(line.rows) for line in self.lines]
+
+    @cached_property
+    def casts(self) -> dict[int, torch.dtype]:
+        """The inputs that autocast would cast anew for each tile, and nothing else reads."""
+        wanted: dict[int, set[torch.dtype]] = {}
+        for operation, _, reads, _ in self.lines:
+            is_product = operation.rule.form is Form.PRODUCT
+            for slot, given in zip(reads, operation.inputs, strict=True):
+                if slot < len(self.inputs) and self.inputs[slot] is None:
+                    read_as = operation.results[0] if is_product else given
+                    wanted.setdefault(slot, set()).add(read_as.dtype)
+        return {slot: dtypes.pop() for slot, dtypes in wanted.items() if len(dtypes) == 1}
 
     @cached_property
     def frees(self) -> list[list[int]]:

@@ -19,15 +19,14 @@ from relight.ir.rowwise import COPIES, PRODUCTS, Form, RowRule
 from relight.rows.lazy import Lazy
 from relight.rows.operation import (
     Axes,
-    Hole,
     Operation,
     Outline,
-    Template,
     as_tuple,
     outline_of,
 )
 from relight.rows.rows import Rows, order_of
 from relight.values import arming
+from relight.values.kinds import Hole, Positional
 from relight.values.views import geometry_of
 from relight.values.weights import is_weight
 
@@ -43,7 +42,7 @@ class _Unproved(Exception):
 
 
 def operation_for(
-    name: str, rule: RowRule, template: Template, tensors: Sequence[Tensor]
+    name: str, rule: RowRule, template: Positional, tensors: Sequence[Tensor]
 ) -> Operation | None:
     """None unless the call is proved row-wise. Lazy tensors among `tensors` are not computed."""
     inputs, present = tuple(map(outline_of, tensors)), settings.all_settings()
@@ -62,7 +61,11 @@ def operation_for(
 
 
 def operation_for_kernel(
-    name: str, rule: RowRule, template: Template, tensors: Sequence[Tensor], objects: Sequence[Any]
+    name: str,
+    rule: RowRule,
+    template: Positional,
+    tensors: Sequence[Tensor],
+    objects: Sequence[Any],
 ) -> Operation | None:
     """The same for a kernel. Its objects may decide what it gives, so it always has a run."""
     inputs, present = tuple(map(outline_of, tensors)), settings.all_settings()
@@ -86,7 +89,7 @@ def operation_for_kernel(
     armed = [each for each in others if not is_weight(each) and is_copy_on_write(each)]
     try:
         with torch.no_grad():
-            result = template([*samples, *objects])
+            result = template(*samples, *objects)
     except Exception:  # if the fault is the caller's, the real call raises it again
         return None
     finally:
@@ -105,7 +108,8 @@ def operation_for_kernel(
 
 
 def _prove(draft: Operation, devices: Sequence[torch.device]) -> Operation:
-    form, (_, args, kwargs), inputs = draft.rule.form, draft.template, draft.inputs
+    form, inputs = draft.rule.form, draft.inputs
+    args, kwargs = draft.template.args, draft.template.kwargs
     is_refused = any(kwargs.get(name) is not None for name in _REFUSED_KEYWORDS)
     if is_refused or not form.has_tiles or kwargs.get("inplace") or not args:
         raise _Unproved
@@ -126,7 +130,7 @@ def _prove(draft: Operation, devices: Sequence[torch.device]) -> Operation:
     ]
     versions = [each._version for each in samples]
     with torch.no_grad():
-        result = draft.template(samples)
+        result = draft.template(*samples)
     device = next(each for each, outline in zip(devices, inputs, strict=True) if outline.size)
     if (
         type(result) is not Tensor
@@ -175,20 +179,21 @@ def _size_of_result(draft: Operation) -> torch.Size:
             raise _Unproved
         return sizes[0]
     if draft.rule.form is Form.GROUPED:
-        _, args, kwargs = draft.template
+        args, kwargs = draft.template.args, draft.template.kwargs
         is_plain = args == (Hole(0), Hole(1)) and kwargs.get("offs") == Hole(2)
         if not is_plain or list(map(len, sizes)) != [2, 3, 1] or sizes[0][1] != sizes[1][1]:
             raise _Unproved
         return torch.Size([sizes[0][0], sizes[1][2]])
     # All of one dtype, since autocast does not reach the meta device.
-    result = draft.template([torch.empty(each, device="meta") for each in sizes])
+    result = draft.template(*[torch.empty(each, device="meta") for each in sizes])
     if not isinstance(result, Tensor):
         raise _Unproved
     return result.shape
 
 
 def _axes(draft: Operation, size: torch.Size) -> Axes:
-    rule, (_, args, kwargs), inputs = draft.rule, draft.template, draft.inputs
+    rule, inputs = draft.rule, draft.inputs
+    args, kwargs = draft.template.args, draft.template.kwargs
     rank, first = len(size), len(inputs[0].size)
     long = [axis for axis in range(rank) if size[axis] >= _SAMPLE_ROWS]
 
@@ -239,7 +244,7 @@ def _dims(rule: RowRule, args: tuple[Any, ...], kwargs: dict[str, Any], rank: in
 def _prove_view(draft: Operation) -> Operation:
     """A view needs no kernel, so the meta device tells exactly what it is."""
     (source,) = draft.inputs
-    result = draft.template([whole := source.on_meta()])
+    result = draft.template(whole := source.on_meta())
     parts = as_tuple(result)
     is_view = all(each is whole or each._base is whole for each in parts)
     if any(each.dtype is not source.dtype or not each.numel() for each in parts):
@@ -256,12 +261,12 @@ def _prove_view(draft: Operation) -> Operation:
     )
 
 
-def _axes_of_view(template: Template, size: torch.Size) -> Axes:
+def _axes_of_view(template: Positional, size: torch.Size) -> Axes:
     """An axis passes if it comes through whole, and one row of it comes through as one row."""
 
     def views(size: torch.Size) -> list[Any]:
         probe = torch.empty_strided(size, _PRIMES[: len(size)], device="meta")  # they name the axes
-        return [geometry_of(each) for each in as_tuple(template([probe]))]
+        return [geometry_of(each) for each in as_tuple(template(probe))]
 
     whole, axes = views(size), Axes()
     for axis, (length, prime) in enumerate(zip(size, _PRIMES, strict=False)):

@@ -46,9 +46,13 @@ class Composite(NamedTuple):
     parts: dict[str, Any]
 
 
-class _Hole(NamedTuple):
+class Hole(NamedTuple):
+    """Where a template's arguments had a tensor."""
+
     place: int
-    attributes: dict[str, Any]  # what hung on the tensor, where a Function may read it
+    attributes: dict[str, Any] | None = (
+        None  # what hung on the tensor, where a Function may read it
+    )
 
 
 _Parts = tuple[dict[str, Any], Callable[[dict[str, Any]], Tensor]]
@@ -171,7 +175,7 @@ class Splitter:
     def _split_tensor(self, tensor: Any) -> Any:
         if is_dense(tensor):
             self.tensors.append(tensor)
-            return _Hole(len(self.tensors) - 1, dict(vars(tensor)) if self._any_object else {})
+            return Hole(len(self.tensors) - 1, dict(vars(tensor)) if self._any_object else None)
         if (found := _take_apart(tensor)) is None:
             raise Unrepeatable("it takes a tensor that is not dense")
         if getattr(tensor, "completed", True) is False:  # the call would wait for it too
@@ -198,7 +202,7 @@ def hollow(whole: Any) -> Tensor:
 
 def fill(template: Any, tensors: Sequence[Tensor]) -> Any:
     kind = type(template)
-    if kind is _Hole:
+    if kind is Hole:
         tensor = tensors[template.place]
         if template.attributes:
             tensor = writable(tensor) if tensor.requires_grad else tensor.detach()

@@ -11,16 +11,16 @@ from relight.compat import private, settings
 from relight.ir import ops, rowwise
 from relight.ir.rowwise import Form
 from relight.rows.lazy import is_unmade
-from relight.rows.operation import Hole, Operation, Template, as_tuple, outline_of, template_of
+from relight.rows.operation import Operation, as_tuple, outline_of, template_of
 from relight.rows.pending import Given, Result, Value
 from relight.rows.program import Part, Program, TileCall, numbered
 from relight.rows.proof import operation_for
 from relight.rows.rows import Picked, Rows
-from relight.values.kinds import is_dense
+from relight.values.kinds import Hole, Positional, is_dense
 
 _MOVE_ROWS = Form.VIEW, Form.RESHAPE, Form.COPY
 _ON_ELEMENTS = Form.ELEMENTWISE, Form.CAST
-_DETACH = Template(Tensor.detach, (Hole(0),), {})
+_DETACH = Positional(Tensor.detach, (Hole(0),), {})
 
 
 def form_of(func: Any) -> Form | None:
@@ -87,7 +87,7 @@ def _is_row_mask(index: Any, logits: Tensor) -> bool:
 
 
 def _masked(logits: Tensor, places: tuple[Tensor, ...]) -> Operation:
-    template, given = Template(lambda whole: whole[places], (Hole(0),), {}), outline_of(logits)
+    template, given = Positional(lambda whole: whole[places], (Hole(0),), {}), outline_of(logits)
     draft = Operation("index", rowwise.VIEW, template, settings.all_settings(), (given,), (), {})
     result = given.on_meta()[tuple(each.to("meta") for each in places)]
     outline = outline_of(result)._replace(requires_grad=draft.trains)
@@ -131,5 +131,5 @@ def _read_for(value: Result, read: Value, picked: Picked) -> Picked:
     numbers = torch.arange(torch.Size(outer).numel(), device=picked.places.device).view(*outer, 1)
     if form is Form.VIEW:
         numbers = numbers.expand(*outer, width) if operation.is_view else numbers
-        numbers = as_tuple(operation.template([numbers]))[value.place]
+        numbers = as_tuple(operation.template(numbers))[value.place]
     return Picked(numbers[..., 0].expand(size[:-1]).flatten()[picked.places])

@@ -1,6 +1,5 @@
 """A stretch in tiles, as one node of the graph that saves only its inputs."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor
 from relight.compat import generators, patches, private, settings
 from relight.errors import ReplayError
 from relight.rows.loop import Loop, is_plain_backward
-from relight.rows.tiles.program import TileProgram
+from relight.rows.operation import Outline
 
 _DRAWS = (
     "relight: a kernel that is declared with rows= has drawn random numbers in a tile, which its "
@@ -19,25 +18,25 @@ _DRAWS = (
 )
 
 
-def run_in_tiles(program: TileProgram, objects: Sequence[Any], *inputs: Tensor) -> Any:
-    by_slot = {line.makes[0]: own for line, own in zip(program.lines, objects, strict=True)}
-    return patches.unpatched_apply(_Tiled)(program, by_slot, *inputs)
+def run_in_tiles(loop: Loop, outline: Outline, *inputs: Tensor) -> Any:
+    """`outline` is that of the result."""
+    return patches.unpatched_apply(_Tiled)(loop, outline, *inputs)
 
 
 class _Tiled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, program: TileProgram, objects: Any, *inputs: Tensor) -> Tensor:
-        ctx.program, ctx.loop = program, Loop(program.fused or program, program.count, objects)
+    def forward(ctx: Any, loop: Loop, outline: Outline, *inputs: Tensor) -> Tensor:
+        ctx.loop, program = loop, loop.program
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
         device = next(each.device for each in inputs if each.ndim)
-        size, stride, dtype, _ = program.outlines[program.output]
+        size, stride, dtype, _ = outline
         output = torch.empty_strided(size, stride, dtype=dtype, device=device)
         with private.without_torch_function(), settings.LOCK:
             sources = generators.generators_for(inputs, {}) if program.is_raw else ()
             before = generators.states_of(sources)
             if device.type != "meta":
-                ctx.loop.forward(inputs, partial(program.output_rows.write, output))
+                loop.forward(inputs, partial(program.output_rows.write, output))
             if generators.moved(before):
                 raise ReplayError(_DRAWS)
         return output
@@ -48,5 +47,5 @@ class _Tiled(torch.autograd.Function):
         if gradient is None:
             return (None,) * (2 + len(inputs))
         # Compiled code has no second derivative, and takes no batch of gradients.
-        loop = ctx.loop if is_plain_backward() else replace(ctx.loop, program=ctx.program)
+        loop = ctx.loop if is_plain_backward() else replace(ctx.loop, compiled=None)
         return None, None, *loop.backward(inputs, wanted, gradient)

@@ -1,29 +1,34 @@
-"""A stretch's program with its memory, its number of tiles, and its cost on a tape."""
+"""A stretch's program with its memory and its cost, for any number of tiles."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 
 from relight.cache import Cache
 from relight.ir import ops
 from relight.ir.op import Backward, Op, Tiles
 from relight.ir.rowwise import Form, Needs
-from relight.plan import tiles
+from relight.plan.peaks import COMPILED_WORK
 from relight.rows.operation import Outline
 from relight.rows.pending import Value
 from relight.rows.program import Program, TileCall, numbered
-from relight.rows.tiles.fusing import Fuser, fused
 from relight.rows.tiles.stretches import Stretch
+from relight.values.kinds import Positional
 
 
 @dataclass(frozen=True)
 class TileProgram(Program):
-    block_bytes: int  # of the block's input
-    fuser: Fuser | None
-
     @cached_property
-    def fused(self) -> Program | None:
-        return fused(self, self.count, self.fuser) if self.fuser else None
+    def to_compile(self) -> tuple[Hashable, list[tuple[Positional, tuple[int, ...]]]] | None:
+        """Its calls, and a key that is the same at every length. None if their settings differ."""
+        calls = list(zip(self.templates, [line.own_reads for line in self.lines], strict=True))
+        settings = {repr(line.operation.settings) for line in self.lines}
+        return (repr((calls, settings)), calls) if len(settings) == 1 else None
+
+    @property
+    def rows(self) -> int:
+        return prod(self.outlines[self.output].size[:-1])
 
     @cached_property
     def outlines(self) -> dict[int, Outline]:
@@ -84,36 +89,26 @@ class TileProgram(Program):
         return max(peak, 2 * max(self._sizes(set(self._bases))))
 
     @cached_property
-    def _tile_bytes(self) -> int:
-        """Of all tiles together. Each also copies its rows, and has gradients for them."""
+    def edge_bytes(self) -> int:
+        """Of the inputs that have rows, and of its output."""
         edges = [slot for slot in self._with_rows if slot < len(self.inputs) or slot == self.output]
-        return self.whole_bytes + sum(self.outlines[slot].nbytes for slot in edges)
+        return sum(self.outlines[slot].nbytes for slot in edges)
 
     @cached_property
-    def count(self) -> int:
-        rows = prod(self.outlines[self.output].size[:-1])
-        return tiles.count(self._tile_bytes, self.block_bytes, self.output_rows.length, rows)
+    def inner_bytes(self) -> int:
+        """Of the values that tiles never hold in full."""
+        return sum(self._sizes(set(self._bases.values()) - {self.output}))
 
     @cached_property
-    def _sum_bytes(self) -> int:
-        """The float32 sums of the weights' gradients, and one tile's share of the largest."""
-        whole = [self.outlines[slot] for slot, rows in enumerate(self.inputs) if rows is None]
-        sizes = [4 * prod(each.size) for each in whole if each.requires_grad]
-        return sum(sizes) + max(sizes, default=0)
-
-    def saves_memory(self) -> bool:
-        inner = sum(self._sizes(set(self._bases.values()) - {self.output}))
-        price = 2 * self._sum_bytes + self.block_bytes // 2
-        return self.count > 1 and min(inner, self.whole_bytes) > price
-
-    @cached_property
-    def op(self) -> Op:
-        """How a tape sees it: as one call."""
-        operations, count = [line.operation for line in self.lines], len(self.ranges(self.count))
+    def facts(self) -> Tiles:
+        """As one eager tile, which also copies its rows and has gradients for them."""
+        operations = [line.operation for line in self.lines]
         working = [each for each in operations if not each.is_view]
         products = [each for each in operations if each.flops]
-        facts = Tiles(
-            count,
+        whole = [self.outlines[slot] for slot, rows in enumerate(self.inputs) if rows is None]
+        sums = [4 * prod(each.size) for each in whole if each.requires_grad]
+        return Tiles(
+            1,
             flops=sum(each.flops for each in products),
             backward_flops=sum(
                 x.flops * each.requires_grad
@@ -123,30 +118,45 @@ class TileProgram(Program):
             repeated_flops=sum(x.operation.flops for x in self.lines if x not in self.unread),
             moved_bytes=sum(x.nbytes for each in working for x in each.inputs + each.results),
             calls=len(operations),
-            scratch_bytes=self._tile_bytes // count,
-            sum_bytes=self._sum_bytes,
+            scratch_bytes=self.whole_bytes + self.edge_bytes,
+            sum_bytes=sum(sums) + max(sums, default=0),
             plain_bytes=sum(self._sizes(set(self._savers))),
             whole_bytes=self.whole_bytes,
         )
-        gaps = any(each.rule.form is Form.GROUPED for each in operations)
-        raw = gaps or self.is_raw or self.fused is not None
-        return Op("tiles", pure=True, draws=False, raw=raw, leaves_gaps=gaps, tiles=facts)
+
+    @cached_property
+    def compiled_facts(self) -> Tiles:
+        """As one compiled tile. Only what its products read and make reaches memory."""
+        made = [x.operation.results[0].nbytes for x in self.lines if x.operation.flops]
+        scratch = sum(made) + COMPILED_WORK * max(made, default=0) + 2 * self.edge_bytes
+        moved = 3 * (sum(made) + self.edge_bytes)
+        return self.facts._replace(scratch_bytes=scratch, moved_bytes=moved, calls=len(made) + 8)
+
+
+@lru_cache(maxsize=512)  # traces compare ops by identity
+def op_for(program: TileProgram, count: int, is_compiled: bool) -> Op:
+    """How a tape sees a stretch: as one call."""
+    facts, count = (
+        program.compiled_facts if is_compiled else program.facts,
+        len(program.ranges(count)),
+    )
+    facts = facts._replace(tiles=count, scratch_bytes=facts.scratch_bytes // count)
+    gaps = any(line.operation.rule.form is Form.GROUPED for line in program.lines)
+    raw = gaps or program.is_raw or is_compiled
+    return Op("tiles", pure=True, draws=False, raw=raw, leaves_gaps=gaps, tiles=facts)
 
 
 _programs: Cache[TileProgram] = Cache(512)
 
 
-def program_of(
-    stretch: Stretch, block_bytes: int, fuser: Fuser | None
-) -> tuple[TileProgram, list[Value]]:
+def program_of(stretch: Stretch) -> tuple[TileProgram, list[Value]]:
     """With the values that it reads. Equal stretches share a program, and so tapes their plans."""
     calls = []
     for call in stretch.calls:
         rows = stretch.rows[call]
         reads = zip(call.reads, call.operation.rows_read(rows) or (), strict=True)
-        calls.append(
-            TileCall(call.operation, rows, (*reads,), (*[(x, rows) for x in call.results],))
-        )
+        makes = [(each, rows) for each in call.results]
+        calls.append(TileCall(call.operation, rows, (*reads,), (*makes,)))
     values, inputs, lines = numbered(calls)
-    program = TileProgram(inputs, lines, block_bytes, fuser)
+    program = TileProgram(inputs, lines)
     return _programs.get(program) or _programs.put(program, program), values

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 from weakref import ReferenceType, ref
 
 import torch
@@ -32,14 +32,15 @@ from relight.rows.lazy import (
     state_of,
     with_real_tensors,
 )
-from relight.rows.operation import Operation, Template, take_out, template_of, without_example
+from relight.rows.loop import Loop
+from relight.rows.operation import Operation, take_out, template_of, without_example
 from relight.rows.pending import Pending, Result, Value, calls_behind, real_of, run_whole
 from relight.rows.proof import operation_for, operation_for_kernel
-from relight.rows.tiles import dropout, stretches
-from relight.rows.tiles.fusing import Fuser
+from relight.rows.tiles import attention, dropout, stretches
+from relight.rows.tiles.choice import TileChoice
 from relight.rows.tiles.inputs import SavedInputs
 from relight.rows.tiles.node import run_in_tiles
-from relight.rows.tiles.program import TileProgram, program_of
+from relight.rows.tiles.program import TileProgram, op_for, program_of
 from relight.rows.tiles.stretches import Stretch
 from relight.rows.tiles.turning import TileState, Watched, turn_real
 from relight.trace import functions
@@ -50,41 +51,33 @@ from relight.trace.tracker import UNKNOWN, WEIGHT
 from relight.trace.writer import NO_KEYWORDS, Arguments, Keywords
 from relight.values import engines
 from relight.values.arming import StorageRef
-from relight.values.kinds import is_dense, tensors_in
+from relight.values.kinds import Positional, is_dense, tensors_in
 from relight.values.weights import is_weight
 
 _VIEWS = (Form.VIEW, Form.RESHAPE)
 _MOST_PUT_OFF = 256  # each looks back over the others, which a long loop must not make quadratic
 
 
-class Choice(Protocol):
-    """What the budget says about one run of a block."""
-
-    block_bytes: int
-    fuser: Fuser | None
-
-    @property
-    def is_tiled(self) -> bool:
-        """Whether the batch is known to need tiles."""
-
-    def tiles(self, whole_bytes: int) -> bool:
-        """Whether to tile stretches, of which the largest takes this much when whole."""
-
-    def bypassed(self) -> None:
-        """C++ has read a lazy tensor, which is right but saves nothing."""
-
-
 @dataclass(frozen=True)
 class _Kernel:
-    function: type
+    function: Any
     rule: Rule
 
     def __call__(self, *args: Any) -> Any:
+        if is_dynamo_compiling():
+            return self.function.apply(*args)
         return functions.caller(self.function, self.rule)(*args)
 
 
+class _Tiled(NamedTuple):
+    program: TileProgram
+    inputs: list[Value]
+    tiles: int
+    is_compiled: bool
+
+
 class TilingRecorder(Recorder):
-    def __init__(self, choice: Choice, request: Request, device: torch.device) -> None:
+    def __init__(self, choice: TileChoice, request: Request, device: torch.device) -> None:
         patches.announce_torchscript(catch_up)
         self._choice = choice
         self._bypassed: list[Tensor] = []
@@ -133,9 +126,23 @@ class TilingRecorder(Recorder):
             types = tuple(each for each in types if each is not Lazy)
         self._is_busy = True
         try:
+            if func is F.scaled_dot_product_attention and self._splits(args, kwargs):
+                whole = super().__torch_function__
+                made = attention.in_groups(lambda f, *given: whole(f, (), *given), args, kwargs)
+                if made is not None:
+                    return made
             return super().__torch_function__(func, types, args, kwargs)
         finally:
             self._is_busy = False
+
+    def _splits(self, args: Arguments, kwargs: Keywords) -> bool:
+        query = args[0] if args else kwargs.get("query")
+        if type(query) is not Tensor or query.is_nested or not self._may_put_off():
+            return False
+        beside = (
+            2 * self._choice.block_bytes
+        )  # what the projections read, and a residual's gradient
+        return self._choice.splits_attention(attention.backward_bytes(query) + beside)
 
     def apply(self, function: type, args: Arguments, kwargs: Keywords) -> Any:
         if not (self._is_busy or kwargs or private.foreign_modes(Recorder)):
@@ -207,7 +214,7 @@ class TilingRecorder(Recorder):
         if (own := known.rows) is None or not self._may_put_off():
             return None
         tensors, objects = list[Tensor](), list[Any]()
-        template = Template(_Kernel(function, rule), take_out(args, tensors, objects), {})
+        template = Positional(_Kernel(function, rule), take_out(args, tensors, objects), {})
         if objects and not rule.has_fixed_objects:
             return None
         return self._put_off_kernel(known.name, own, template, tensors, objects)
@@ -216,7 +223,7 @@ class TilingRecorder(Recorder):
         self,
         name: str,
         rule: RowRule,
-        template: Template,
+        template: Positional,
         tensors: list[Tensor],
         objects: Sequence[Any] = (),
     ) -> Any:
@@ -311,7 +318,7 @@ class TilingRecorder(Recorder):
 
     def _note_bypass(self, lazy: Tensor) -> None:
         self._bypassed.append(lazy)
-        self._choice.bypassed()
+        self._choice.history.is_bypassed = True
 
     def _must_wait(self, op: Op, args: Arguments, kwargs: Keywords) -> bool:
         """Whether a call on real tensors could tell that it comes before the pending ones."""
@@ -359,18 +366,18 @@ class TilingRecorder(Recorder):
             for lazy, value in zip(held, values, strict=True):
                 turn_real(lazy, real.pop(value))
 
-    def _programs_to_tile(self, found: list[Stretch]) -> dict[int, tuple[TileProgram, list[Value]]]:
-        """By the place of the stretch, with what each reads."""
-        own = self._choice.block_bytes, self._choice.fuser
-        every = {place: program_of(each, *own) for place, each in enumerate(found) if each.rows}
+    def _programs_to_tile(self, found: list[Stretch]) -> dict[int, _Tiled]:
+        """By the place of the stretch."""
+        every = {place: program_of(each) for place, each in enumerate(found) if each.rows}
         if not (every and self._choice.tiles(max(x.whole_bytes for x, _ in every.values()))):
             return {}
-        return {place: each for place, each in every.items() if each[0].saves_memory()}
+        sizes = {place: self._choice.size(program) for place, (program, _) in every.items()}
+        return {place: _Tiled(*every[place], *size) for place, size in sizes.items() if size}
 
     def _record_stretches(
         self,
         found: list[Stretch],
-        programs: dict[int, tuple[TileProgram, list[Value]]],
+        programs: dict[int, _Tiled],
         real: dict[Value, Tensor],
     ) -> None:
         for read in {read for each in found for call in each.calls for read in call.reads}:
@@ -381,9 +388,9 @@ class TilingRecorder(Recorder):
             if place not in programs:
                 run_whole(stretch.calls, stretch.calls[-1:], real, self._record_whole)
                 continue
-            program, inputs = programs[place]
-            tensors = [real_of(each, real) for each in inputs]
-            real[Result(stretch.calls[-1], 0)] = self._record_tiled(program, stretch, tensors)
+            tiled = programs[place]
+            tensors = [real_of(each, real) for each in tiled.inputs]
+            real[Result(stretch.calls[-1], 0)] = self._record_tiled(tiled, stretch, tensors)
             self._label(_common_modules(stretch.calls))
 
     def _label(self, module: str) -> None:
@@ -410,11 +417,18 @@ class TilingRecorder(Recorder):
             self._label(call.module)
         return result
 
-    def _record_tiled(self, program: TileProgram, stretch: Stretch, inputs: list[Tensor]) -> Tensor:
+    def _record_tiled(self, tiled: _Tiled, stretch: Stretch, inputs: list[Tensor]) -> Tensor:
+        program, _, count, is_compiled = tiled
+        pairs = zip(program.lines, stretch.calls, strict=True)
+        loop = Loop(program, count, {line.makes[0]: call.objects for line, call in pairs})
+        if is_compiled and self._choice.compile and program.to_compile:
+            loop.compiled = partial(self._choice.compile, *program.to_compile)
         packed = self._packed = []
         try:
-            call = partial(run_in_tiles, program, [each.objects for each in stretch.calls])
-            output: Tensor = self.writer.call(program.op, call, (*inputs,), {})
+            call = partial(run_in_tiles, loop, program.outlines[program.output])
+            output: Tensor = self.writer.call(
+                op_for(program, count, is_compiled), call, (*inputs,), {}
+            )
         finally:
             self._packed = None
         for saved, tensor in packed:

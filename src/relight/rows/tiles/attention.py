@@ -1,0 +1,48 @@
+"""Fused attention in groups of heads. Heads are to it what rows are to an MLP.
+
+A card's kernel takes about four times its queries as workspace in backward. Each group is a call
+of its own on the tape, so that is taken for one group at a time.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_MOST_GROUPS = 4
+_HEADS = -3
+_NAMES = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
+
+
+def backward_bytes(query: Tensor) -> int:
+    """Its arguments, its result, their gradients and the workspace."""
+    return 9 * query.nbytes
+
+
+def in_groups(record: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The same result, by way of `record(func, args, kwargs)`. None if it must stay whole."""
+    options = dict(zip(_NAMES, args, strict=False)) | kwargs
+    given = [options.pop(name, None) for name in _NAMES[:4]]
+    tensors = [each for each in given if each is not None]
+    if options.get("dropout_p") or any(x.is_nested or x.ndim != 4 for x in tensors):
+        return None  # other groups would draw other numbers
+    count = math.gcd(_MOST_GROUPS, *[each.shape[_HEADS] for each in given[:3]])
+    if count == 1 or any(x.shape[_HEADS] % count and x.shape[_HEADS] > 1 for x in tensors):
+        return None
+
+    def parts(tensor: Tensor | None) -> Any:
+        is_shared = tensor is None or tensor.shape[_HEADS] == 1
+        return [tensor] * count if is_shared else record(torch.chunk, (tensor, count, _HEADS), {})
+
+    groups = zip(*map(parts, given), strict=True)
+    made = [
+        record(F.scaled_dot_product_attention, (*group[:3],), options | {"attn_mask": group[3]})
+        for group in groups
+    ]
+    # The result is laid out as the kernel's, in which the heads of one token mostly lie together.
+    axes = (1, 2) if made[0].transpose(1, 2).is_contiguous() else (1, 1)
+    whole: Tensor = record(torch.cat, ([each.transpose(*axes) for each in made], axes[1]), {})
+    return whole.transpose(*axes)
