@@ -64,7 +64,7 @@ def enable(
     *,
     blocks: Blocks | None = None,
     fast: bool | None = None,
-    chunk_loss: bool | None = None,
+    chunk_loss: bool | nn.Module | None = None,
     offload: bool | None = None,
     compile: bool | None = None,
     tile: bool | None = None,
@@ -78,31 +78,38 @@ def enable(
         blocks: The modules, or module classes, to checkpoint. By default the repeated ones.
         fast: Allow all that changes only rounding: `chunk_loss`, `compile` and `tile`. What does
             not apply to the model is left out. Each of those options overrides it.
-        chunk_loss: Never hold the full logits of a transformers model in training.
-            It may change rounding.
+        chunk_loss: Never hold the full logits for a loss. That changes rounding. The head is a wide
+            linear layer after the last block, or the module that is given here.
         offload: On a card, tensors go to host memory while the budget is short, within a quarter
             of what is free there. True allows half, and False forbids it.
         compile: Fuse each block's pointwise work with torch's compiler. It changes rounding.
         tile: Where a batch does not fit otherwise, do each block's row-wise work, such as its MLP,
             a few rows at a time. That changes rounding.
 
+    Under "auto", a step that would surely run out of a card's memory takes `chunk_loss` and then
+    `tile` by itself, unless they are False.
+
     Calling it again changes the settings. An option that the new call leaves out is turned off.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"relight.enable takes a torch.nn.Module, not {type(model).__name__}")
+    named = [chunk_loss] if isinstance(chunk_loss, nn.Module) else []
+    chunk_loss = True if named else chunk_loss
     flags: dict[str, Any] = {"fast": fast, "chunk_loss": chunk_loss, "offload": offload}
     flags |= {"compile": compile, "tile": tile}
     for name, flag in flags.items():
         if flag not in (True, False, None):
             raise TypeError(f"{name} takes True, False or None, not {flag!r}")
     options = Options.of(parse_budget(budget), **flags)
-    found = discovery.find_blocks(model, blocks)
-    if chunk_loss and not has_head(model):
+    found = discovery.find_blocks(model, blocks, named)
+    outer = discovery.find_outer_leaves(model, found.values())
+    outer |= {discovery.name_of_head(model, found.values(), each): each for each in named}
+    heads = {*named, *map(transformers.head_of, model.modules())} - {None}
+    if chunk_loss and not (heads or any(map(discovery.is_wide, outer.values()))):
         warn(
-            "chunk_loss=True does nothing here: it needs a transformers model with a language "
-            f"modelling head, and {type(model).__name__} has none."
+            f"chunk_loss=True finds no head: {type(model).__name__} has no wide linear layer "
+            "outside its blocks. Name the module that gives the logits: chunk_loss=model.head."
         )
-
     global latest_manager
     # Not that of an outer leaf, which two parts with settings of their own may share.
     known = wrapper_of(model) or next((wrapper for _, wrapper in blocks_in(model)), None)
@@ -116,7 +123,6 @@ def enable(
     for name, module in model.named_modules():
         if transformers.is_pretrained_model(module):
             wanted[module] = transformers.PretrainedWrapper, name
-    outer = discovery.find_outer_leaves(model, found.values())
     wanted |= {module: (OuterWrapper, name) for name, module in outer.items()}
     wanted |= {module: (BlockWrapper, name) for name, module in found.items()}
     for module in model.modules():
@@ -127,7 +133,8 @@ def enable(
             present.name = name  # it keeps what it has learnt
         else:
             wrap(module, kind(manager, name))
-    manager.heads.update(x for x in map(transformers.head_of, model.modules()) if x is not None)
+    for module, wrapper in wrappers_in(model):
+        wrapper.is_head |= module in heads
     switches.lower_stock_flags(model)
     switches.switch(model, True)
     for each in earlier - {manager}:
@@ -179,14 +186,11 @@ def _restore_forward(module: nn.Module, inner: Any, state: dict[str, Any] | None
     wrapper = kind(saved["manager"], state["name"])
     # An older file says only whether the whole model is off.
     wrapper.off = state.get("off", saved["paused"] and kind is not OuterWrapper)
+    wrapper.is_head = state.get("is_head", False)
     return Forward(module, wrapper, inner)
 
 
 RESTORERS = {"forward": _restore_forward, "replicator": Replicator}
-
-
-def has_head(model: nn.Module) -> bool:
-    return any(transformers.head_of(module) is not None for module in model.modules())
 
 
 def disable(model: M) -> M:

@@ -20,7 +20,8 @@ from relight.budget import policy
 from relight.budget.gauge import Gauge
 from relight.budget.offload import Shipping
 from relight.budget.policy import Offer, Option
-from relight.compat.devices import device_of
+from relight.compat import allocations, private
+from relight.compat.devices import Card, device_of
 from relight.values.snapshots import Snapshot
 
 
@@ -43,6 +44,7 @@ class _Droppable(NamedTuple):
     value: int
 
 
+_SURELY_FITS = 0.75  # of the card's free memory
 _step_numbers = itertools.count(1)
 
 
@@ -201,6 +203,20 @@ class Ledger:
         if found is not None and found.retries != self._retries:
             self._retries = found.retries
             device_of(self.device).release_cache()
+
+    def cannot_hold(self, *sizes: int) -> bool:
+        """Whether the card could not give all these at once, whatever the steps gave up.
+
+        Near its limit, holes decide that, so they are really allocated.
+        """
+        card = device_of(self.device)
+        assert isinstance(card, Card)
+        share = sum(sizes) / max(card.free_bytes() + self.counted, 1)
+        if not _SURELY_FITS < share <= 1:
+            return share > 1
+        with private.without_torch_function(), allocations.hidden(True):
+            self.give_up_all()
+            return not card.can_allocate(sizes)
 
     def give_up_all(self) -> None:
         self.clear_out(0, -1)

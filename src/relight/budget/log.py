@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from relight.compat.devices import Stopwatch
 from relight.ir.graph import Program
 from relight.ir.layout import Layout
 from relight.ir.records import OUTSIDE, Cause
@@ -77,6 +78,8 @@ class StepLog:
     had_backward: bool = False
     is_tiled: bool = False  # the batch does not fit without tiles
     untiled_need: int = 0  # the highest estimate by which a stretch was left whole
+    stopwatch: Stopwatch | None = None  # from its first module to the end of its backward
+    link_rate: float = 0.0  # bytes a second, to the host
     batch: tuple[int, ...] = ()
     entries: list[BlockLog] = field(default_factory=list)
 

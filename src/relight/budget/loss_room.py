@@ -2,9 +2,11 @@
 
 from torch import Tensor
 
-from relight.budget import policy
+from relight.budget import messages, policy
+from relight.budget.books import Books
 from relight.budget.gauge import can_follow
 from relight.budget.intervals import LOSS, OUTSIDE_BLOCKS
+from relight.budget.ledger import ledger_of
 from relight.budget.step import Step
 from relight.compat import private
 from relight.compat.devices import rates_of
@@ -19,11 +21,22 @@ _INPUTS_IN_A_BLOCK = 32
 class Room:
     """For a pass without gradients: a chunk takes about what a block's own work does."""
 
-    def __init__(self, input_bytes: int) -> None:
-        self.input_bytes = input_bytes
+    def __init__(self, books: Books, hidden: Tensor) -> None:
+        self.books, self.input_bytes, self._device = books, hidden.nbytes, hidden.device
+        self._may_chunk = books.options.chunk_loss
+
+    def may_chunk(self, *sizes: int) -> bool:
+        """For a reduction that would hold tensors of these sizes. By default, only to survive."""
+        if not self._may_chunk and ledger_of(self._device).cannot_hold(*sizes):
+            self.books.warner.once("chunks", messages.last_resort("loss is chunked", "chunk_loss"))
+            self._may_chunk = True
+        return self._may_chunk
 
     def chunks(self, rows: int, row_bytes: int, fixed_bytes: int, weight_bytes: int) -> int:
-        least = policy.least_chunk_bytes(rows, row_bytes, _INPUTS_IN_A_BLOCK * self.input_bytes)
+        budget = self.books.options.budget
+        budget = budget if isinstance(budget, int) else self.books.logbook.last.budget
+        room = _INPUTS_IN_A_BLOCK * self.input_bytes
+        least = policy.least_chunk_bytes(rows, row_bytes, min(room, budget or room))
         return -(-rows * row_bytes // least)
 
     def hold(self, tensor: Tensor) -> None:
@@ -39,8 +52,9 @@ class Room:
 class LossRoom(Room):
     """What one call of the head asks of the budget."""
 
-    def __init__(self, step: Step, input_bytes: int) -> None:
-        self.step, self.input_bytes = step, input_bytes
+    def __init__(self, step: Step, hidden: Tensor) -> None:
+        super().__init__(step.books, hidden)
+        self.step = step
 
     def chunks(self, rows: int, row_bytes: int, fixed_bytes: int, weight_bytes: int) -> int:
         step, log = self.step, self.step.log
@@ -78,7 +92,7 @@ class LossRoom(Room):
         if self._is_late():
             return
         need = logits * (itemsize + LOSS_BYTES_PER_LOGIT)
-        if not self.fits_whole(logits):
+        if step.books.options.chunk_loss and not self.fits_whole(logits):
             step.books.left_out(
                 "head",
                 f"chunk_loss=True cannot chunk this loss: {cause} needs the whole logits, which "

@@ -44,6 +44,13 @@ def allocation_failed(ceiling: float) -> str:
     )
 
 
+def last_resort(what: str, option: str) -> str:
+    return (
+        f"a batch cannot fit on the card as it is, so for such batches the {what}. That changes "
+        f"rounding. {option}=False (--no-{option.replace('_', '-')}) forbids it."
+    )
+
+
 def no_fit(log: StepLog, weights: int, held: int, advice: str) -> str:
     return (
         f"relight: even the floor does not fit{_batch(log)}. Weights take {format_size(weights)}, "
@@ -77,7 +84,7 @@ def cause_outside(log: StepLog) -> str:
     return (
         f"Recomputing cannot lower the peak: {format_size(fullest.beside or 0)} of it is in use "
         f"outside the blocks, during or after the backward of {fullest.name or 'the model'}. That "
-        "is mostly gradients that wait to be added up, as a tied embedding's do."
+        "may be gradients that wait to be added up, or tensors that your code holds."
     )
 
 

@@ -25,6 +25,11 @@ class Options:
         offload = None if offload is None else bool(offload)
         return cls(budget, offload=offload, fast=bool(fast), forbidden=forbidden, **chosen)
 
+    def may_resort_to(self, name: str) -> bool:
+        """Whether a step on a card may take that option by itself, where it would die without."""
+        return self.budget == "auto" and name not in self.forbidden
+
     def given(self, name: str) -> bool | None:
         """That option as a user would give it again."""
-        return getattr(self, name) or (False if name in self.forbidden else None)
+        is_on = getattr(self, name)
+        return False if name in self.forbidden else (is_on and not self.fast) or None

@@ -104,10 +104,8 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
         share = (capacity - count * plain - spare * bool(count)) / taped - fixed + bonus
         rung = _rung_for(step, profile, share, is_hopeful) if limit else 0
         travels = _rung_worth_waiting_for(step, profile, blocks, fixed) if limit else 0
+        most = blocks * (fixed + profile.rung_bytes[-1]) + count * plain
         rung, fixed = max(rung, travels), fixed + profile.rung_bytes[travels]
-        most = (
-            blocks * (fixed + profile.rung_bytes[-1] - profile.rung_bytes[travels]) + count * plain
-        )
         held = max(min(capacity + bonus * (blocks - count), most), blocks * fixed)
     if step.offloads:
         shipping.send_ahead(held - room, profile.link_seconds[not is_plain])

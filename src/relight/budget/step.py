@@ -24,7 +24,6 @@ from relight.trace.request import Casts
 from relight.values import checks
 from relight.values.host import start_back
 
-_SURELY_FITS = 0.75  # of the card's free memory
 _WORTH_WATCHING = 0.2  # of the card's free memory, if the step holds that much in backward
 
 
@@ -41,7 +40,7 @@ class Step:
         self.offloads = False  # until a block is large enough for that
         ledger.shipping.audits = checks.is_due(self.log.number)
         self._free = self.device.free_bytes() if isinstance(self.device, Card) else 0
-        self._turn = 0.0
+        self._turn, self._stopwatch = 0.0, self.device.stopwatch()
         self._reviewing = -1  # the backward that ends with a verdict
         self.intervals = Intervals(books, ledger, budget, items)
         self._verdict = Verdict(books, ledger, self.intervals, budget)
@@ -85,28 +84,11 @@ class Step:
         """Whether so many more bytes would bring the card itself near to full."""
         return self.device.is_card and 2 * (self.ledger.used + more) > self._free
 
-    def may_resort_to(self, option: str) -> bool:
-        """Whether the step may take that option by itself, where it would die without."""
-        options = self.books.options
-        return self.device.is_card and options.budget == "auto" and option not in options.forbidden
-
     def may_tile(self, size: int) -> bool:
         """For a block with an input of that size."""
-        is_near = self.is_tight(policy.first_run_need(size)) or self.log.is_tiled
-        return self.books.options.tile or (is_near and self.may_resort_to("tile"))
-
-    def cannot_hold(self, *sizes: int) -> bool:
-        """Whether the card could not give all these at once, whatever the step gave up.
-
-        Near its limit, holes decide that, so they are really allocated.
-        """
-        assert isinstance(self.device, Card)
-        share = sum(sizes) / max(self.device.free_bytes() + self.ledger.counted, 1)
-        if not _SURELY_FITS < share <= 1:
-            return share > 1
-        with private.without_torch_function(), allocations.hidden(True):
-            self.ledger.give_up_all()
-            return not self.device.can_allocate(sizes)
+        options, is_near = self.books.options, 2 * policy.first_run_need(size) > self._free
+        is_needed = self.device.is_card and (is_near or self.log.is_tiled)
+        return options.tile or (is_needed and options.may_resort_to("tile"))
 
     # Its course.
 
@@ -186,6 +168,11 @@ class Step:
         self.ledger.has_made_graph &= self.ledger.gauge.goes_on
         if self.ledger.step == self.number:
             with private.without_torch_function():
+                self._stopwatch.stop()
+                self.log.stopwatch, self.log.link_rate = (
+                    self._stopwatch,
+                    1 / self.ledger.shipping.price(),
+                )
                 self._verdict.give()
 
     # Making room.

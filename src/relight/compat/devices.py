@@ -1,6 +1,7 @@
 """All that differs between a CPU and a CUDA card: generator, streams, counters and rates."""
 
 import os
+import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import cache, partial
@@ -45,6 +46,35 @@ def rates_of(device_type: str) -> Rates:
     return _rates["cpu" if device_type == "cpu" else "cuda"]
 
 
+class Stopwatch:
+    """It runs from when it is made."""
+
+    def __init__(self) -> None:
+        self._start = self._end = time.perf_counter()
+
+    def stop(self) -> None:
+        self._end = time.perf_counter()
+
+    def seconds(self) -> float:
+        return self._end - self._start
+
+
+class _CardsStopwatch(Stopwatch):
+    """By the card's own clock. Only reading it waits."""
+
+    def __init__(self, card: "Card") -> None:
+        self._card = card
+        self._events = [card.current_stream().record_event(torch.cuda.Event(enable_timing=True))]
+
+    def stop(self) -> None:
+        end = torch.cuda.Event(enable_timing=True)
+        self._events[1:] = [self._card.current_stream().record_event(end)]
+
+    def seconds(self) -> float:
+        self._events[-1].synchronize()
+        return float(self._events[0].elapsed_time(self._events[-1])) / 1e3
+
+
 class Device:
     """One whose work is done when its call returns, and whose memory is the host's."""
 
@@ -73,6 +103,9 @@ class Device:
     def event(self) -> Any:
         """One that passes when the work so far is done. None if it is already."""
         return None
+
+    def stopwatch(self) -> Stopwatch:
+        return Stopwatch()
 
     def switch_to(self, stream: Any, stack: ExitStack) -> None:
         """Until `stack` closes, work goes to `stream`, in order with the caller's."""
@@ -142,6 +175,9 @@ class Card(Device):
 
     def event(self) -> Any:
         return self.current_stream().record_event()
+
+    def stopwatch(self) -> Stopwatch:
+        return _CardsStopwatch(self)
 
     def switch_to(self, stream: Any, stack: ExitStack) -> None:
         if private.cuda_stream_id() == (stream.device_index, stream.cuda_stream):

@@ -64,9 +64,13 @@ class PretrainedWrapper(Wrapper):
         return self._with_head(module, forward, args, kwargs, defers)
 
     def without_gradients(self, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
-        """A pass in the middle of training, as for a reference policy. `generate` has a cache."""
+        """An evaluation with labels, or a reference policy's pass. `generate` has a cache."""
         generates = kwargs.get("use_cache") or any(kwargs.get(x) is not None for x in _CACHES)
-        trains, given = module.training and not generates, first_tensor((args, kwargs))
+        evaluates = kwargs.get("labels") is not None and self.manager.options.chunk_loss
+        trains, given = (
+            (module.training or evaluates) and not generates,
+            first_tensor((args, kwargs)),
+        )
         run = partial(self._with_head, module, forward, args, kwargs, trains)
         if not trains or given is None or recorder.current.recorder:
             return run()
@@ -77,7 +81,6 @@ class PretrainedWrapper(Wrapper):
         head = head_of(module) if self.manager.options.chunk_loss else None
         if head is None or recorder.current.recorder is not None or obstacle():
             return forward(*args, **kwargs)
-        self.manager.heads.add(head)
         own = partial(decided, partial(defer, self, head, head.forward) if defers else head.forward)
         with swapped_forward(head, own):
             return forward(*args, **kwargs)

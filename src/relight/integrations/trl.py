@@ -80,7 +80,7 @@ def _with_narrower_tiles(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...
         return args
     step.log.own_tiles_bytes = tile * (1 if hidden.is_cuda else _USUAL_COPIES)
     trained = [each for each in (hidden, weight) if each.requires_grad and torch.is_grad_enabled()]
-    count = LossRoom(step, hidden.nbytes).chunks(
+    count = LossRoom(step, hidden).chunks(
         rows=words,
         row_bytes=4 * tokens * (1 if hidden.is_cuda else _MOST_COPIES),
         fixed_bytes=sum(4 * each.numel() for each in trained),

@@ -184,9 +184,8 @@ class BlockVisit(Visit):
         if self._compiles and manager.options.tile and not known.work_bytes:
             work = manager.compiler.work_of(self.name, self._call(), nbytes)
             known.input_bytes, (known.work_bytes, known.is_linear) = nbytes, work
-        return TileChoice(
-            self.step, known, nbytes, self.history.may_be_rebuilt_from(manager.books, module)
-        )
+        drops_inputs = self.history.may_be_rebuilt_from(manager.books, module)
+        return TileChoice(self.step, known, nbytes, drops_inputs)
 
     def _choose_casts(self) -> Casts:
         manager, history, step, nbytes = self.manager, self.history, self.step, self.log.input_bytes

@@ -30,7 +30,9 @@ class NoBlocksError(ValueError):
     pass
 
 
-def find_blocks(model: nn.Module, blocks: Any = None) -> dict[str, nn.Module]:
+def find_blocks(
+    model: nn.Module, blocks: Any = None, heads: Iterable[nn.Module] = ()
+) -> dict[str, nn.Module]:
     """The blocks by name, none inside another."""
     if blocks is not None:
         return _named_by_user(model, blocks)
@@ -51,7 +53,48 @@ def find_blocks(model: nn.Module, blocks: Any = None) -> dict[str, nn.Module]:
         for block in found
         if type(block) not in stages or not any(isinstance(m, inner) for m in block.modules())
     }
-    return dict(_outermost(model, chosen, inner))
+    chosen = {block for _, block in _outermost(model, chosen, inner)}
+    if not any(map(_declares_itself, chosen)):  # or its library has said what the blocks are
+        chosen.update(list(_large_others(model, {*chosen, *heads}, max(map(_weights, chosen)))))
+    return dict(_outermost(model, chosen, ()))
+
+
+def _large_others(module: nn.Module, taken: set[nn.Module], weights: int) -> Iterator[nn.Module]:
+    """What does not repeat, such as an encoder before the stack and a decoder after it.
+
+    A part is large if it has so many `weights`, or convolutions, whose results dwarf theirs.
+    """
+    for child in (each for each in module.children() if each not in taken):
+        layers = list(_layers(child))
+        is_large = (
+            sum(isinstance(x, _CONVOLUTIONS) for x in layers) > 1 or _weights(child) >= weights
+        )
+        is_apart = taken.isdisjoint(child.modules()) and _is_sizeable(child)
+        has_vocabulary = any(isinstance(x, nn.Embedding) for x in layers) or any(
+            map(is_wide, layers[-1:])
+        )
+        if is_large and is_apart and not (has_vocabulary or _is_stage(child)):
+            yield child
+        else:
+            yield from _large_others(child, taken, weights)
+
+
+def is_wide(module: nn.Module) -> bool:
+    """Whether it is a linear layer that gives more columns than it takes, as a head does."""
+    own = vars(module)
+    return bool(own.get("in_features") and own.get("out_features", 0) > own["in_features"])
+
+
+def name_of_head(model: nn.Module, blocks: Iterable[nn.Module], head: nn.Module) -> str:
+    name: str | None = next(
+        (name for name, module in model.named_modules() if module is head), None
+    )
+    if name is None or any(head in x.modules() or x in head.modules() for x in blocks):
+        raise ValueError(
+            f"chunk_loss names a {type(head).__name__} that is no part of the model outside its "
+            "blocks. Pass the model's own module that gives the logits."
+        )
+    return name
 
 
 def find_outer_leaves(model: nn.Module, blocks: Iterable[nn.Module]) -> dict[str, nn.Module]:

@@ -23,7 +23,7 @@ _all: WeakSet["Forward"] = WeakSet()
 
 
 class Wrapper:
-    """What relight does around one module's forward. Its manager, name and `off` are copied."""
+    """What relight does around one module's forward. Its manager, name and flags are copied."""
 
     kind: ClassVar[str]  # by which a saved model names it
     needs_tapes: ClassVar[bool] = True  # so it does nothing on a torch that has failed the probes
@@ -32,6 +32,7 @@ class Wrapper:
         self.manager = manager
         self.name = name
         self.off = False  # by the switch of its part of the model
+        self.is_head = False  # it gives logits
 
     def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -108,6 +109,7 @@ class Forward:
         if (own := self.wrapper) is not None:
             settings = own.manager.saved_state()
             state = {"kind": own.kind, "name": own.name, "off": own.off, "settings": settings}
+            state["is_head"] = own.is_head
         return restore, (FORMAT, "forward", self.module(), self.inner, state)
 
 

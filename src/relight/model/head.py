@@ -1,4 +1,4 @@
-"""A call of a model's head under `chunk_loss=True`, which gives lazy logits."""
+"""A call of a model's head that gives lazy logits, so that its loss can be chunked."""
 
 import threading
 from collections.abc import Iterator
@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from relight.budget import policy
-from relight.budget.loss_room import LossRoom, Room
+from relight.budget.ledger import ledger_of
+from relight.budget.loss_room import LOSS_BYTES_PER_LOGIT, LossRoom, Room
 from relight.compat import guard, private
+from relight.compat.devices import Card, device_of
 from relight.model.forward import Wrapper, first_tensor
 from relight.model.manager import Manager
 from relight.rows.loss.head import HeadCall
@@ -26,6 +28,7 @@ class _Decided(threading.local):
 
 
 _decided = _Decided()
+_FEW_ROWS = 64  # as in generating, which must not ask the driver for every token
 
 
 def decided(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -38,27 +41,35 @@ def decided(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         guard.repay(debt)
 
 
-def is_called_by_hand(manager: Manager, module: nn.Module) -> bool:
-    """Whether this is a head that the user's own code calls, as for multi-token prediction."""
-    is_head = manager.options.chunk_loss and module.training and module in manager.heads
-    return is_head and not _decided.depth
+def is_decided() -> bool:
+    return _decided.depth > 0
+
+
+def width_of(head: nn.Module) -> int:
+    """Of its widest linear layer, or else of its widest matrix."""
+    width = max(getattr(each, "out_features", 0) for each in head.modules())
+    return width or max((len(each) for each in head.parameters() if each.ndim == 2), default=0)
 
 
 def defer(caller: Wrapper, head: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    hidden = first_tensor((args, kwargs))
-    if type(hidden) is not Tensor or torch.is_inference_mode_enabled():
+    manager, hidden, width = caller.manager, first_tensor((args, kwargs)), width_of(head)
+    if type(hidden) is not Tensor:
         return forward(*args, **kwargs)
-    modules = list(head.modules())
-    width = max(getattr(each, "out_features", 0) for each in modules)
     logits = width * hidden.shape[:-1].numel()
-    is_sharded = any(map(engines.is_sharded, modules))
+    if not (manager.options.chunk_loss or _may_not_fit(manager, hidden, logits)):
+        return forward(*args, **kwargs)
+    if torch.is_inference_mode_enabled():  # whose tensors have no versions to guard
+        with torch.inference_mode(False), torch.no_grad():
+            args, kwargs = private.tree_map_only(Tensor, Tensor.clone, (args, kwargs))
+            return defer(caller, head, forward, *args, **kwargs)
+    is_sharded = any(map(engines.is_sharded, head.modules()))
     if torch.is_grad_enabled():
-        step = caller.manager.account.step(hidden.device, caller)
-        call = HeadCall(LossRoom(step, hidden.nbytes), is_sharded)
-        call.kernel = _compiled_loss() if caller.manager.options.compile else None
+        step = manager.account.step(hidden.device, caller)
+        call = HeadCall(LossRoom(step, hidden), is_sharded)
+        call.kernel = _compiled_loss() if manager.options.compile else None
         is_whole = call.may_choose and policy.leaves_logits_whole(step.memory, 4 * logits)
     else:
-        call = HeadCall(Room(hidden.nbytes), is_sharded)
+        call = HeadCall(Room(manager.books, hidden), is_sharded)
         is_whole = policy.keeps_logits_without_gradients(4 * logits, _cost_of_keeping(head))
     if is_whole:
         return forward(*args, **kwargs)
@@ -68,6 +79,16 @@ def defer(caller: Wrapper, head: nn.Module, forward: Any, /, *args: Any, **kwarg
         call.room.hold(result)
         call.room.goes_whole(result.numel(), 0, cause)
     return result
+
+
+def _may_not_fit(manager: Manager, hidden: Tensor, logits: int) -> bool:
+    """A cautious guess. Lazy logits change no number until their loss is known not to fit."""
+    card = device_of(hidden.device)
+    if not (isinstance(card, Card) and manager.options.may_resort_to("chunk_loss")):
+        return False
+    if hidden.shape[:-1].numel() <= _FEW_ROWS:
+        return False
+    return 2 * LOSS_BYTES_PER_LOGIT * logits > card.free_bytes() + ledger_of(card.place).counted
 
 
 def _compiled_loss() -> Any:

@@ -2,9 +2,6 @@
 
 from dataclasses import asdict, replace
 from typing import Any
-from weakref import WeakSet
-
-from torch import nn
 
 from relight.budget.account import Account
 from relight.budget.options import Options
@@ -27,7 +24,6 @@ class Manager:
         self.failure = selftest.failure()
         self.priced_for = ""  # the type of device that `relight plan` answers for
         self.may_own_casts = True
-        self.heads: WeakSet[nn.Module] = WeakSet()  # that give logits
         self.never_tiled: dict[type, str] = {}  # why, by the class of the block
         self.plain_run: Any = None  # the `PlainRun` of the present forward
         self._saved: dict[str, Any] = {}

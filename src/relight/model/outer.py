@@ -11,6 +11,7 @@ from relight.compat import private
 from relight.errors import is_out_of_memory
 from relight.model import head, regions
 from relight.model.compiling import compiled_tile
+from relight.model.discovery import is_wide
 from relight.model.fallbacks import obstacle
 from relight.model.forward import Wrapper, first_tensor
 from relight.rows.tiles.choice import TileChoice, TileHistory
@@ -19,24 +20,33 @@ from relight.trace import recorder
 from relight.values import engines
 
 
+def _is_busy() -> bool:
+    return bool(recorder.current.recorder or private.backward_id() >= 0 or obstacle())
+
+
 class OuterWrapper(Wrapper):
     kind = "outer"
 
+    def without_gradients(self, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+        if not self.is_head or self.manager.paused or head.is_decided() or _is_busy():
+            return forward(*args, **kwargs)
+        return head.decided(head.defer, self, module, forward, *args, **kwargs)
+
     def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         hidden = first_tensor((args, kwargs))
-        is_busy = recorder.current.recorder or private.backward_id() >= 0
-        if is_busy or hidden is None or obstacle():
+        if hidden is None or _is_busy():
             return forward(*args, **kwargs)
         engines.prepare()  # before the first block's own hooks
-        if head.is_called_by_hand(self.manager, module):
-            return head.defer(self, module, forward, *args, **kwargs)
         step = self.manager.account.step(hidden.device, self, hidden.numel())
-        # A widening linear layer outside the blocks is taken to feed a loss.
-        if isinstance(module, nn.Linear) and module.out_features > module.in_features:
-            logits = hidden.numel() // max(module.in_features, 1) * module.out_features
+        if is_wide(module) or self.is_head:
+            self.is_head |= step.blocks_run > 0 and not step.blocks_to_come()
+            logits = hidden.shape[:-1].numel() * head.width_of(module)
             step.log.logits_bytes = max(step.log.logits_bytes, 4 * logits)
             if not (can_follow() or self.manager.options.chunk_loss):
                 step.make_room(logits * (4 + LOSS_BYTES_PER_LOGIT))
+            # With gradients in eval mode, somebody wants the logits, as for an attribution.
+            if self.is_head and module.training and not head.is_decided():
+                forward = partial(head.decided, head.defer, self, module, forward)
         elif step.log.is_tiled and hidden.requires_grad and not engines.is_sharded(module):
             # The last norm's backward would take more than a tiled block's.
             choice = TileChoice(step, TileHistory(), hidden.nbytes, drops_inputs=True)

@@ -13,7 +13,7 @@ from relight.compat import patches, private, settings
 from relight.ir.rowwise import Form
 from relight.rows.operation import Operation, as_tuple
 from relight.rows.program import Program, TileCall
-from relight.rows.rows import widened
+from relight.rows.rows import Rows, widened
 from relight.trace import recorder
 
 Gradients = list[Tensor | None]
@@ -63,7 +63,7 @@ class Loop:
     def backward(self, inputs: Sequence[Tensor], wanted: Sequence[bool], of: Tensor) -> Gradients:
         def seed(output: Tensor, rows: range) -> tuple[Tensor, Tensor]:
             own = self.program.output_rows.read(of, rows)
-            return self._finished(output, rows), self._own(own)
+            return self._finished(output, rows), self._own(own, is_backward=True)
 
         if is_plain_backward():
             return self.gradients(inputs, wanted, seed)
@@ -82,16 +82,17 @@ class Loop:
         with unobserved():
             given, rows = [each.detach() for each in self._cast(inputs)], range(0)
 
-            def train(slot: int, leaf: Tensor) -> None:
-                leaf.requires_grad_().register_post_accumulate_grad_hook(
-                    lambda leaf: sums.collect(slot, rows, leaf)
-                )
+            def train(slot: int, leaf: Tensor) -> Tensor:
+                """Once for all tiles, if it is a weight."""
+                leaf.requires_grad_()
+                leaf.register_post_accumulate_grad_hook(lambda x: sums.collect(slot, rows, x))
+                return leaf
 
             for rows in self.program.ranges(self.count):
-                tiles = self._tiles_of(given, rows)
+                tiles = self._tiles_of(given, rows, is_backward=True)
                 for slot, tile in enumerate(tiles):
                     if wanted[slot] and not tile.requires_grad:
-                        train(slot, tile)
+                        tiles[slot] = train(slot, tile if tile._base is None else tile.detach())
                 with torch.enable_grad():
                     torch.autograd.backward(*seed(self._run(tiles, rows, sums), rows))
                 del tiles, tile
@@ -108,13 +109,19 @@ class Loop:
     def _finished(self, output: Tensor, rows: range) -> Tensor:
         return self.finish(output, rows) if self.finish else output
 
-    def _tiles_of(self, inputs: Sequence[Tensor], rows: range) -> list[Tensor]:
+    def _tiles_of(
+        self, inputs: Sequence[Tensor], rows: range, is_backward: bool = False
+    ) -> list[Tensor]:
         pairs = zip(self.program.inputs, inputs, strict=True)
-        return [x if own is None else self._own(own.read(x, rows)) for own, x in pairs]
+        return [x if own is None else self._own(own.read(x, rows), is_backward) for own, x in pairs]
 
-    def _own(self, tile: Tensor) -> Tensor:
-        """Raw code may count on there being no gaps, and its pointer would copy a shared whole."""
-        return tile.clone() if self.program.is_raw or self.compiled else tile
+    def _own(self, tile: Tensor, is_backward: bool) -> Tensor:
+        """Raw code may count on there being no gaps, and its pointer would copy a shared whole.
+
+        Replay must find the code that forward ran, so only backward gives it other strides.
+        """
+        needs_copy = self.compiled and (not is_backward or private.is_copy_on_write(tile))
+        return tile.clone() if self.program.is_raw or needs_copy else tile
 
     def _others(self, line: TileCall, tiles: Sequence[Tensor], tile: range) -> Sequence[Any]:
         """A line's last arguments: a Function's objects, or where the groups end in this tile."""
@@ -164,7 +171,10 @@ class _Sums:
 
     def collect(self, slot: int, rows: range, leaf: Tensor) -> None:
         part, leaf.grad = leaf.grad, None
-        if part is not None and (own := self._rows[slot]):
+        own, like = self._rows[slot], self._inputs[slot]
+        if part is not None and type(own) is Rows and part.shape == like.shape:  # the only tile
+            self.totals[slot] = part
+        elif part is not None and own:
             own.write(self._total(slot), rows, part)
         elif part is not None:
             self._total(slot).add_(part)

@@ -65,7 +65,7 @@ def operation_for_kernel(
     rule: RowRule,
     template: Positional,
     tensors: Sequence[Tensor],
-    objects: Sequence[Any],
+    objects: Any,
 ) -> Operation | None:
     """The same for a kernel. Its objects may decide what it gives, so it always has a run."""
     inputs, present = tuple(map(outline_of, tensors)), settings.all_settings()

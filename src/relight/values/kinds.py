@@ -50,9 +50,7 @@ class Hole(NamedTuple):
     """Where a template's arguments had a tensor."""
 
     place: int
-    attributes: dict[str, Any] | None = (
-        None  # what hung on the tensor, where a Function may read it
-    )
+    attributes: dict[str, Any] | None = None  # what hung on it, where a Function may read it
 
 
 _Parts = tuple[dict[str, Any], Callable[[dict[str, Any]], Tensor]]

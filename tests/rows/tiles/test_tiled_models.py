@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from support import causal_model, flops, peak, quantised, tokens, with_lora
+from torch import nn
 
 import relight
 from relight.rows.tiles import dropout
@@ -142,12 +143,25 @@ def _stepped(model, batch):
     return model
 
 
-def test_a_budget_below_the_floor_is_offered_tiles_with_their_figure():
+def test_a_budget_below_the_floor_is_offered_tiles_if_they_would_help():
     (whole, least), (model, batch) = floors(), build()
-    with pytest.warns(relight.RelightWarning, match="tile=True") as caught:
+    with pytest.warns(relight.RelightWarning, match="try tile=True"):
         step(enable(model, whole // 2, tile=False), batch)
-    figure = re.search(r"would be about ([\d.]+ \w+)\.", str(caught[0].message))[1]
-    assert least * 0.9 < relight.sizes.parse_size(figure) < least * 1.35
+    assert least < whole // 2
+    convolutions = nn.Sequential(*[nn.Sequential(nn.Conv1d(8, 8, 1), nn.Conv1d(8, 8, 1))] * 3)
+    relight.enable(convolutions, "1KiB", blocks=[convolutions[0]])
+    with pytest.warns(relight.RelightWarning, match="Try a smaller or shorter batch"):
+        convolutions(torch.ones(8, 512)).sum().backward()
+
+
+def test_a_larger_budget_takes_larger_tiles():
+    (whole, _), (model, batch) = floors(lora=True), build(lora=True)
+    counts = []
+    for budget in ("min", int(0.95 * whole)):
+        enable(model, budget)
+        assert max(peak(partial(step, model, batch)) for _ in range(3)) < 0.95 * whole
+        counts.append(max(each["tiles"] for found in tiled(model).values() for each in found))
+    assert counts[1] < counts[0]
 
 
 @pytest.mark.parametrize("draws_alike", [True, False])

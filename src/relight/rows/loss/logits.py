@@ -48,7 +48,8 @@ class LazyLogits(Lazy):
             with private.without_subclasses():
                 return func(*args, **kwargs)
         func, args = without_example(name, func, args)
-        lazies = [each for each in (*args, *kwargs.values()) if type(each) is cls]
+        listed = args[0] if args and type(args[0]) in (list, tuple) else ()
+        lazies = [each for each in (*listed, *args, *kwargs.values()) if type(each) is cls]
         if name in ("register_hook", "retain_grad") and not is_engines:
             _refuse_if_bypassed(f"{name} on", args[0])
         elif name in ("grad", "backward"):

@@ -10,7 +10,7 @@ from torch.nn import Parameter
 from relight.compat import private, settings
 from relight.ir import ops, rowwise
 from relight.ir.rowwise import Form
-from relight.rows.lazy import is_unmade
+from relight.rows.lazy import is_unmade, state_of
 from relight.rows.operation import Operation, as_tuple, outline_of, template_of
 from relight.rows.pending import Given, Result, Value
 from relight.rows.program import Part, Program, TileCall, numbered
@@ -20,6 +20,7 @@ from relight.values.kinds import Hole, Positional, is_dense
 
 _MOVE_ROWS = Form.VIEW, Form.RESHAPE, Form.COPY
 _ON_ELEMENTS = Form.ELEMENTWISE, Form.CAST
+_JOINED = "joined rows"
 _DETACH = Positional(Tensor.detach, (Hole(0),), {})
 
 
@@ -58,6 +59,8 @@ def proved(func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) 
     elif op.name == "__getitem__" and is_unmade(first) and _is_row_mask(args[1], args[0]):
         tensors.append(args[0])
         return _masked(args[0], args[1].nonzero(as_tuple=True))
+    elif op.name in ("cat", "concat") and type(first) in (list, tuple):
+        return _joined(template_of(func, args, kwargs, tensors), tensors)
     elif form not in (*_MOVE_ROWS, *_ON_ELEMENTS, Form.PRODUCT):
         return None
     template = template_of(func, args, kwargs, tensors)
@@ -68,7 +71,7 @@ def proved(func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) 
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, Parameter) and is_dense(tensor)
+    return type(tensor) in (Tensor, Parameter) and is_dense(tensor) and not tensor.is_inference()
 
 
 def _keeps_rows_whole(operation: Operation, tensors: list[Tensor]) -> bool:
@@ -94,6 +97,36 @@ def _masked(logits: Tensor, places: tuple[Tensor, ...]) -> Operation:
     return replace(draft, results=(outline,))
 
 
+def _root_of(value: Any) -> Result:
+    """The logits that it is a view of."""
+    is_view = value.call.operation.is_view and value.call.operation.rule.form is Form.VIEW
+    return _root_of(value.call.reads[0]) if is_view else value
+
+
+def _joined(template: Positional | None, parts: list[Tensor]) -> Operation | None:
+    """A `cat` of rows of the same logits, as when they are shifted. It only moves rows."""
+    if template is None or not all(map(is_unmade, parts)) or "out" in template.kwargs:
+        return None
+    root, *others = {_root_of(state_of(each).value) for each in parts}
+    inputs, state = tuple(map(outline_of, parts)), settings.all_settings()
+    draft = Operation(_JOINED, rowwise.VIEW, template, state, inputs, (), {})
+    result = outline_of(template(*[each.on_meta() for each in inputs]))
+    are_alike = {each.requires_grad for each in (*inputs, root.outline)} == {draft.trains}
+    if others or not are_alike or result.size[-1] != root.outline.size[-1]:
+        return None
+    return replace(draft, results=(result._replace(requires_grad=draft.trains),))
+
+
+def _rows_in_root(value: Any, device: torch.device) -> Tensor:
+    """A view of the same shape, whose every row holds its number among those of the root."""
+    *outer, width = value.outline.size
+    if _root_of(value) == value:
+        numbers = torch.arange(torch.Size(outer).numel(), device=device)
+        return numbers.view((*outer, 1)).expand((*outer, width))
+    given = _rows_in_root(value.call.reads[0], device)
+    return as_tuple(value.call.operation.template(given))[value.place]
+
+
 def lowered(value: Result, places: Tensor) -> tuple[Program, list[Any]]:
     """Computes these rows of `value`, as a matrix. With the real tensors that it reads.
 
@@ -108,6 +141,10 @@ def lowered(value: Result, places: Tensor) -> tuple[Program, list[Any]]:
 def _part_of(value: Value, picked: Picked, calls: list[TileCall], found: dict[Part, Part]) -> Part:
     if isinstance(value, Given):
         return value, picked if len(value.outline.size) > 1 else None
+    if value.call.operation.name == _JOINED:
+        rows = [_rows_in_root(each, picked.places.device)[..., :1] for each in value.call.reads]
+        places = value.call.operation.template(*rows).flatten()[picked.places]
+        return _part_of(_root_of(value.call.reads[0]), Picked(places), calls, found)
     if (own := (value, picked)) not in found:
         operation, form = value.call.operation, value.call.operation.rule.form
         reads, count = value.call.reads, 1 if form is Form.PRODUCT else len(value.call.reads)

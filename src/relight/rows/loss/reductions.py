@@ -25,15 +25,21 @@ _MOST_GATHERED = 1 / 16  # of a row
 def reduced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The call's result, or None if it takes the real logits."""
     form, op = form_of(func), ops.describe(func)
-    if form is Form.LOSS and kwargs.get("reduction") != "none":
+    is_choice, others = op.name in ("topk", "max", "min"), list[Tensor]()
+    is_loss = form is Form.LOSS and kwargs.get("reduction") != "none"
+    if not (is_loss or is_choice or func in _SIGNATURES or form in (Form.REDUCES, Form.PICKS)):
+        return None
+    logits = next(filter(is_unmade, (*args, *kwargs.values())), None)
+    if logits is None or not _may_chunk(func, logits):
+        return None
+    if is_loss:
         return _elementwise_loss(func, args, kwargs)
-    if not (args and is_unmade(logits := args[0]) and logits.numel()):
+    if not (args and args[0] is logits and logits.numel()):
         return None
     if func in _SIGNATURES:
         (call := _SIGNATURES[func].bind(*args, **kwargs)).apply_defaults()
         return _classifying(func, dict(call.arguments))
-    is_choice, others = op.name in ("topk", "max", "min"), list[Tensor]()
-    if not (form in (Form.REDUCES, Form.PICKS) or is_choice) or _is_better_whole(logits):
+    if _is_better_whole(logits):
         return None
     if op.name == "gather":
         return _gather(logits, dict(zip(("dim", "index"), args[1:], strict=False)) | kwargs)
@@ -46,6 +52,15 @@ def reduced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if (options := along_last_axis(logits, args[1:], kwargs)) is None:
         return None
     return _per_row(logits.detach() if op.discrete else logits, lambda x, _: func(x, **options))
+
+
+def _may_chunk(func: Any, logits: Tensor) -> bool:
+    """By the least that the call holds at once on whole logits: those, and what backward makes."""
+    trains = logits.requires_grad and torch.is_grad_enabled()
+    sizes = [logits.nbytes] * (1 + trains + (func is F.cross_entropy))
+    if func is F.cross_entropy and trains and torch.is_autocast_enabled(logits.device.type):
+        sizes[1:] = [4 * logits.numel()] * 2
+    return bool(state_of(logits).heads[0].room.may_chunk(*sizes))
 
 
 def _no_rows(logits: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from relight.budget import policy
+from relight.budget import messages, policy
 from relight.budget.log import BlockLog
 from relight.budget.step import Step
 from relight.compat.devices import rates_of
@@ -18,10 +18,6 @@ _FEWEST_ROWS = 16  # in a tile: below that, reading the weights is all that a pr
 _AMPLE_ROWS = 1024  # with these, a card's products run at nearly their full speed
 _MOST_TILES = 64
 _TRIFLE = 0.02  # of a stretch's time. To save less, larger tiles are not worth their memory
-_TAKEN = (
-    "this batch cannot fit on the card as it is, so its row-wise work runs in tiles. That changes "
-    "rounding. tile=False (--no-tile) forbids it."
-)
 
 
 @dataclass(slots=True)
@@ -64,8 +60,10 @@ class TileChoice:
         """Whether to tile stretches, of which the largest takes this much when whole."""
         self._learn(whole_bytes + self.block_bytes)  # with what the stretch reads
         step = self._step
-        if not self.is_tiled and not self._is_allowed and step.cannot_hold(whole_bytes):
-            step.books.warner.once("tiles", _TAKEN)
+        if not (self.is_tiled or self._is_allowed) and step.ledger.cannot_hold(whole_bytes):
+            step.books.warner.once(
+                "tiles", messages.last_resort("row-wise work runs in tiles", "tile")
+            )
             step.log.is_tiled = True
         return self.is_tiled
 
@@ -134,9 +132,8 @@ class TileChoice:
     def _overhead(self, facts: Tiles, rows: int) -> float:
         """What each tile costs the host and the weights' traffic, in the stretch's own time."""
         rates = self._rates
-        each = (
-            facts.flops / rows + facts.sum_bytes
-        ) / rates.bandwidth + facts.calls * rates.per_call
+        weights = facts.flops / rows + facts.sum_bytes  # a weight has 2 bytes, and 2 FLOPs a row
+        each = weights / rates.bandwidth + facts.calls * rates.per_call
         return each / (facts.flops / rates.half_flops + facts.moved_bytes / rates.bandwidth)
 
     def splits_attention(self, work: int) -> bool:

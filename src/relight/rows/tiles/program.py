@@ -136,10 +136,8 @@ class TileProgram(Program):
 @lru_cache(maxsize=512)  # traces compare ops by identity
 def op_for(program: TileProgram, count: int, is_compiled: bool) -> Op:
     """How a tape sees a stretch: as one call."""
-    facts, count = (
-        program.compiled_facts if is_compiled else program.facts,
-        len(program.ranges(count)),
-    )
+    facts = program.compiled_facts if is_compiled else program.facts
+    count = len(program.ranges(count))
     facts = facts._replace(tiles=count, scratch_bytes=facts.scratch_bytes // count)
     gaps = any(line.operation.rule.form is Form.GROUPED for line in program.lines)
     raw = gaps or program.is_raw or is_compiled

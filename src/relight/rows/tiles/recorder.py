@@ -139,9 +139,7 @@ class TilingRecorder(Recorder):
         query = args[0] if args else kwargs.get("query")
         if type(query) is not Tensor or query.is_nested or not self._may_put_off():
             return False
-        beside = (
-            2 * self._choice.block_bytes
-        )  # what the projections read, and a residual's gradient
+        beside = 2 * self._choice.block_bytes  # the projections' input, a residual's gradient
         return self._choice.splits_attention(attention.backward_bytes(query) + beside)
 
     def apply(self, function: type, args: Arguments, kwargs: Keywords) -> Any:
@@ -426,9 +424,8 @@ class TilingRecorder(Recorder):
         packed = self._packed = []
         try:
             call = partial(run_in_tiles, loop, program.outlines[program.output])
-            output: Tensor = self.writer.call(
-                op_for(program, count, is_compiled), call, (*inputs,), {}
-            )
+            op = op_for(program, count, is_compiled)
+            output: Tensor = self.writer.call(op, call, (*inputs,), {})
         finally:
             self._packed = None
         for saved, tensor in packed:

@@ -3,6 +3,7 @@
 import argparse
 import os
 import runpy
+import shutil
 import sys
 from functools import partial
 from importlib.machinery import PathFinder
@@ -21,7 +22,7 @@ def _budget_as_typed(text: str) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "relight run [options] (SCRIPT | -m MODULE) [its arguments]"
+    parser.usage = "relight run [options] (SCRIPT | COMMAND | -m MODULE) [its arguments]"
     add = parser.add_argument
     add(
         "--budget",
@@ -39,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--check", action="store_true", help="check a Trainer's first batch against plain training")
     add("--report", action="store_true", help="end with the whole report, not its summary")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
-    add("script", nargs=argparse.REMAINDER, help="the script, and its own arguments")
+    add("script", nargs=argparse.REMAINDER, help="the script or command, and its own arguments")
 
 
 def _can_run(module: str) -> bool:
@@ -61,12 +62,16 @@ def execute(options: argparse.Namespace) -> int:
     if not command:
         options.fail("name a script or -m MODULE, as in: relight run train.py")
     target, *arguments = command
+    program = None
     if is_module:
         sys.path.insert(0, os.getcwd())
         if not _can_run(target):
             options.fail(f"no module named {target!r} that can be run: is it installed?")
     elif not (Path(target).is_file() or (Path(target) / "__main__.py").is_file()):
-        options.fail(f"no such script: {target!r}. Give its path after relight's own options")
+        if (program := shutil.which(target)) is None:
+            options.fail(
+                f"no such script or command: {target!r}. Give it after relight's own options"
+            )
     else:
         sys.path.insert(0, str(Path(target).resolve().parent))
     if options.local_rank is not None:
@@ -82,6 +87,8 @@ def execute(options: argparse.Namespace) -> int:
         check=options.check,
         report=options.report,
     )
+    if program is not None:  # every Python that it starts finds the settings in its environment
+        os.execv(program, [target, *arguments])
     sys.argv = [target, *arguments]
     if is_module:
         runpy.run_module(target, run_name="__main__", alter_sys=True)

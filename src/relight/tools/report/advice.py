@@ -1,7 +1,6 @@
 """The one change that would help a step most."""
 
 from relight.budget.messages import about_pass, advice, cause_outside
-from relight.integrations.transformers import head_of
 from relight.model.manager import Manager
 from relight.plan import frontier
 from relight.sizes import format_size, rounded_up
@@ -52,7 +51,7 @@ def about_compiling(figures: Figures, manager: Manager) -> str:
 
 def _freed_by_chunks(figures: Figures, manager: Manager) -> int:
     log = figures.log
-    if manager.options.chunk_loss or not any(map(head_of, list(manager.books.inventory.modules))):
+    if manager.options.chunk_loss or log.loss_chunks or not log.logits_bytes:
         return 0
     # A trainer that makes no whole logits has chunked its loss by itself.
     rest = log.head_bytes - min(log.head_bytes, 3 * log.logits_bytes)

@@ -64,7 +64,7 @@ class Takeover:
 
     def take(self, model: Any, offload: bool = False) -> bool:
         """Enable relight on a model that asks for checkpointing. False if it has no blocks."""
-        from relight.api import enable, has_head
+        from relight.api import enable
         from relight.integrations.switches import bare_blocks
         from relight.model.discovery import NoBlocksError
         from relight.model.forward import blocks_in, manager_of
@@ -79,12 +79,10 @@ class Takeover:
                 with_unit(had.budget),
                 blocks=[*known, *bare] or None,
                 fast=had.fast or own.fast,
-                chunk_loss=(had.chunk_loss or own.chunk_loss) and has_head(model),
-                offload=next(
-                    (x for x in (had.offload, own.offload) if x is not None), offload or None
-                ),
-                compile=had.compile or own.compile,
-                tile=had.tile or own.tile,
+                offload=_first(had.offload, own.offload, offload or None),
+                **{
+                    x: _first(had.given(x), own.given(x)) for x in ("chunk_loss", "compile", "tile")
+                },
             )
         except NoBlocksError:
             name = type(model).__name__
@@ -218,6 +216,10 @@ class Takeover:
             "gradient_checkpointing=True, or call relight.enable(model). A worker that does not "
             "inherit the environment needs relight.install()."
         )
+
+
+def _first(*flags: bool | None) -> Any:
+    return next((each for each in flags if each is not None), None)
 
 
 def _options_of(settings: RunSettings) -> Any:
