@@ -78,7 +78,7 @@ class StepLog:
     had_backward: bool = False
     is_tiled: bool = False  # the batch does not fit without tiles
     untiled_need: int = 0  # the highest estimate by which a stretch was left whole
-    stopwatch: Stopwatch | None = None  # from its first module to the end of its backward
+    stopwatch: Stopwatch | None = None  # with the marks "begins", "head", "backward" and "ends"
     link_rate: float = 0.0  # bytes a second, to the host
     batch: tuple[int, ...] = ()
     entries: list[BlockLog] = field(default_factory=list)

@@ -17,6 +17,7 @@ from relight.budget.step import Step
 from relight.plan.profile import Profile
 
 _AHEAD = 1.5  # plain blocks that backward must have room to fetch, for those to be spread out
+_FILLED = 0.85
 _TRIFLE = 0.002  # of the free memory
 _AMPLE, _AMPLE_IF_FIXED, _AMPLE_IF_IRREGULAR = 1.5, 4, 8  # times what is expected
 
@@ -129,7 +130,8 @@ def _rung_for(step: Step, profile: Profile, share: float, is_hopeful: bool) -> i
 def _rung_worth_waiting_for(step: Step, profile: Profile, blocks: float, fixed: int) -> int:
     """The highest that takes longer to replay than to send and fetch, as a long attention does."""
     shipping, rung = step.ledger.shipping, 0
-    room = shipping.room() - blocks * fixed if step.offloads else 0  # the inputs come first
+    # The inputs come first, also those that have not left yet. Slabs are never filled to the brim.
+    room = _FILLED * shipping.room() - step.ledger.counted - blocks * fixed if step.offloads else 0
     for above in profile.rungs[1:]:
         if above.price <= 2 * shipping.price() or above.nbytes > room:
             break

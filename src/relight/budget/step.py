@@ -16,7 +16,7 @@ from relight.budget.offload import LEAST_BYTES, Holder
 from relight.budget.policy import Memory
 from relight.budget.verdict import Verdict
 from relight.compat import allocations, private
-from relight.compat.devices import LEAST_BYTES_TO_MEASURE, Card, device_of
+from relight.compat.devices import LEAST_BYTES_TO_MEASURE, Card, Stopwatch, device_of
 from relight.errors import add_note, is_out_of_memory
 from relight.ir.graph import Graph
 from relight.replay.tape import Tape
@@ -40,7 +40,8 @@ class Step:
         self.offloads = False  # until a block is large enough for that
         ledger.shipping.audits = checks.is_due(self.log.number)
         self._free = self.device.free_bytes() if isinstance(self.device, Card) else 0
-        self._turn, self._stopwatch = 0.0, self.device.stopwatch()
+        self._turn, self._stopwatch = 0.0, Stopwatch(self.device)
+        self._stopwatch.mark("begins")
         self._reviewing = -1  # the backward that ends with a verdict
         self.intervals = Intervals(books, ledger, budget, items)
         self._verdict = Verdict(books, ledger, self.intervals, budget)
@@ -135,6 +136,8 @@ class Step:
         """Makes room for the interval that follows."""
         ledger, intervals, to_come = self.ledger, self.intervals, self.blocks_to_come()
         ledger.shipping.block_ends()
+        if not to_come:
+            self._stopwatch.mark("head")
         intervals.block_ends(name, size, is_last=not to_come)
         if not self.offloads:  # what went only before the loss would leave holes too small for it
             ledger.evict(intervals.late_bytes(name, size) - intervals.rise, self.limit)
@@ -151,6 +154,8 @@ class Step:
         self.make_room(0)
 
     def backward_begins(self) -> None:
+        if not self.log.had_backward:
+            self._stopwatch.mark("backward")
         self.ledger.backward_seen = self.log.had_backward = True
         if self.audited_tapes:
             if not all(tape.weights_have_stayed() for tape in self.audited_tapes):
@@ -168,11 +173,9 @@ class Step:
         self.ledger.has_made_graph &= self.ledger.gauge.goes_on
         if self.ledger.step == self.number:
             with private.without_torch_function():
-                self._stopwatch.stop()
-                self.log.stopwatch, self.log.link_rate = (
-                    self._stopwatch,
-                    1 / self.ledger.shipping.price(),
-                )
+                self._stopwatch.mark("ends")
+                self.log.stopwatch = self._stopwatch
+                self.log.link_rate = 1 / self.ledger.shipping.price()
                 self._verdict.give()
 
     # Making room.

@@ -47,32 +47,23 @@ def rates_of(device_type: str) -> Rates:
 
 
 class Stopwatch:
-    """It runs from when it is made."""
+    """By a device's own clock. Only reading it waits for the device."""
 
-    def __init__(self) -> None:
-        self._start = self._end = time.perf_counter()
+    def __init__(self, device: "Device") -> None:
+        self._device, self._marks = device, dict[str, Any]()
 
-    def stop(self) -> None:
-        self._end = time.perf_counter()
+    def mark(self, name: str) -> None:
+        self._marks[name] = self._device.now()
 
-    def seconds(self) -> float:
-        return self._end - self._start
-
-
-class _CardsStopwatch(Stopwatch):
-    """By the card's own clock. Only reading it waits."""
-
-    def __init__(self, card: "Card") -> None:
-        self._card = card
-        self._events = [card.current_stream().record_event(torch.cuda.Event(enable_timing=True))]
-
-    def stop(self) -> None:
-        end = torch.cuda.Event(enable_timing=True)
-        self._events[1:] = [self._card.current_stream().record_event(end)]
-
-    def seconds(self) -> float:
-        self._events[-1].synchronize()
-        return float(self._events[0].elapsed_time(self._events[-1])) / 1e3
+    def seconds(self, start: str, end: str) -> float:
+        """Between two marks. 0 if either is missing."""
+        if (first := self._marks.get(start)) is None or (last := self._marks.get(end)) is None:
+            return 0.0
+        if isinstance(last, float):
+            return max(0.0, float(last - first))
+        first.synchronize()
+        last.synchronize()
+        return max(0.0, float(first.elapsed_time(last)) / 1e3)
 
 
 class Device:
@@ -104,8 +95,9 @@ class Device:
         """One that passes when the work so far is done. None if it is already."""
         return None
 
-    def stopwatch(self) -> Stopwatch:
-        return Stopwatch()
+    def now(self) -> Any:
+        """The moment at which the work so far is done."""
+        return time.perf_counter()
 
     def switch_to(self, stream: Any, stack: ExitStack) -> None:
         """Until `stack` closes, work goes to `stream`, in order with the caller's."""
@@ -176,8 +168,8 @@ class Card(Device):
     def event(self) -> Any:
         return self.current_stream().record_event()
 
-    def stopwatch(self) -> Stopwatch:
-        return _CardsStopwatch(self)
+    def now(self) -> Any:
+        return self.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
     def switch_to(self, stream: Any, stack: ExitStack) -> None:
         if private.cuda_stream_id() == (stream.device_index, stream.cuda_stream):

@@ -55,6 +55,7 @@ class Tiles(NamedTuple):
     backward_flops: float = 0.0  # in plain training
     repeated_flops: float = 0.0  # of the forward, which each tile's backward makes again
     moved_bytes: int = 0
+    eager_bytes: int = 0  # that plain training moves for it
     calls: int = 0  # for one tile
     scratch_bytes: int = 0  # of one tile
     sum_bytes: int = 0  # in backward, for the weights' gradients

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
 from relight.compat.devices import Rates, rates_of
 from relight.ir.graph import Program
 from relight.ir.layout import Layout
@@ -13,6 +11,7 @@ from relight.ir.records import RESULT, Call, Geometry
 
 # The host's time for one call of a block, in that of a bare call of torch's.
 _FORWARD, _BACKWARD, _TAPING, _REPLAY_ON_A_CARD = 3.0, 2.5, 4.0, 2.0
+_COMPILED_CALL = 0.4  # of the host's time for an eager one
 _PER_TAPE, _RAW, _CHECKED = 120, 8, 40  # on a card: for a tape itself, and for replaying a Function
 # By whether the device is a card, where such calls are single kernels.
 _FOREIGN_PASSES = 10, 4  # somebody has written a kernel for it, and its check comes on top
@@ -20,10 +19,21 @@ _OTHER_PASSES = 3, 1
 _ATTENTION_EFFICIENCY = 0.4, 0.6  # its share of a product's rate: softmax is not in its FLOPs
 
 
-def _kernel_seconds(rates: Rates, flops: float, nbytes: float, dtype: torch.dtype) -> float:
-    arithmetic = flops / (rates.half_flops if dtype.itemsize <= 2 else rates.single_flops)
+def arithmetic(layout: Layout, call: Call, rates: Rates, flops: float) -> float:
+    """The seconds that so many of this call's FLOPs take."""
+    is_half = _first_result(layout, call).dtype.itemsize <= 2
+    efficiency = _ATTENTION_EFFICIENCY[rates.runs_ahead] if call.op.kind is Kind.ATTENTION else 1
+    return flops / efficiency / (rates.half_flops if is_half else rates.single_flops)
+
+
+def _kernel_seconds(rates: Rates, computing: float, nbytes: float) -> float:
     moving = nbytes / rates.bandwidth
-    return rates.per_call + (max(arithmetic, moving) if rates.runs_ahead else arithmetic + moving)
+    return rates.per_call + (max(computing, moving) if rates.runs_ahead else computing + moving)
+
+
+def calls_of(layout: Layout, count: int) -> float:
+    """How many eager calls cost the host as much as so many of this layout's."""
+    return count * (_COMPILED_CALL if layout.is_compiled else 1)
 
 
 class Cost(NamedTuple):
@@ -38,7 +48,7 @@ class Duration(NamedTuple):
     kernels: float
 
 
-def _together(rates: Rates, host: float, kernels: float) -> float:
+def together(rates: Rates, host: float, kernels: float) -> float:
     """A card takes as long as the slower clock, and a little longer where the two are near."""
     return float((host**4 + kernels**4) ** 0.25) if rates.runs_ahead else host + kernels
 
@@ -48,7 +58,7 @@ def forward_seconds(rates: Rates, calls: float, forward: Duration, is_taped: boo
     host = (_FORWARD + _TAPING * is_taped) * calls * rates.per_call
     if is_taped and rates.runs_ahead:
         host += _PER_TAPE * rates.per_call + 2 * (forward.host - calls * rates.per_call)
-    return _together(rates, host, forward.kernels)
+    return together(rates, host, forward.kernels)
 
 
 def backward_seconds(rates: Rates, calls: float, own: float, replay: Duration | None) -> float:
@@ -59,7 +69,7 @@ def backward_seconds(rates: Rates, calls: float, own: float, replay: Duration | 
     elif rates.runs_ahead:
         host += (_PER_TAPE + calls) * rates.per_call + (_REPLAY_ON_A_CARD - 1) * replay.host
     host += replay.host
-    return _together(rates, host, own + replay.kernels)
+    return together(rates, host, own + replay.kernels)
 
 
 def seconds_of(program: Program, costs: Sequence[Cost]) -> float:
@@ -100,11 +110,11 @@ def flops_in(layout: Layout, call: Call) -> tuple[float, float]:
     return count, count * (2.5 if op.kind is Kind.ATTENTION else min(2, gradients))
 
 
-def price(layout: Layout, call: Call) -> Cost:
-    op, sizes, rates = call.op, layout.sizes, rates_of(layout.device_type)
-    (count, _), dtype = flops_in(layout, call), _first_result(layout, call).dtype
+def price(layout: Layout, call: Call, rates: Rates | None = None) -> Cost:
+    op, sizes, rates = call.op, layout.sizes, rates or rates_of(layout.device_type)
+    computing = arithmetic(layout, call, rates, flops_in(layout, call)[0])
     if tiles := op.tiles:
-        seconds = _kernel_seconds(rates, count, tiles.moved_bytes, dtype)
+        seconds = _kernel_seconds(rates, computing, tiles.moved_bytes)
         seconds += tiles.tiles * tiles.calls * rates.per_call
         return Cost(seconds, seconds)
     read = sum(min(layout.geometry_of(each).nbytes, sizes[each.value]) for each in call.reads)
@@ -114,8 +124,5 @@ def price(layout: Layout, call: Call) -> Cost:
     on_card = rates.runs_ahead
     passes = _OTHER_PASSES[on_card and op.pure] if op.kind is Kind.OTHER else 1
     passes = _FOREIGN_PASSES[on_card] if op.is_foreign else passes
-    efficiency = _ATTENTION_EFFICIENCY[on_card] if op.kind is Kind.ATTENTION else 1
-    return Cost(
-        _kernel_seconds(rates, count / efficiency, passes * (read + made), dtype),
-        _kernel_seconds(rates, 0, 3 * copies, dtype),
-    )
+    seconds = _kernel_seconds(rates, computing, passes * (read + made))
+    return Cost(seconds, _kernel_seconds(rates, 0, 3 * copies))

@@ -8,12 +8,11 @@ from weakref import WeakKeyDictionary, ref
 from relight.compat.devices import rates_of
 from relight.ir.graph import Program, Stages
 from relight.ir.layout import Layout
-from relight.plan.costs import Duration, backward_seconds, duration_of, flops_in, forward_seconds
+from relight.plan.costs import Duration, backward_seconds, calls_of, flops_in, forward_seconds
 from relight.plan.pricing import pricing_of
 from relight.plan.stages import split_into_stages
 
 _NOTHING: frozenset[int] = frozenset()
-_COMPILED_CALL = 0.4  # of the host's time for an eager one
 
 
 class Rung(NamedTuple):
@@ -110,7 +109,7 @@ class Profile:
     @cached_property
     def _clocks(self) -> tuple[tuple[float, float], Callable[[Duration | None], float]]:
         """Its forward's seconds with no tape and with one, and its backward's with some replay."""
-        calls = len(self.graph.nodes) * (_COMPILED_CALL if self.layout.is_compiled else 1)
+        calls = calls_of(self.layout, len(self.graph.nodes))
         given = self._rates, calls, self._grown(self._pricing.forward)
         forward = forward_seconds(*given, is_taped=False), forward_seconds(*given, is_taped=True)
         own = self._growth * self._pricing.backward_kernels
@@ -134,18 +133,6 @@ class Profile:
             nbytes, before = nbytes + more, seconds
             rungs.append(Rung(keeps, nbytes, seconds, price))
         return tuple(rungs)
-
-    def time_of(self, programs: Iterable[Program] | None) -> Duration:
-        """The seconds of its forward and backward, and those of their kernels alone.
-
-        `programs` are what its tape has replayed. With None it has no tape.
-        """
-        (forward, backward), pricing = self._clocks, self._pricing
-        parts = [duration_of(pricing.layout, each, pricing.costs) for each in programs or ()]
-        replay = self._grown(Duration(sum(x.host for x in parts), sum(x.kernels for x in parts)))
-        kernels = self._growth * (pricing.forward.kernels + pricing.backward_kernels)
-        seconds = forward[programs is not None] + backward(None if programs is None else replay)
-        return Duration(seconds, kernels + replay.kernels)
 
     def rung_of(self, value: int) -> int:
         """The lowest that keeps it."""

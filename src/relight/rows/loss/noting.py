@@ -124,7 +124,8 @@ def _rows_in_root(value: Any, device: torch.device) -> Tensor:
         numbers = torch.arange(torch.Size(outer).numel(), device=device)
         return numbers.view((*outer, 1)).expand((*outer, width))
     given = _rows_in_root(value.call.reads[0], device)
-    return as_tuple(value.call.operation.template(given))[value.place]
+    rows: Tensor = as_tuple(value.call.operation.template(given))[value.place]
+    return rows
 
 
 def lowered(value: Result, places: Tensor) -> tuple[Program, list[Any]]:

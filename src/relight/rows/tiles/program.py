@@ -107,6 +107,7 @@ class TileProgram(Program):
         products = [each for each in operations if each.flops]
         whole = [self.outlines[slot] for slot, rows in enumerate(self.inputs) if rows is None]
         sums = [4 * prod(each.size) for each in whole if each.requires_grad]
+        moved = sum(x.nbytes for each in working for x in each.inputs + each.results)
         return Tiles(
             1,
             flops=sum(each.flops for each in products),
@@ -116,7 +117,10 @@ class TileProgram(Program):
                 for each in x.inputs[x.factors[0] :][:2]
             ),
             repeated_flops=sum(x.operation.flops for x in self.lines if x not in self.unread),
-            moved_bytes=sum(x.nbytes for each in working for x in each.inputs + each.results),
+            moved_bytes=moved,
+            eager_bytes=sum(
+                x.nbytes for each in working if not each.flops for x in each.inputs + each.results
+            ),
             calls=len(operations),
             scratch_bytes=self.whole_bytes + self.edge_bytes,
             sum_bytes=sum(sums) + max(sums, default=0),

@@ -7,11 +7,11 @@ from typing import Any
 from relight.plan.frontier import Point
 from relight.sizes import format_size
 from relight.tools.forecast.question import Question
-from relight.tools.report.advice import LONG_RUN
 from relight.tools.report.picture import draw_frontier
 from relight.tools.report.text import Table
 
 _POINTS_SHOWN = 6
+_LONG_RUN = 1000  # steps
 
 
 @dataclass
@@ -187,7 +187,7 @@ class Answer:
                 )
         if self.command:
             if asked.shard != "zero3" and asked.quantize != "8bit" and not asked.tile:
-                lines.append(f"For a run of {LONG_RUN} steps or more, add --fast.")
+                lines.append(f"For a run of {_LONG_RUN} steps or more, add --fast.")
             lines += ["With checkpointing turned on in train.py, run:", self.command]
         return lines
 

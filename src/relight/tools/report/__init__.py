@@ -9,6 +9,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 from torch import nn
 
+from relight.budget.log import Measured
 from relight.model.forward import manager_of
 from relight.model.manager import Manager
 from relight.tools.report import lightning_logs
@@ -29,7 +30,7 @@ def report(model: nn.Module) -> "Report":
 
 
 def log_to(trainer: Any) -> None:
-    """Add the peak, the budget and the extra compute to the logs of a trainer.
+    """Add the peak, the budget, the time and the extra compute to the logs of a trainer.
 
     That is one of transformers, TRL or Lightning. Call it on every rank.
     `relight run` and `relight.install` do it by themselves.
@@ -59,11 +60,15 @@ def report_of(manager: Manager) -> "Report":
 class Report(Printable):
     def __init__(self, manager: Manager) -> None:
         logbook = manager.books.logbook
-        log, measured, worst = logbook.last, logbook.measured, logbook.worst
+        log, measured = logbook.last, logbook.measured
         figures = self._figures = Figures(log, logbook.last_measured)
-        self._lines = summary_of(figures, manager)
+        worst = logbook.worst
+        if worst.step and figures.point.peak_bytes > worst.peak:  # an estimate, of the last step
+            worst = Measured(log.number, figures.point.peak_bytes)
+        self._lines = summary_of(figures, manager, worst)
         self._rows, self._kinds = rows_of(figures.entries), kinds_of(figures.entries)
         floor, stock, plain = figures.floor.peak_bytes, figures.stock, figures.plain
+        time = figures.time
         self._facts = {
             "budget": manager.options.budget,
             "budget_bytes": log.budget or floor,
@@ -80,6 +85,11 @@ class Report(Printable):
             "stock_peak_bytes": stock and stock.peak_bytes,
             "stock_extra_compute": stock and stock.extra_compute,
             "plain_peak_bytes": plain and plain.peak_bytes,
+            "seconds": time and time.seconds,
+            "stock_seconds": time and time.stock,
+            "fast_seconds": time and time.fast,
+            "bound_by": time and time.bound,
+            "offloaded_bytes": figures.offloaded_bytes,
             "loss_chunks": log.loss_chunks,
             "not_compiled": dict(manager.compiler.failures),
             "compiled_in_parts": {},

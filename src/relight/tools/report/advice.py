@@ -6,7 +6,6 @@ from relight.plan import frontier
 from relight.sizes import format_size, rounded_up
 from relight.tools.report.figures import Figures
 
-LONG_RUN = 1000  # steps
 _WORTH_SAYING = 0.2  # of the peak
 _WORTH_RAISING = 1.15
 _NO_EXTRA = 0.005
@@ -40,13 +39,6 @@ def best_change(figures: Figures, manager: Manager) -> str:
     if log.floor and peak > log.budget > 0:
         return f"The budget is below the floor. {advice(log, options, is_gpu=False)}"
     return _larger_budget(figures) if is_short else _room_to_spare(figures)
-
-
-def about_compiling(figures: Figures, manager: Manager) -> str:
-    is_tried = manager.options.compile or manager.compiler.user_backend
-    if is_tried or figures.log.is_tiled or manager.books.logbook.steps < LONG_RUN:
-        return ""
-    return "Try fast=True (--fast): in a run this long, its faster steps repay the wait."
 
 
 def _freed_by_chunks(figures: Figures, manager: Manager) -> int:

@@ -1,12 +1,23 @@
 """One step in numbers. The text, the dict, the picture and a trainer's logs all show these."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 from relight.budget.log import StepLog
 from relight.budget.loss_room import LOSS_BYTES_PER_LOGIT
-from relight.plan import frontier, peers
+from relight.compat.devices import rates_of
+from relight.plan import frontier, peers, seconds
 from relight.plan.frontier import Point
 from relight.plan.profile import profile_of
+
+_NEAR = 1.15  # times what a clock accounts for, up to which it is the one that bounds a step
+
+
+class Time(NamedTuple):
+    seconds: float  # measured, from the first module to the end of backward
+    stock: float  # estimated
+    fast: float
+    bound: str  # "device", "host" or "link"
 
 
 class Figures:
@@ -29,6 +40,35 @@ class Figures:
             # With room to spare, the ledger books more than the blocks can take.
             peak = min(peak, peers.plain(self.links, log.head_bytes + log.beside_head).peak_bytes)
         self.point = Point(log.pass_peak or peak, self.replayed_flops / self.plain_flops)
+
+    @property
+    def offloaded_bytes(self) -> int:
+        return sum(entry.offloaded_bytes for entry in self.entries)
+
+    @cached_property
+    def time(self) -> Time | None:
+        """It waits for the device to finish the step. None before the step's backward."""
+        layouts = [(entry, entry.layout) for entry in self.entries if entry.layout]
+        if (watch := self.log.stopwatch) is None or not layouts:
+            return None
+        rates = rates_of(layouts[0][1].device_type)
+        own, kernels, ahead, stock, fast = seconds.total(
+            [
+                seconds.of_block(layout, None if x.untaped else x.programs, rates, x.scale)
+                for x, layout in layouts
+                if layout.calls
+            ]
+        )
+        measured, outside = watch.seconds("begins", "ends"), watch.seconds("head", "backward")
+        blocks, forward = measured - outside, watch.seconds("begins", "head")
+        # The step itself corrects the rates. A card's are measured, so more is a hiccup.
+        scale = blocks / (own or 1)
+        scale = min(max(scale, 1 / _NEAR), _NEAR) if rates.runs_ahead else scale
+        waits = rates.runs_ahead and (blocks > _NEAR * kernels or forward > _NEAR**2 * ahead)
+        bound = "host" if waits else "device"
+        if bound == "host" and _NEAR * self.offloaded_bytes > forward * self.log.link_rate > 0:
+            bound = "link"
+        return Time(measured, outside + scale * stock, outside + scale * fast, bound)
 
     @cached_property
     def whole_loss_bytes(self) -> int:

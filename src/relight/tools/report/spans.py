@@ -12,6 +12,12 @@ _KEYS = (
     "stock_peak_gib",
     "stock_extra_compute",
     "plain_peak_gib",
+    "seconds",
+    "stock_seconds",
+    "fast_seconds",
+    "offloaded_gib",
+    "host_bound_share",
+    "link_bound_share",
 )
 
 
@@ -21,8 +27,19 @@ class Span:
     def __init__(self) -> None:
         self.peak = self.budget = self.stock_peak = self.plain_peak = 0
         self.flops = self.replayed_flops = self.stock_flops = 0.0
+        self._times: list[float] = [0.0] * 6  # sums, in the order of the last keys
+        self._timed, self._unread = 0, list[Figures]()
+
+    def _read_times(self) -> None:
+        """A step's are read only after the next, so that the host need not wait for the device."""
+        if self._unread and (time := (step := self._unread.pop()).time):
+            own = *time[:3], step.offloaded_bytes / GIB, time.bound == "host", time.bound == "link"
+            self._times = [sum(each) for each in zip(self._times, own, strict=True)]
+            self._timed += 1
 
     def add(self, step: Figures) -> None:
+        self._read_times()
+        self._unread.append(step)
         self.peak = max(self.peak, step.point.peak_bytes)
         self.budget = max(self.budget, step.log.budget)
         self.flops += step.plain_flops
@@ -37,7 +54,9 @@ class Span:
         flops = self.flops or 1.0
         own = self.peak / GIB, (self.budget or self.peak) / GIB, self.replayed_flops / flops
         stock = self.stock_peak / GIB, self.stock_flops / flops
-        return [*own, steps_over, *stock, self.plain_peak / GIB]
+        self._read_times()
+        means = [each / max(self._timed, 1) for each in self._times]
+        return [*own, steps_over, *stock, self.plain_peak / GIB, *means]
 
 
 def named(values: list[float]) -> dict[str, float]:

@@ -11,6 +11,7 @@ from relight.model.forward import manager_of
 from relight.model.manager import Manager
 from relight.sizes import format_size
 from relight.tools.report.spans import GIB, Span, last_step, named
+from relight.tools.report.summary import format_seconds
 
 
 class RelightLogs(TrainerCallback):
@@ -69,14 +70,15 @@ class RelightLogs(TrainerCallback):
                 copy.update(ours)
 
     def whole_run(self) -> str:
-        peak, _, extra, over, _, stock_extra, _ = (self._agreed or self._own())[1]
+        peak, _, extra, over, _, stock_extra, _, own, stock, *_ = (self._agreed or self._own())[1]
         memory = (
             f", worst of {self._ranks} ranks: peak {format_size(peak * GIB)}, {over:.0f} steps "
             "over budget,"
         )
         return bool(peak) * (
             f"Whole run{memory if self._ranks > 1 else ':'} {extra:.1%} extra compute, against an "
-            f"estimated {stock_extra:.1%} for stock checkpointing."
+            f"estimated {stock_extra:.1%} for stock checkpointing. A step took "
+            f"{format_seconds(own)}, against an estimated {format_seconds(stock)}."
         )
 
 
