@@ -58,6 +58,8 @@ test-card: build-card
 	$(CARD_PYTEST) -m cuda $(CUDA_TESTS) || status=1; \
 	$(CARD_PYTEST) -m "not cuda" -p on_cuda $(ENGINE_TESTS) tests/trace/test_same_numbers.py \
 		|| status=1; \
+	$(CARD) --card 4090 python -m pytest -q -n $(WORKERS) tests/card/test_real_sizes.py \
+		|| status=1; \
 	exit $$status
 
 build-card:

@@ -22,6 +22,7 @@ from support import (
     loss_of,
     one_step,
     peak,
+    quantised,
     stack,
     tokens,
     with_lora,
@@ -33,6 +34,7 @@ from relight.compat import inductor
 from relight.compiled import tiles
 from relight.model import compiling
 from relight.model.forward import manager_of
+from relight.rows.tiles import choice
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*below this batch's floor")
 
@@ -138,7 +140,7 @@ def test_with_tiles_a_batch_that_fits_is_compiled_and_one_that_does_not_is_tiled
         assert bool(facts["tiled"]) == (rows > ROWS) != ("compiled" in facts["rows"][0]["notes"])
 
 
-def test_the_calls_between_a_tiles_products_are_compiled_once_for_all_lengths(monkeypatch):
+def test_a_tile_is_one_graph_for_all_lengths(monkeypatch):
     def step(model, rows=1000, again=False):
         torch.manual_seed(rows)
         weights, loss = list(model.parameters()), loss_of(model, rows)
@@ -149,18 +151,47 @@ def test_the_calls_between_a_tiles_products_are_compiled_once_for_all_lengths(mo
     def middle(h):
         return (2 * h).tanh() * h.sin()
 
-    graphs, whole = [], inductor.compile_whole
-    monkeypatch.setattr(inductor, "compile_whole", lambda *x: graphs.append(x[0]) or whole(*x))
+    graphs, whole = [], inductor.compile_training
+
+    def noting(graph, *others):
+        graphs.extend([graph] * ("tiles" in others[1].__module__))
+        return whole(graph, *others)
+
+    monkeypatch.setattr(inductor, "compile_training", noting)
     plain = stack(middle, depth=2)
     step(relight.enable(copy.deepcopy(plain), "min", compile=True, tile=True))
     assert not graphs  # tiles this small would not pay for the calls
-    monkeypatch.setattr(tiles, "SECONDS_PER_CALL", 0)
+    monkeypatch.setattr(choice, "SECONDS_PER_COMPILED_CALL", 0)
     model = relight.enable(copy.deepcopy(plain), "min", compile=True, tile=True)
     for given in [(), (1200,), (901,), (1000, True)]:
         got, want = step(model, *given), step(plain, *given)
         assert (got - want).norm() < 1e-5 * want.norm()
-    assert len(graphs) == 2 and all("tanh" in each.code for each in graphs)  # forward, and backward
+    # One for forward, and one for backward.
+    assert len(graphs) == 2 and all("tanh" in x.code and "linear" in x.code for x in graphs)
     assert [x["call"] for x in relight.report(model).to_dict()["rows"][-1]["pinned"]] == ["input"]
+
+
+@pytest.mark.parametrize("kind", ["lora", "4-bit", "mixtral"])
+def test_compiled_tiles_of_a_language_model_give_eager_gradients(kind, monkeypatch):
+    made, run = [], tiles.run
+    monkeypatch.setattr(choice, "SECONDS_PER_COMPILED_CALL", 0)
+    monkeypatch.setattr(tiles, "run", lambda *given: made.append(run(*given)) or made[-1])
+    build = (
+        quantised
+        if kind == "4-bit"
+        else partial(causal_model, "mixtral" if kind == "mixtral" else "llama")
+    )
+    model, found = with_lora(build(num_hidden_layers=2), lora_dropout=0.1 * (kind == "lora")), []
+    model.enable_input_require_grads()
+    for budget in (None, "min"):
+        torch.manual_seed(0)
+        model.zero_grad()
+        if budget:
+            relight.enable(model, budget, compile=True, tile=True)
+        model(**tokens(2, 250)).loss.backward()
+        found.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]))
+    assert (found[1] - found[0]).norm() < 1e-5 * found[0].norm()
+    assert made and (kind == "mixtral" or all(each is not None for each in made))
 
 
 def test_the_very_first_run_saves_memory_too():

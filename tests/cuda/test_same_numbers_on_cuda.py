@@ -13,11 +13,13 @@ from gpu_support import (
     STEPS,
     assert_same_on_gpu,
     dropout_stack,
+    joined,
     language_loss,
+    room_for,
     stack_loss,
 )
 from measure import peak_bytes
-from support import WIDE, Block, causal_model, stack
+from support import WIDE, Block, causal_model, stack, tokens
 from torch import nn
 
 import relight
@@ -245,6 +247,35 @@ def test_tiles(offload):
     loss = partial(stack_loss, rows=4096)  # enough for several tiles
     assert_same_on_gpu(stack, loss, ("min",), 1e-5, tile=True, offload=offload)
     assert_same_on_gpu(stack, stack_loss, ("8GiB",), tile=True, offload=offload)
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_attention_in_groups_of_heads(is_padded):
+    def loss(model):
+        batch = {name: ids.to(GPU) for name, ids in tokens(8, 256).items()}
+        mask = torch.arange(256, device=GPU).expand(8, -1) < 256 - 9 * is_padded
+        return model(**batch, attention_mask=mask).loss
+
+    make = partial(causal_model, num_hidden_layers=2, num_attention_heads=8, num_key_value_heads=4)
+    assert_same_on_gpu(make, loss, ("min",), 1e-5, steps=2, tile=True)
+    loss(model := relight.enable(make().to(GPU), "min", tile=True)).backward()
+    assert relight.report(model).tape("model.layers.1").count("scaled_dot_product_attention(") == 4
+
+
+def test_a_loss_that_cannot_fit_is_chunked_and_one_that_can_is_exact():
+    def gradients(length):
+        torch.manual_seed(0)
+        model.zero_grad()
+        language_loss(model, length).backward()
+        return joined(p.grad for p in model.parameters())
+
+    model = causal_model(vocab_size=2**15, num_hidden_layers=2).to(GPU)
+    wanted = [gradients(length) for length in (96, 512)]
+    relight.enable(model)
+    with room_for(140 * 2**20):
+        assert torch.equal(gradients(96), wanted[0])
+        with pytest.warns(relight.RelightWarning, match="loss is chunked"):
+            assert (gradients(512) - wanted[1]).norm() < 1e-5 * wanted[1].norm()
 
 
 @pytest.mark.card_lacks("Philox's layout")

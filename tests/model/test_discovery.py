@@ -59,6 +59,23 @@ def test_a_module_that_walks_its_children_is_a_container():
     assert list(find_blocks(nn.Sequential(Stage(1), Stage(2)))) == ["0.b0", "1.b0", "1.b1"]
 
 
+def test_large_parts_that_do_not_repeat_are_blocks_too():
+    def convolutions():
+        return nn.Sequential(nn.Conv3d(2, 2, 3), nn.ReLU(), nn.Conv3d(2, 2, 3))
+
+    parts = {
+        "encoder": convolutions(),
+        "time": nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)),
+        "stack": stack(depth=2),
+        "decoders": nn.ModuleDict({"first": nn.Sequential(nn.Linear(16, 99), nn.Linear(99, 16))}),
+        "head": nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 999)),
+    }
+    model = type("Segmenter", (nn.Module,), {})()
+    for name, part in parts.items():
+        model.add_module(name, part)
+    assert list(find_blocks(model)) == ["encoder", "stack.0", "stack.1", "decoders.first"]
+
+
 def test_a_list_of_one_layer_has_a_block():
     assert list(find_blocks(nn.ModuleDict({"layers": nn.ModuleList([Block()])}))) == ["layers.0"]
 

@@ -21,6 +21,7 @@ class Books:
     logbook: Logbook
     warner: Warner
     block_count: int = 0
+    priced_for: str = ""  # the type of device that `relight plan` answers for
     steps: dict[torch.device, Any] = field(default_factory=dict)  # the present `Step` of each
     devices: dict[str, torch.device] = field(default_factory=dict)  # where each block last ran
     _counts: Counter[torch.device] = field(default_factory=Counter)

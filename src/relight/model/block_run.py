@@ -42,7 +42,7 @@ class BlockRun(Request):
         self.name, self.module, self._course = log.name or "the model", ref(module), course
         self.input_bytes = log.input_bytes
         self.discrete_bytes = log.input_bytes or self.discrete_bytes
-        self.priced_for = manager.priced_for
+        self.priced_for = manager.books.priced_for
         self.shared_weights = manager.books.inventory.shared_weights
         self.rung: int | None = 0
         self._guess: float | None = None  # what was booked, if its shapes were not known

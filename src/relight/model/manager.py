@@ -22,7 +22,6 @@ class Manager:
         self.paused = False  # by transformers' own switch
         self.has_run = False  # any of its blocks, in whatever way
         self.failure = selftest.failure()
-        self.priced_for = ""  # the type of device that `relight plan` answers for
         self.may_own_casts = True
         self.never_tiled: dict[type, str] = {}  # why, by the class of the block
         self.plain_run: Any = None  # the `PlainRun` of the present forward

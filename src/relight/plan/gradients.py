@@ -98,6 +98,6 @@ def _temporaries(
         found.append((scores, 1))  # the gradient of each such tensor comes as the one after it goes
     elif op.backward is Backward.SCRATCH or (op.backward is Backward.DIVIDES and gradients > 1):
         found += [largest.times(2)] if largest else []
-    elif result and any(0 < buffer.nbytes < result.nbytes for buffer in fresh):
+    elif result and not op.converts and any(0 < buffer.nbytes < result.nbytes for buffer in fresh):
         found.append(result.term)  # a broadcast input's gradient is summed from one of full size
     return found

@@ -23,7 +23,9 @@ def stock(links: Sequence[Link], head_bytes: int) -> Point:
     for link in links:
         profile = link.profile
         held += link.input_bytes + link.pinned_bytes - link.own_pinned_bytes
-        peak = max(peak, held + link.beside + link.own_pinned_bytes + _plain_backward_peak(profile))
+        # The second run has temporaries of its own, as those of attention with no fused kernel.
+        work = max(_plain_backward_peak(profile), profile.backward_peak())
+        peak = max(peak, held + link.beside + link.own_pinned_bytes + work)
     extra = sum(_second_run_flops(link.profile) for link in links) / plain_flops(links)
     return Point(max(peak, held + links[-1].input_bytes + head_bytes), extra)
 

@@ -77,7 +77,9 @@ def _attention_scratch(layout: Layout, call: Call) -> list[Term]:
         return []
     count, result = prod(layout.geometries[scores].size), call.makes[0].value
     # The scores before and after softmax and a mask of them are gone before dropout saves more.
-    softmax = max(0, 9 * count - sum(layout.sizes[value] for value in saved_besides(call)))
+    # A card has no kernel for a softmax that is safe on masked rows, and makes two more of them.
+    each = 9 if layout.device_type == "cpu" else 14
+    softmax = max(0, each * count - sum(layout.sizes[value] for value in saved_besides(call)))
     if layout.geometries[result].dtype.itemsize >= 4:
         return [term(layout, scores, softmax)]
     inputs = sum(prod(layout.geometry_of(read).size) for read in call.reads[:3])

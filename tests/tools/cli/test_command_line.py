@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from support import python
 
@@ -25,6 +27,20 @@ def test_a_script_gets_its_own_arguments_and_status(target, folder):
     assert result.stderr.startswith("relight: never took over")
 
 
+def test_a_command_is_found_on_the_path(tmp_path):
+    (command := tmp_path / "train-cli").write_text(f"""#!{sys.executable}
+import sys, torch, torch.utils.checkpoint as stock
+stock.checkpoint(torch.nn.Linear(4, 4), torch.ones(4), use_reentrant=False).sum().backward()
+print(sys.argv[1:])
+sys.exit(7)
+""")
+    command.chmod(0o755)
+    arguments = "run", "--budget", "min", "train-cli", "train", "x y.yaml"
+    result = python("-m", "relight", *arguments, env={"PATH": str(tmp_path)})
+    assert (result.returncode, result.stdout) == (7, "['train', 'x y.yaml']\n")
+    assert "budget min" in result.stderr and "relight report" in result.stderr
+
+
 def test_the_rank_that_the_deepspeed_launcher_adds_goes_to_the_script(folder):
     result = python(
         "-m", "relight", "--local_rank=1", "run", "echo.py", cwd=folder, env={"RANK": "1"}
@@ -37,7 +53,7 @@ def test_the_rank_that_the_deepspeed_launcher_adds_goes_to_the_script(folder):
     [
         (["--help"], 0, ""),
         (["run"], 2, "name a script"),
-        (["run", "missing.py"], 2, "no such script: 'missing.py'"),
+        (["run", "missing.py"], 2, "no such script or command: 'missing.py'"),
         (["run", "-m", "missing"], 2, "no module named 'missing'"),
         (["run", "--budget", "lots", "echo.py"], 2, "'lots' is not a size"),
         (["run", "--budget", "0.8", "echo.py"], 2, '"80%" for a share of the device, or "0.8GiB"'),

@@ -259,7 +259,20 @@ def test_what_a_method_an_engine_and_a_card_add(llama_8b, capsys):
         == usual["gradients_bytes"]
     )
     assert ask(*sharded, "zero2", "--lora", 8)["engine_bytes"] > 2 * 10**9
-    assert "square of the length" in ask("--dtype", "float32")["notes"][0]
+    assert "square of the length" in ask("--gpu", "T4", "--dtype", "bf16")["notes"][0]
+
+
+def test_on_a_t4_the_dtype_and_the_advice_fit_the_card(tmp_path, capsys):
+    causal_model(hidden_size=512, intermediate_size=1536, head_dim=128).config.save_pretrained(
+        tmp_path
+    )
+    asked = tmp_path, "--gpu", "T4", "--lora", 8, "--tokens", "64k"
+    assert plan(capsys, *asked)["dtype"] == "float16"
+    slow = plan(capsys, *asked, "--dtype", "bf16")
+    assert slow["floor_peak_bytes"] <= 1.01 * slow["stock"]["peak_bytes"]
+    main(["plan", *map(str, asked), "--dtype", "bf16"])
+    advice = capsys.readouterr().out.splitlines()[-1]
+    assert "--dtype float16" in advice and "--quantize" not in advice
 
 
 def test_the_temporary_of_foreach_adamw_must_fit_too(tmp_path, capsys):

@@ -46,6 +46,16 @@ def test_the_figures_are_those_of_the_step():
     assert facts["floor_bytes"] == pytest.approx(peak(step), rel=0.1)
 
 
+def test_no_line_is_endless_and_no_peak_is_above_the_worst():
+    model = nn.Sequential(OrderedDict({f"stage{n}of_many": Block() for n in range(40)}))
+    relight.enable(model, "min", tile=True)
+    for rows in (512, 512, 512, 512, 560):
+        model(torch.randn(rows, 16)).sum().backward()
+        facts, summary = relight.report(model).to_dict(), relight.report(model).summary()
+        assert facts["peak_bytes"] <= facts["worst_peak_bytes"]
+        assert max(map(len, summary.splitlines())) <= 160 < len(summary) and "Tiled" in summary
+
+
 def test_the_opening_lines_the_dict_and_the_picture_agree_with_real_runs(tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 224, "head_dim": 16, "vocab_size": 1000}
     model, batch = with_lora(causal_model(num_hidden_layers=8, **sizes)), tokens(1, 128)

@@ -39,6 +39,8 @@ def test_one_line_puts_the_figures_into_a_trainers_logs(tmp_path):
     assert steps[-1]["relight/budget_gib"] * 2**30 == budget
     assert steps[0]["relight/extra_compute"] > steps[-1]["relight/extra_compute"] > 0
     assert steps[-1]["relight/extra_compute"] == facts["extra_compute"]
+    assert steps[-1]["relight/seconds"] == facts["seconds"] > 0
+    assert steps[-1]["relight/stock_seconds"] == facts["stock_seconds"] > 0
     assert whole_run["relight/steps_over_budget"] == 0
     assert trainer.state.log_history[-1]["relight/peak_gib"] == whole_run["relight/peak_gib"]
 

@@ -5,7 +5,6 @@ of its own on the tape, so that is taken for one group at a time.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,8 +21,8 @@ def backward_bytes(query: Tensor) -> int:
     return 9 * query.nbytes
 
 
-def in_groups(record: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """The same result, by way of `record(func, args, kwargs)`. None if it must stay whole."""
+def in_groups(args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The result of that call of `scaled_dot_product_attention`. None if it must stay whole."""
     options = dict(zip(_NAMES, args, strict=False)) | kwargs
     given = [options.pop(name, None) for name in _NAMES[:4]]
     tensors = [each for each in given if each is not None]
@@ -35,14 +34,10 @@ def in_groups(record: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> 
 
     def parts(tensor: Tensor | None) -> Any:
         is_shared = tensor is None or tensor.shape[_HEADS] == 1
-        return [tensor] * count if is_shared else record(torch.chunk, (tensor, count, _HEADS), {})
+        return [tensor] * count if is_shared else tensor.chunk(count, _HEADS)
 
     groups = zip(*map(parts, given), strict=True)
-    made = [
-        record(F.scaled_dot_product_attention, (*group[:3],), options | {"attn_mask": group[3]})
-        for group in groups
-    ]
+    made = [F.scaled_dot_product_attention(*group, **options) for group in groups]
     # The result is laid out as the kernel's, in which the heads of one token mostly lie together.
     axes = (1, 2) if made[0].transpose(1, 2).is_contiguous() else (1, 1)
-    whole: Tensor = record(torch.cat, ([each.transpose(*axes) for each in made], axes[1]), {})
-    return whole.transpose(*axes)
+    return torch.cat([each.transpose(*axes) for each in made], axes[1]).transpose(*axes)

@@ -41,6 +41,7 @@ class TileChoice:
         # A step that is at the floor only to be careful has its whole budget to fit in.
         self._limit, self._drops_inputs = min(step.budget, step.ledger.ceiling), drops_inputs
         self._is_allowed, self._rates = step.books.options.tile, rates_of(step.device.place.type)
+        self._is_card = step.device.is_card or step.books.priced_for == "cuda"
         self.compile: Callable[..., Any] | None = None  # runs a tile as one graph
 
     @property
@@ -122,7 +123,7 @@ class TileChoice:
         spare = self._limit - self._held() - 2 * program.edge_bytes - facts.sum_bytes
         while count > 1:
             larger = 2 * work / count
-            is_short = self._step.device.is_card and count > ample
+            is_short = self._is_card and count > ample
             pays = 2 * larger <= spare and self._overhead(facts, rows) * count > 2 * _TRIFLE
             if not (pays or (is_short and (larger <= spare or not self._limit))):
                 break

@@ -85,6 +85,7 @@ class TilingRecorder(Recorder):
         self._lazy: list[ReferenceType[Tensor]] = []
         self._given: dict[int, Watched] = {}  # by id
         self._read_storages: set[StorageRef] = set()
+        self._is_in_groups = False
         self._is_busy = False  # with calls that go straight on the tape
         self._packed: list[tuple[Saved, Tensor]] | None = None  # by the stretch that is running
         super().__init__(request, device)
@@ -124,23 +125,30 @@ class TilingRecorder(Recorder):
         if Lazy in types:
             args, kwargs = _without_lazy((args, kwargs))
             types = tuple(each for each in types if each is not Lazy)
+        is_attention = func is F.scaled_dot_product_attention and not self._is_in_groups
+        if is_attention and (made := self._in_groups(args, kwargs)) is not None:
+            return made
         self._is_busy = True
         try:
-            if func is F.scaled_dot_product_attention and self._splits(args, kwargs):
-                whole = super().__torch_function__
-                made = attention.in_groups(lambda f, *given: whole(f, (), *given), args, kwargs)
-                if made is not None:
-                    return made
             return super().__torch_function__(func, types, args, kwargs)
         finally:
             self._is_busy = False
 
-    def _splits(self, args: Arguments, kwargs: Keywords) -> bool:
-        query = args[0] if args else kwargs.get("query")
+    def _in_groups(self, args: Arguments, kwargs: Keywords) -> Tensor | None:
+        """Attention, if it would set the floor. The next stretch joins the groups' results."""
+        query, choice = args[0] if args else kwargs.get("query"), self._choice
         if type(query) is not Tensor or query.is_nested or not self._may_put_off():
-            return False
-        beside = 2 * self._choice.block_bytes  # the projections' input, a residual's gradient
-        return self._choice.splits_attention(attention.backward_bytes(query) + beside)
+            return None
+        # Beside it lie the projections' input and a residual's gradient.
+        if not choice.splits_attention(attention.backward_bytes(query) + 2 * choice.block_bytes):
+            return None
+        self._is_in_groups = True
+        private.insert_innermost_mode(self)
+        try:
+            return attention.in_groups(args, kwargs)
+        finally:
+            private.remove_mode(self)
+            self._is_in_groups = False
 
     def apply(self, function: type, args: Arguments, kwargs: Keywords) -> Any:
         if not (self._is_busy or kwargs or private.foreign_modes(Recorder)):

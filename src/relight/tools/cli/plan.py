@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from dataclasses import fields
+from dataclasses import fields, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -70,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--dtype",
         type=explained(lambda text: _one_of(_DTYPES, text)),
-        help="bfloat16 (the default on cuda), float16 or float32 (the default on cpu)",
+        help="bfloat16 (the default on cuda), float16 (on older cards) or float32 (on cpu)",
     )
     device = explained(lambda text: _one_of(_DEVICES, text))
     add("--device", type=device, default="cuda", help="cuda (the default) or cpu")
@@ -92,7 +92,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     method = explained(lambda text: _one_of(_METHODS, text))
     add("--method", type=method, default="sft", help="sft (the default), dpo or grpo")
     add("--tile", action="store_true", help="plan for tile=True, which lowers the floor")
-    add("--offload", action="store_true", help="plan for offload=True, which does too")
+    add("--offload", action=argparse.BooleanOptionalAction, help="more host memory, or none")
     add("--effective-batch", type=count, metavar="N", help="give the accumulation that keeps N")
     add("--plot", type=Path, metavar="FILE", help="draw the frontier")
     add("--json", action="store_true", help="print JSON")
@@ -114,13 +114,17 @@ def execute(options: argparse.Namespace) -> int:
     from relight.tools.forecast import ModelError, Question, forecast
 
     settled: dict[str, Any] = vars(options) | {
-        "dtype": options.dtype or ("float32" if options.device == "cpu" else "bfloat16"),
+        "speeds": options.gpu and options.gpu[2:],
         "shard": options.shard or ("ddp" if options.gpus > 1 else None),
         "gpu": options.gpu and options.gpu.name,
         "memory": options.gpu.memory if options.gpu and not options.memory else options.memory,
     }
+    question = Question(**{each.name: settled[each.name] for each in fields(Question)})
+    usual = (
+        "float32" if options.device == "cpu" else "float16" if question.is_old_card else "bfloat16"
+    )
     try:
-        answer = forecast(Question(**{each.name: settled[each.name] for each in fields(Question)}))
+        answer = forecast(replace(question, dtype=options.dtype or usual))
     except ModelError as error:
         options.fail(str(error))
     if options.plot:

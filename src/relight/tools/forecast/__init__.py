@@ -9,7 +9,7 @@ from relight.sizes import format_size
 from relight.tools.forecast.answer import Answer, Stock
 from relight.tools.forecast.command import command_for
 from relight.tools.forecast.config import ModelError, load_config
-from relight.tools.forecast.estimates import Estimator
+from relight.tools.forecast.estimates import Estimator, Speed
 from relight.tools.forecast.model import Skeleton
 from relight.tools.forecast.question import Question
 from relight.tools.forecast.room import room_on
@@ -54,7 +54,9 @@ def forecast(question: Question) -> Answer:
     )
     if question.memory is not None:
         _fit(answer, estimator, sum(state))
-    if question.offload:
+    if (speed := estimator.seconds(shapes)) is not None:
+        _add_speed(answer, speed)
+    if question.offloads:
         _add_host_memory(answer, skeleton)
     micro_batch = question.batch if question.memory is None else answer.largest_micro_batch
     if question.effective_batch and micro_batch:
@@ -106,17 +108,30 @@ def _fit(answer: Answer, estimator: Estimator, state_bytes: int) -> None:
             stock.longest_sequence, stock.largest_micro_batch = limits(side, room.for_stock)
 
 
+def _add_speed(answer: Answer, speed: Speed) -> None:
+    """Of one device. Stock's extra time is shared out by the FLOPs that are made again."""
+    asked, (plain, stock, travelling) = answer.question, speed
+    count = asked.rows * asked.batch * (asked.tokens if answer.counts_tokens else 1)
+    for each in filter(None, (answer.stock, answer.stock_in_trl)):
+        each.tokens_per_second = round(count / stock)
+    if answer.fits and answer.budget_bytes:
+        has_room = answer.budget_bytes > 2 * answer.floor_peak_bytes  # to fetch into
+        extra = answer.extra_at(answer.budget_bytes + travelling * has_room)
+        share = extra / (answer.stock.extra_compute or 1)
+        answer.tokens_per_second = round(count / (plain + share * (stock - plain)))
+
+
 def _add_host_memory(answer: Answer, skeleton: Skeleton) -> None:
     def pinned(tokens: int) -> int:
         links = skeleton.trace(answer.question.rows * answer.question.batch, tokens).links
         return sum(each.input_bytes for each in links)
 
     answer.host_bytes = pinned(answer.question.tokens)
-    longest = answer.longest_sequence
+    longest, share = answer.longest_sequence, HOST_SHARES[answer.question.offload or None]
     more = f", and {format_size(pinned(longest))} at {longest} tokens" if longest else ""
     answer.notes.append(
         f"At the floor, offloading takes {format_size(answer.host_bytes)} of host memory for each "
-        f"device{more}. It uses at most {HOST_SHARES[True]:.0%} of what is free."
+        f"device{more}. It uses at most {share:.0%} of what is free."
     )
 
 

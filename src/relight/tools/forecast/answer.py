@@ -23,6 +23,7 @@ class Stock:
     fits: bool | None = None
     longest_sequence: int | None = None
     largest_micro_batch: int | None = None
+    tokens_per_second: int | None = None
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Answer:
     extra_compute: float | None = None
     longest_sequence: int | None = None
     largest_micro_batch: int | None = None
+    tokens_per_second: int | None = None
     micro_batch: int | None = None
     accumulation_steps: int | None = None
     command: str | None = None
@@ -58,7 +60,8 @@ class Answer:
         own = {name: value for name, value in vars(self).items() if name != "question"}
         nested = {name: asdict(each) for name, each in own.items() if type(each) is Stock}
         own["frontier"] = [each._asdict() for each in self.frontier]
-        return asdict(self.question) | own | nested
+        asked = {name: x for name, x in asdict(self.question).items() if name != "speeds"}
+        return asked | own | nested
 
     def extra_at(self, budget: int) -> float:
         return self._plan_at(budget).extra_compute
@@ -150,6 +153,9 @@ class Answer:
             rows.append(
                 ("Extra compute", *extras, f"{self.extra_compute:.0%}" if self.fits else "-")
             )
+            if self.stock.tokens_per_second:
+                speeds = [f"{x.tokens_per_second}" if x.fits else "-" for x in sides]
+                rows.append((f"{'Tokens' if self.counts_tokens else 'Images'} a second", *speeds))
             if self.counts_tokens:
                 longest = [f"{each.longest_sequence}" for each in sides]
                 rows.append((f"Longest sequence at batch {asked.batch}", *longest))
@@ -177,8 +183,8 @@ class Answer:
                 lines.append(f"It fits in {memory}, with a budget of {budget} and {extra}.")
             elif self.budget_bytes:
                 lines.append(
-                    f"It does not fit in {memory}, which leaves a budget of {budget}. Try fewer "
-                    f"tokens or a smaller batch, or {self._ways_to_shrink()}."
+                    f"It does not fit in {memory}, which leaves a budget of {budget}. Try "
+                    f"{self._ways_to_shrink()}."
                 )
             else:
                 lines.append(
@@ -193,11 +199,17 @@ class Answer:
 
     def _ways_to_shrink(self) -> str:
         asked = self.question
+        state = self.weights_bytes + self.gradients_bytes + self.optimizer_bytes
+        short = self.floor_peak_bytes - (self.budget_bytes or 0)
+        in_state = not self.budget_bytes or state > short  # or even none of it would not help
+        is_adam = asked.optimizer in ("adamw", "adamw-fused")
         ways = {
-            "--lora": not asked.lora,
-            "--quantize": asked.lora and not asked.quantize,
-            "--optimizer adamw-8bit": asked.optimizer in ("adamw", "adamw-fused")
-            and not asked.lora,
-            "more --gpus" + " with --shard fsdp" * (asked.shard not in ("fsdp", "zero3")): True,
+            "--dtype float16": asked.is_old_card and asked.dtype == "bfloat16",
+            "--tile": self.budget_bytes and not asked.tile,
+            "fewer tokens or a smaller batch": self.budget_bytes,
+            "--lora": in_state and not asked.lora,
+            "--quantize": in_state and asked.lora and not asked.quantize,
+            "--optimizer adamw-8bit": in_state and is_adam and not asked.lora,
+            "more --gpus" + " with --shard fsdp" * (asked.shard not in ("fsdp", "zero3")): in_state,
         }
         return ", ".join(way for way, helps in ways.items() if helps)

@@ -9,7 +9,7 @@ _FSDP = "--use_fsdp --fsdp_version 2 --fsdp_auto_wrap_policy TRANSFORMER_BASED_W
 
 def command_for(question: Question, budget: int | None, floor: int, chunks_loss: bool) -> str:
     options = "--chunk-loss " * chunks_loss + "--tile " * question.tile
-    options += "--offload " * question.offload
+    options += {True: "--offload ", False: "--no-offload ", None: ""}[question.offload]
     if budget is not None:
         tidy = rounded_down(budget)
         options = f"--budget {tidy if parse_size(tidy) >= floor else budget} {options}"

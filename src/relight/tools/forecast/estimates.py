@@ -1,11 +1,15 @@
 """What a step takes beyond its state, from a skeleton's tapes."""
 
+from typing import NamedTuple
+
+import torch
 from torch import Tensor, nn
 
 from relight.budget.loss_room import LOSS_BYTES_PER_LOGIT
 from relight.budget.policy import least_chunk_bytes
+from relight.compat.devices import Rates
 from relight.integrations import trl
-from relight.plan import frontier, peers
+from relight.plan import frontier, peers, seconds
 from relight.plan.frontier import Link, Point
 from relight.rows.loss.chunks import row_bytes
 from relight.tools.forecast.model import Shapes, Skeleton
@@ -13,6 +17,17 @@ from relight.tools.forecast.question import Question
 from relight.tools.forecast.state import packed_weights, shards_weights
 
 _NORM_BYTES = 6 * 4  # for each element, in the backward of a norm that is written out in float32
+
+
+_BYTES_MOVED_PER_LOGIT = 40
+_MOST_SINGLE_FLOPS, _SECONDS_PER_CALL = 5e13, 1.3e-5
+_LINK_RATE = 2e10  # bytes a second, over PCIe 4
+
+
+class Speed(NamedTuple):
+    plain_seconds: float
+    stock_seconds: float
+    travelling_bytes: int  # that can go to the host during forward, and cost no time
 
 
 class Estimator:
@@ -30,7 +45,7 @@ class Estimator:
         self._last_norm = 0 if head is None or is_fused else _NORM_BYTES * head.shape[1]
         self._on_gpu = question.device == "cuda"
         self._head_cast = head.nbytes if head is not None and skeleton.is_widened else 0
-        self._offloads = question.offload
+        self._offloads, self._question = question.offloads, question
         # Rebuilding a block's input takes the weights of the block before, which are not gathered.
         self._drops_inputs = not shards_weights(question)
 
@@ -59,6 +74,23 @@ class Estimator:
         points = frontier.frontier(self._links(shapes), self._chunked_head(shapes))
         return [self.floor(shapes), *map(self._finish, points[1:])]
 
+    def seconds(self, shapes: Shapes) -> Speed | None:
+        """None unless a card is named."""
+        if (speeds := self._question.speeds) is None:
+            return None
+        is_old, (flops, bandwidth) = self._question.is_old_card, speeds
+        single = flops / 5 if is_old else min(flops / 3, _MOST_SINGLE_FLOPS)
+        half = single if is_old and self.skeleton.dtype is torch.bfloat16 else flops
+        rates = Rates(half, single, bandwidth, _SECONDS_PER_CALL, runs_ahead=True)
+        blocks = seconds.total(
+            [seconds.of_block(x, None, rates) for x in shapes.layouts if x.calls]
+        )
+        logits, products = shapes.rows * self._width, 2 + bool(self._head_gradient)
+        width = self.skeleton.head.weight.shape[1] if self.skeleton.head else 0
+        head = logits * (2 * products * width / half + _BYTES_MOVED_PER_LOGIT / bandwidth)
+        travelling = int(blocks.forward_kernels * _LINK_RATE) * self._offloads
+        return Speed(head + blocks.own, head + blocks.stock, travelling)
+
     def _links(self, shapes: Shapes) -> list[Link]:
         return [x._replace(chained=x.chained and self._drops_inputs) for x in shapes.links]
 
@@ -72,8 +104,18 @@ class Estimator:
             return self._whole_head(shapes)
         per_row = row_bytes(self._width, self.skeleton.dtype, in_place=True)
         chunk = least_chunk_bytes(shapes.rows, per_row, shapes.links[-1].profile.least_forward_peak)
-        loss = chunk + self._head_gradient + self._head_cast + shapes.hidden_bytes - self._waiting
-        return max(loss, shapes.rows * self._last_norm - 2 * shapes.hidden_bytes)
+        # The chunks' gradients are summed in float32, and then rounded.
+        summed = 2 * self._head_gradient * (self.skeleton.dtype.itemsize < 4)
+        loss = (
+            chunk
+            + self._head_gradient
+            + summed
+            + 5 * self._head_cast // 4
+            + shapes.hidden_bytes
+            - self._waiting
+        )
+        is_tiled = shapes.layouts[-1].tiled  # and so is the last norm
+        return max(loss, shapes.rows * self._last_norm * (not is_tiled) - 2 * shapes.hidden_bytes)
 
     def _finish(self, point: Point) -> Point:
         at_the_end = self._embedding_gradient + 2 * self._waiting

@@ -19,6 +19,7 @@ from relight.compat import private
 from relight.ir.layout import Layout
 from relight.model.forward import blocks_in, manager_of
 from relight.plan.frontier import Link
+from relight.rows.tiles import attention
 from relight.tools.forecast.config import ModelError, first_line
 from relight.tools.forecast.question import Question
 
@@ -43,6 +44,7 @@ class _AsOnDevice(TorchFunctionMode):
     def __init__(self, question: Question) -> None:
         self._question = question
         self.autocast: torch.dtype | None = None  # which torch's own does not do for meta tensors
+        self.splits_heads = False  # as a tiled step does on a card
         self.is_quadratic = False  # some attention has found no fused kernel
 
     def _is_fused(self, query: Tensor, kwargs: dict[str, Any]) -> bool:
@@ -51,9 +53,9 @@ class _AsOnDevice(TorchFunctionMode):
             return not (kwargs.get("dropout_p") or getattr(mask, "requires_grad", False))
         if self._question.is_old_card and query.dtype is torch.bfloat16:
             return False
-        # Only flash attention takes fewer heads of keys than of queries.
+        # Before torch 2.14, only flash attention takes fewer heads of keys than of queries.
         has_flash = query.dtype.itemsize == 2 and not self._question.is_old_card
-        return has_flash or not kwargs.get("enable_gqa")
+        return has_flash or torch.__version__ >= "2.14" or not kwargs.get("enable_gqa")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -64,6 +66,10 @@ class _AsOnDevice(TorchFunctionMode):
             return result.float() if is_packed else result  # as bitsandbytes gives it back
         if func is F.scaled_dot_product_attention:
             query, key, value = args[:3]
+            if self._is_fused(query, kwargs) and self.splits_heads:
+                with mock.patch.object(self, "splits_heads", False), self:
+                    if (made := attention.in_groups(args, kwargs)) is not None:
+                        return made
             if self._is_fused(query, kwargs):
                 return private.flash_attention_on_meta(query, key, value, True)
             self.is_quadratic = True
@@ -104,6 +110,8 @@ class Skeleton:
             None if self.takes_images else base.get_input_embeddings()
         )
         # `prepare_model_for_kbit_training` makes the embedding float32, and so the hidden states.
+        is_mixed = question.lora and question.device == "cuda" and self.dtype.itemsize < 4
+        self._mode.autocast = self.dtype if is_mixed else None  # as trainers have it
         self.is_widened = bool(question.quantize) and self.dtype.itemsize < 4
         if self.is_widened and self.embedding is not None:
             self.embedding.register_forward_hook(lambda _, __, x: x.float().requires_grad_())
@@ -188,8 +196,9 @@ class Skeleton:
         """Tapes one block of each kind. Those that are alike only pass its result on."""
         manager, results, order = manager_of(self.model), dict[Any, Any](), list[nn.Module]()
         assert manager is not None
-        manager.priced_for = self.device
+        manager.books.priced_for = self.device
         manager.configure(Options("min", tile=tile))
+        self._mode.splits_heads = tile and self.device == "cuda"
         forwards = {block: block.forward for block in self.blocks}
 
         def once(block: nn.Module, *args: Any, **kwargs: Any) -> Any:

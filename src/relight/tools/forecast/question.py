@@ -19,8 +19,13 @@ class Question:
     shard: str | None
     optimizer: str
     tile: bool
-    offload: bool
+    offload: bool | None
     method: str
+    speeds: tuple[float, float] | None  # of a named card: FLOPs and bytes, each a second
+
+    @property
+    def offloads(self) -> bool:
+        return self.device == "cuda" and self.offload is not False
 
     @property
     def rows(self) -> int:

@@ -1,0 +1,144 @@
+"""Forecasts, reports and long sequences at real widths, on a simulated RTX 4090."""
+
+import gc
+import json
+import os
+import sys
+import warnings
+
+import pytest
+import torch
+import transformers
+from measure import peak_bytes
+from support import with_lora
+
+import relight
+from relight.tools.cli import main
+
+simcard = sys.modules.get("simcard")
+pytestmark = pytest.mark.skipif(
+    simcard is None or "SIMCARD_MODE" in os.environ, reason="needs the card without numbers"
+)
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture(autouse=True)
+def empty_card():
+    yield
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def llama(layers, hidden=4096, wide=14336, lora=True):
+    sizes = {"hidden_size": hidden, "intermediate_size": wide, "num_hidden_layers": layers}
+    config = transformers.LlamaConfig(vocab_size=128256, num_key_value_heads=8, **sizes)
+    with GPU:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return with_lora(model, lora_dropout=0.0).train() if lora else model.train()
+
+
+def step(model, length):
+    """Its seconds."""
+    ids, start = torch.zeros(1, length, dtype=torch.long, device=GPU), simcard.clock()
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = model(input_ids=ids, labels=ids).loss
+    loss.backward()
+    loss.item()
+    return simcard.clock() - start
+
+
+def steady_peak(model, length):
+    return [peak_bytes(lambda: step(model, length), GPU) for _ in range(3)][-1]
+
+
+@pytest.fixture
+def plan(capsys, tmp_path):
+    def ask(model, *arguments):
+        model.config.save_pretrained(tmp_path)
+        capsys.readouterr()
+        assert main(["plan", str(tmp_path), "--gpu", "4090", "--json", *map(str, arguments)]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return ask
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_plan_is_within_a_tenth(lora, plan):
+    model = llama(4, 2048, 8192, lora)
+    answer = plan(model, "--tokens", 8192, *["--lora", 4] * lora)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert answer["stock"]["peak_bytes"] == pytest.approx(steady_peak(model, 8192), rel=0.1)
+    assert answer["stock"]["tokens_per_second"] == pytest.approx(8192 / step(model, 8192), rel=0.1)
+    relight.enable(model, "min", chunk_loss=True)
+    assert answer["floor_peak_bytes"] == pytest.approx(steady_peak(model, 8192), rel=0.1)
+    relight.enable(model, answer["budget_bytes"], chunk_loss=True)
+    seconds = [step(model, 8192) for _ in range(7)][-1]
+    assert answer["tokens_per_second"] == pytest.approx(8192 / seconds, rel=0.15)
+
+
+def test_the_longest_sequence_of_a_plan_runs_with_the_host_memory_that_it_names(plan):
+    model = llama(3)
+    longest = plan(model, "--lora", 4, "--tile")["longest_sequence"]
+    answer = plan(model, "--lora", 4, "--tile", "--tokens", longest)
+    assert longest > 200_000
+    relight.enable(model, "min", chunk_loss=True, tile=True)
+    assert peak_bytes(lambda: step(model, longest), GPU) == pytest.approx(
+        answer["floor_peak_bytes"], rel=0.1
+    )
+    assert relight.report(model).to_dict()["offloaded_bytes"] == pytest.approx(
+        answer["host_bytes"], rel=0.1
+    )
+
+
+def test_the_report_times_a_step_and_foretells_stocks():
+    model = llama(6)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    stock = [step(model, 4096) for _ in range(2)][-1]
+    relight.enable(model, "9GiB")
+    own = [step(model, 4096) for _ in range(7)][-1]
+    facts = relight.report(model).to_dict()
+    assert facts["seconds"] == pytest.approx(own, rel=0.03)
+    assert facts["stock_seconds"] == pytest.approx(stock, rel=0.1)
+    assert facts["bound_by"] == "device" and facts["fast_seconds"] < own < stock
+    assert "went to the host" in relight.report(model).summary()
+    [step(model, 32) for _ in range(3)]
+    assert relight.report(model).to_dict()["bound_by"] == "host"
+
+
+def test_tiles_are_long_and_attention_travels():
+    model, length = relight.enable(llama(4), "3GiB", chunk_loss=True, tile=True), 32_000
+    assert steady_peak(model, length) <= 3 * 2**30
+    facts = relight.report(model).to_dict()
+    counts = [each["tiles"] for found in facts["tiled"].values() for each in found]
+    assert 1 < max(counts) <= length // 1024
+    replayed = {each["call"] for row in facts["rows"] for each in row["replayed"]}
+    assert replayed and "scaled_dot_product_attention" not in replayed
+
+
+@pytest.mark.parametrize(
+    ("length", "taken"), [(6000, []), (24_000, ["chunk_loss"]), (170_000, ["tile", "chunk_loss"])]
+)
+def test_auto_takes_what_a_step_would_die_without(length, taken):
+    model = relight.enable(llama(2, 2048, 8192))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for each in (length, 1000, length):
+            step(model, each)
+            facts = relight.report(model).to_dict()
+            found = ["tile"] * bool(facts["tiled"]) + ["chunk_loss"] * bool(facts["loss_chunks"])
+            assert found == (taken if each == length else [])
+    said = [str(each.message) for each in caught if "cannot fit" in str(each.message)]
+    assert len(said) == len(taken) and all(
+        f"{x}=False" in y for x, y in zip(taken, said, strict=True)
+    )
+    for option in taken:  # so it would have died
+        relight.enable(relight.disable(model), **{option: False})
+        with pytest.raises(torch.OutOfMemoryError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            step(model, length)
+
+
+def test_an_evaluation_that_would_die_is_chunked():
+    model, ids = relight.enable(llama(2, 2048, 8192)).eval(), torch.zeros(1, 48_000).long().to(GPU)
+    with torch.no_grad(), pytest.warns(relight.RelightWarning, match="loss is chunked"):
+        assert model(input_ids=ids, labels=ids).loss.shape == ()
