@@ -64,7 +64,7 @@ def plan(capsys, tmp_path):
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_plan_is_within_a_tenth(lora, plan):
-    model = llama(4, 2048, 8192, lora)
+    model = llama(6, 2048, 8192, lora)
     answer = plan(model, "--tokens", 8192, *["--lora", 4] * lora)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     assert answer["stock"]["peak_bytes"] == pytest.approx(steady_peak(model, 8192), rel=0.1)

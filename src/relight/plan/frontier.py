@@ -48,13 +48,11 @@ def floor(links: Sequence[Link], head_bytes: int) -> Point:
 
 
 def offloaded_floor(links: Sequence[Link], head_bytes: int) -> Point:
-    """The inputs wait on the host. The model's own forward holds the first until it ends."""
+    """The inputs wait on the host."""
     pins = peak = 0
-    for place, link in enumerate(links):
+    for link in links:
         pins += link.pinned_bytes
-        forward = link.profile.least_forward_peak + links[0].input_bytes * (place > 0)
-        work = max(forward, _work_at_the_floor(link) + link.beside)
-        peak = max(peak, pins + link.input_bytes + work)
+        peak = max(peak, pins + link.input_bytes + _work_at_the_floor(link) + link.beside)
     at_the_head = pins + 2 * links[-1].input_bytes + head_bytes
     extra = floor([each._replace(chained=False) for each in links], head_bytes).extra_compute
     return Point(max(peak, at_the_head), extra)

@@ -96,6 +96,10 @@ def _temporaries(
         found += [(value, 1) for value in saved_besides(call)] or casts_of_weights(layout, call)
     elif op.kind is Kind.ATTENTION and (scores := saved_scores(layout, call)) is not None:
         found.append((scores, 1))  # the gradient of each such tensor comes as the one after it goes
+    elif op.kind is Kind.ATTENTION and layout.device_type == "cuda" and largest:
+        found.append(
+            largest.times(4)
+        )  # the queries' gradient in float32, and one for each key head
     elif op.backward is Backward.SCRATCH or (op.backward is Backward.DIVIDES and gradients > 1):
         found += [largest.times(2)] if largest else []
     elif result and not op.converts and any(0 < buffer.nbytes < result.nbytes for buffer in fresh):

@@ -205,7 +205,9 @@ class Tape:
 
     def _replay_stage(self, value: int) -> None:
         graph, geometries, store = self.layout.graph, self.layout.geometries, self.store
-        stage = next((each for each in self._stages if value in each), graph.saved)
+        # A pin that has come back from the host must not bring all later stages forward.
+        others = frozenset[int]() if self._stages and value not in graph.producer else graph.saved
+        stage = next((each for each in self._stages if value in each), others)
         self._stages = [each for each in self._stages if not each <= stage]
         empty = store.unfilled(geometries, stage | {value})
         carried = self._carried.difference(store.kept) if self._stages else frozenset()

@@ -63,6 +63,9 @@ class Tracked:
         self.is_untouched = state == MADE
         self.result: Callable[[], Any] = _no_result  # the very object that a call gave
 
+    def forget_result(self) -> None:
+        self.result = _no_result
+
     def touch(self, tensor: Tensor | None) -> None:
         """This storage, in which `tensor` lies, may be written from now on: watch its version."""
         if self.is_untouched and self.saved is not None and self.saved.counter is None:

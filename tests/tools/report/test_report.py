@@ -1,5 +1,6 @@
 import json
 import re
+import time
 from collections import OrderedDict
 
 import pytest
@@ -18,6 +19,7 @@ from support import (
 from torch import nn
 
 import relight
+from relight.model.forward import manager_of
 from relight.sizes import format_size, parse_size
 from relight.tools.report.rows import fold_names
 
@@ -75,7 +77,7 @@ def test_the_opening_lines_the_dict_and_the_picture_agree_with_real_runs(tmp_pat
     assert facts["plain_peak_bytes"] == pytest.approx(plain, rel=0.1)
     assert facts["stock_peak_bytes"] == pytest.approx(stock, rel=0.1)
     assert facts["stock_extra_compute"] == pytest.approx(stock_extra, abs=0.08)
-    assert len(opening.splitlines()) == 5 and str(report).startswith(opening)
+    assert len(opening.splitlines()) == 7 and str(report).startswith(opening)
     report.plot(tmp_path / "step.svg")
     for key in ("peak_bytes", "floor_bytes", "stock_peak_bytes", "plain_peak_bytes"):
         assert (size := format_size(facts[key])) in opening
@@ -189,13 +191,18 @@ def test_advice_does_what_it_says():
         assert chunked["extra_compute"] <= int(percent) / 100 + 0.03
 
 
-def test_a_long_run_is_told_of_the_compiler(monkeypatch):
-    monkeypatch.setattr("relight.tools.report.advice.LONG_RUN", 2)
-    model, told = relight.enable(stack(), "min"), []
-    for _ in range(2):
+def test_the_time_is_measured_and_fast_is_offered_only_where_it_is_off():
+    model = relight.enable(stack(), "min")
+    for _ in range(3):
+        start = time.perf_counter()
         one_step(model)
-        told.append("fast=True" in relight.report(model).summary())
-    assert told == [False, True]
+        seconds, facts = time.perf_counter() - start, relight.report(model).to_dict()
+    assert 0 < facts["seconds"] < seconds and facts["offloaded_bytes"] == 0
+    assert (
+        facts["fast_seconds"] < facts["seconds"] and "fast=True" in relight.report(model).summary()
+    )
+    manager_of(model).compiler.user_backend = "inductor"
+    assert "fast=True" not in relight.report(model).summary()
 
 
 def test_a_pass_without_gradients_counts_and_the_advice_for_it_works():

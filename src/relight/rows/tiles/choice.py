@@ -119,8 +119,8 @@ class TileChoice:
             count *= 2
         while 8 * work > count * self.block_bytes and 2 * count <= ample:
             count *= 2
-        # The stretch's edges have gradients too. What the tape keeps gets half of the rest.
-        spare = self._limit - self._held() - 2 * program.edge_bytes - facts.sum_bytes
+        # Beside the stretch's edges lies a residual's gradient. The tape gets half of the rest.
+        spare = self._limit - self._held() - program.edge_bytes - self.block_bytes - facts.sum_bytes
         while count > 1:
             larger = 2 * work / count
             is_short = self._is_card and count > ample

@@ -370,7 +370,11 @@ class TilingRecorder(Recorder):
             else:
                 self._record_stretches(found, programs, real)
             for lazy, value in zip(held, values, strict=True):
-                turn_real(lazy, real.pop(value))
+                # That object is left hollow, and a traceback may keep it alive.
+                if tracked := self.writer.tracker.results.pop(id(made := real.pop(value)), None):
+                    tracked.forget_result()
+                turn_real(lazy, made)
+                del made
 
     def _programs_to_tile(self, found: list[Stretch]) -> dict[int, _Tiled]:
         """By the place of the stretch."""
