@@ -85,10 +85,8 @@ test-gpu: $(READY)
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'this needs a CUDA device'"
 	status=0; \
 	$(WITHIN) 330 $(BIN)/python -m pytest -q -m cuda -rsfE --no-fold-skipped || status=1; \
-	for workload in gpu-lora gpu-full; do \
-		$(WITHIN) 110 $(BIN)/python benchmarks/frontier.py $$workload \
-			--peers stock every-layer --also auto || status=1; \
-	done; \
+	$(WITHIN) 220 $(BIN)/python benchmarks/card.py h100 --quantize --ways fast --budgets 2GiB auto \
+		|| status=1; \
 	exit $$status
 
 lint: $(READY)

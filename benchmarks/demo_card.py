@@ -6,27 +6,14 @@ runs on the simulated card of tests/card.
 
 import argparse
 import json
-import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import torch
 from rich.console import Console
 from rich.table import Table
+from workloads import SMOLLM2, is_simulated, llama_8b, python_on_a_card
 
-CARD = Path(__file__).resolve().parent.parent / "tests" / "card" / "run"
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LLAMA_8B = {
-    "vocab_size": 128_256,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131_072,
-}
 # The first steps compile, and relight audits steps 1, 2, 4 and 8.
 STEPS, UNTIMED, TOKENS = 14, 9, 2048
 # Both train with the same script, which knows nothing of relight.
@@ -34,22 +21,6 @@ LAUNCHERS = {
     "stock checkpointing": [],
     "relight run --fast": ["-m", "relight", "run", "--fast"],
 }
-
-
-def quantised_llama():
-    import transformers
-
-    config = transformers.LlamaConfig(use_cache=False, **LLAMA_8B)
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    packing = transformers.BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=torch.bfloat16,
-    )
-    given = {"config": config, "state_dict": model.state_dict(), "device_map": {"": 0}}
-    return model.from_pretrained(None, quantization_config=packing, dtype=torch.bfloat16, **given)
 
 
 def train(result: Path):
@@ -71,7 +42,7 @@ def train(result: Path):
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
     torch.manual_seed(0)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     samples = torch.randint(len(tokenizer), (STEPS, TOKENS)).tolist()
     settings = trl.SFTConfig(
         str(result.parent),
@@ -85,7 +56,7 @@ def train(result: Path):
         save_strategy="no",
     )
     trainer = trl.SFTTrainer(
-        quantised_llama(),
+        llama_8b(is_quantised=True),
         settings,
         train_dataset=datasets.Dataset.from_dict({"input_ids": samples}),
         processing_class=tokenizer,
@@ -107,32 +78,24 @@ def train(result: Path):
     result.write_text(json.dumps(figures))
 
 
-def figures_of(name, card):
+def figures_of(name):
     """Trains in a process of its own, so that neither run inherits the other's memory."""
     print(f"Training with {name}.", flush=True)
-    # The simulated card takes its torch from the first `python` on PATH.
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    env = os.environ | {"PATH": path}
-    env.setdefault("CUDA_VISIBLE_DEVICES", "0")  # Trainer would use every GPU that it sees
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "figures.json")
-        command = [*card, sys.executable, *LAUNCHERS[name], __file__, "--train", result]
-        if subprocess.run(command, env=env, check=False).returncode:
-            sys.exit(f"FAILED: training with {name} did not finish.")
+        python_on_a_card("4090", *LAUNCHERS[name], __file__, "--train", result)
         return json.loads(result.read_text())
 
 
 def compare():
-    card = [] if torch.cuda.is_available() else [CARD, "--card", "4090"]
-    is_simulated = bool(card) or "SIMCARD_BUILT" in os.environ
-    if is_simulated:
+    if is_simulated():
         print("There is no GPU here, so this runs on a simulated one.", flush=True)
-    runs = {name: figures_of(name, card) for name in LAUNCHERS}
+    runs = {name: figures_of(name) for name in LAUNCHERS}
     stock, ours = runs.values()
 
     table = Table("", "Step time", "Tokens a second", "Peak memory")
     table.title = f"Llama 8B, QLoRA, 1 x {TOKENS} tokens\n"
-    table.title += "SIMULATED " * is_simulated + stock["card"]
+    table.title += "SIMULATED " * is_simulated() + stock["card"]
     for name, run in runs.items():
         speed = f"{run['seconds']:.2f} s", f"{TOKENS / run['seconds']:,.0f}"
         table.add_row(name, *speed, f"{run['peak'] / 2**30:.1f} GiB")
@@ -140,7 +103,7 @@ def compare():
     print(f"relight trains at {stock['seconds'] / ours['seconds']:.2f} times the speed of stock.")
     print('Its budget is "auto", so it spends the memory that is free on replaying less.')
     print(f"Times are the mean of steps {UNTIMED + 1} to {STEPS}. Peaks include the weights.")
-    if is_simulated:
+    if is_simulated():
         print("These figures are simulated, and no GPU measured them: see tests/card/README.md.")
 
 

@@ -9,6 +9,7 @@ from relight.compat.devices import rates_of
 from relight.plan import frontier, peers, seconds
 from relight.plan.frontier import Point
 from relight.plan.profile import profile_of
+from relight.values import checks
 
 _NEAR = 1.15  # times what a clock accounts for, up to which it is the one that bounds a step
 
@@ -61,9 +62,12 @@ class Figures:
         )
         measured, outside = watch.seconds("begins", "ends"), watch.seconds("head", "backward")
         blocks, forward = measured - outside, watch.seconds("begins", "head")
-        # The step itself corrects the rates. A card's are measured, so more is a hiccup.
-        scale = blocks / (own or 1)
-        scale = min(max(scale, 1 / _NEAR), _NEAR) if rates.runs_ahead else scale
+        # The step itself corrects the rates, unless an audit or the gauge has slowed it.
+        scale, is_usual = blocks / (own or 1), not checks.is_due(self.log.number)
+        if rates.runs_ahead:
+            scale = max(
+                scale if is_usual and self.log.measured is None else min(scale, _NEAR), 1 / _NEAR
+            )
         waits = rates.runs_ahead and (blocks > _NEAR * kernels or forward > _NEAR**2 * ahead)
         bound = "host" if waits else "device"
         if bound == "host" and _NEAR * self.offloaded_bytes > forward * self.log.link_rate > 0:

@@ -60,9 +60,8 @@ def _run_the_hidden_one() -> None:
 
 _here = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [each for each in sys.path if os.path.abspath(each) != _here]
-if "RELIGHT_RUN" in os.environ:
-    if "torch" in sys.modules:
-        _join()
-    else:
-        sys.meta_path.insert(0, _Watch())
-_run_the_hidden_one()
+try:
+    _run_the_hidden_one()  # first, so that an import hook of its own lies inside ours
+finally:
+    if "RELIGHT_RUN" in os.environ:
+        _join() if "torch" in sys.modules else sys.meta_path.insert(0, _Watch())
