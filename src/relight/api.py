@@ -104,8 +104,9 @@ def enable(
     found = discovery.find_blocks(model, blocks, named)
     outer = discovery.find_outer_leaves(model, found.values())
     outer |= {discovery.name_of_head(model, found.values(), each): each for each in named}
-    heads = {*named, *map(transformers.head_of, model.modules())} - {None}
-    if chunk_loss and not (heads or any(map(discovery.is_wide, outer.values()))):
+    heads = {*(named or discovery.find_heads(model, found.values()))}
+    heads |= {x for x in map(transformers.head_of, model.modules()) if x is not None}
+    if chunk_loss and not heads:
         warn(
             f"chunk_loss=True finds no head: {type(model).__name__} has no wide linear layer "
             "outside its blocks. Name the module that gives the logits: chunk_loss=model.head."

@@ -31,5 +31,6 @@ class Options:
 
     def given(self, name: str) -> bool | None:
         """That option as a user would give it again."""
-        is_on = getattr(self, name)
-        return False if name in self.forbidden else (is_on and not self.fast) or None
+        # What `fast` has turned on stays None, so that it is left out where it does not apply.
+        is_by_fast = self.fast and not (name == "tile" and self.budget == "min")
+        return False if name in self.forbidden else (getattr(self, name) and not is_by_fast) or None

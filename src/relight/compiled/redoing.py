@@ -1,6 +1,8 @@
 """A compiled backward redoes forward's pointwise work. This finds what it must not redo."""
 
+import operator
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +11,8 @@ from torch.fx import Graph, Node
 from relight.compat import inductor
 from relight.compiled.nodes import EXACT, base_of, is_tensor, is_view, jumps
 
+_aten = torch.ops.aten
+_NARROW = 4  # times smaller
 _CASTS = (torch.ops.prims.convert_element_type.default, torch.ops.aten._to_copy.default)
 
 
@@ -44,6 +48,49 @@ def unrepeatable(
 def simplify(graph: Graph) -> None:
     without_round_trips(graph, inputs_may_change=True)
     _copy_before_widening(graph)
+    scale_after_products(graph)
+
+
+def scale_after_products(graph: Graph) -> None:
+    """`(x * c) @ w` becomes `(x @ w) * c`, where only products with smaller results read `x * c`.
+
+    An adapter's scaling would otherwise copy the gradient of every wide tensor.
+    """
+    for node in graph.find_nodes(op="call_function", target=_aten.mul.Tensor):
+        factor = node.args[1]
+        if type(factor) not in (int, float) or not (readers := _products_of(node)):
+            continue
+        value, own = node.meta["val"], node.all_input_nodes[0].meta["val"]
+        is_like = value.dtype is own.dtype and str(value.stride()) == str(own.stride())
+        size = inductor.evaluator([], [])
+        is_smaller = all(
+            _NARROW * size(x.meta["val"].numel()) < size(value.numel()) for x in readers
+        )
+        # In float16, a product that is not scaled yet could overflow or vanish.
+        if (
+            is_like
+            and is_smaller
+            and value.dtype is not torch.float16
+            and len(set(readers)) == len(readers)
+        ):
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            graph.erase_node(node)
+            for product in readers:
+                with graph.inserting_after(product):
+                    scaled = graph.call_function(_aten.mul.Tensor, (product, factor))
+                scaled.meta = dict(product.meta)
+                product.replace_all_uses_with(scaled, partial(operator.is_not, scaled))
+
+
+def _products_of(node: Node) -> list[Node]:
+    """Those that read it or its views. Empty if anything else does."""
+    found: list[Node] = []
+    for user in node.users:
+        is_product = user.target is _aten.mm.default and user.args[0] is not user.args[1]
+        if not (own := [user] if is_product else _products_of(user) if is_view(user) else []):
+            return []
+        found += own
+    return found
 
 
 def _copy_before_widening(graph: Graph) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from relight.compat import allocations, inductor, private
-from relight.compiled.redoing import without_round_trips
+from relight.compiled.redoing import scale_after_products, without_round_trips
 
 Calls = Sequence[tuple[Callable[..., Any], tuple[int, ...]]]  # with the slots that each reads
 
@@ -75,6 +75,7 @@ def _kind_of(x: Any) -> Hashable:
 def _backend(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
     def simplify(graph: fx.Graph) -> None:
         without_round_trips(graph, inputs_may_change=False)
+        scale_after_products(graph)
 
     def build(module: fx.GraphModule, _: object) -> inductor.Boxed:
         simplify(module.graph)  # a graph with no backward has not been

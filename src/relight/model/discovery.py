@@ -85,6 +85,15 @@ def is_wide(module: nn.Module) -> bool:
     return bool(own.get("in_features") and own.get("out_features", 0) > own["in_features"])
 
 
+def find_heads(model: nn.Module, blocks: Iterable[nn.Module]) -> list[nn.Module]:
+    """The widest of the wide layers outside the blocks. Those that follow a block go first."""
+    places, blocks = {module: place for place, module in enumerate(model.modules())}, list(blocks)
+    wide = list(filter(is_wide, find_outer_leaves(model, blocks).values()))
+    later = [each for each in wide if places[each] > min(map(places.__getitem__, blocks))] or wide
+    widest = max((vars(each)["out_features"] for each in later), default=0)
+    return [each for each in later if each.out_features == widest]
+
+
 def name_of_head(model: nn.Module, blocks: Iterable[nn.Module], head: nn.Module) -> str:
     name: str | None = next(
         (name for name, module in model.named_modules() if module is head), None

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 
 from relight.budget import policy
 from relight.budget.ledger import ledger_of
-from relight.budget.loss_room import LOSS_BYTES_PER_LOGIT, LossRoom, Room
+from relight.budget.loss_room import LossRoom, Room
 from relight.compat import guard, private
-from relight.compat.devices import Card, device_of
 from relight.model.forward import Wrapper, first_tensor
 from relight.model.manager import Manager
 from relight.rows.loss.head import HeadCall
@@ -53,7 +52,7 @@ def width_of(head: nn.Module) -> int:
 
 def defer(caller: Wrapper, head: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     manager, hidden, width = caller.manager, first_tensor((args, kwargs)), width_of(head)
-    if type(hidden) is not Tensor:
+    if type(hidden) is not Tensor or hidden.is_nested:
         return forward(*args, **kwargs)
     logits = width * hidden.shape[:-1].numel()
     if not (manager.options.chunk_loss or _may_not_fit(manager, hidden, logits)):
@@ -82,13 +81,11 @@ def defer(caller: Wrapper, head: nn.Module, forward: Any, /, *args: Any, **kwarg
 
 
 def _may_not_fit(manager: Manager, hidden: Tensor, logits: int) -> bool:
-    """A cautious guess. Lazy logits change no number until their loss is known not to fit."""
-    card = device_of(hidden.device)
-    if not (isinstance(card, Card) and manager.options.may_resort_to("chunk_loss")):
+    """Whether a usual loss could not. The call that reduces the logits then decides for itself."""
+    if not (hidden.is_cuda and manager.options.may_resort_to("chunk_loss")):
         return False
-    if hidden.shape[:-1].numel() <= _FEW_ROWS:
-        return False
-    return 2 * LOSS_BYTES_PER_LOGIT * logits > card.free_bytes() + ledger_of(card.place).counted
+    copies = [4 * logits] * (2 + torch.is_grad_enabled())  # in float32
+    return hidden.shape[:-1].numel() > _FEW_ROWS and ledger_of(hidden.device).cannot_hold(*copies)
 
 
 def _compiled_loss() -> Any:

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from relight.budget.gauge import can_follow
 from relight.budget.loss_room import LOSS_BYTES_PER_LOGIT
@@ -24,6 +24,11 @@ def _is_busy() -> bool:
     return bool(recorder.current.recorder or private.backward_id() >= 0 or obstacle())
 
 
+def _may_tile(module: nn.Module, hidden: Tensor) -> bool:
+    """Not a criterion, whose logits must stay lazy."""
+    return type(hidden) is Tensor and hidden.requires_grad and not engines.is_sharded(module)
+
+
 class OuterWrapper(Wrapper):
     kind = "outer"
 
@@ -39,15 +44,14 @@ class OuterWrapper(Wrapper):
         engines.prepare()  # before the first block's own hooks
         step = self.manager.account.step(hidden.device, self, hidden.numel())
         if is_wide(module) or self.is_head:
-            self.is_head |= step.blocks_run > 0 and not step.blocks_to_come()
             logits = hidden.shape[:-1].numel() * head.width_of(module)
             step.log.logits_bytes = max(step.log.logits_bytes, 4 * logits)
             if not (can_follow() or self.manager.options.chunk_loss):
                 step.make_room(logits * (4 + LOSS_BYTES_PER_LOGIT))
             # With gradients in eval mode, somebody wants the logits, as for an attribution.
-            if self.is_head and module.training and not head.is_decided():
+            if self.is_head and module.training and step.blocks_run and not head.is_decided():
                 forward = partial(head.decided, head.defer, self, module, forward)
-        elif step.log.is_tiled and hidden.requires_grad and not engines.is_sharded(module):
+        elif step.log.is_tiled and _may_tile(module, hidden):
             # The last norm's backward would take more than a tiled block's.
             choice = TileChoice(step, TileHistory(), hidden.nbytes, drops_inputs=True)
             choice.compile = compiled_tile if self.manager.options.compile else None

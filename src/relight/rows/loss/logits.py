@@ -78,7 +78,8 @@ class _Deferring(TorchFunctionMode):
         if is_own and args[1:] and set(types) <= {Tensor} and len(args[1]) == self.width:
             with unobserved():
                 if args[0].ndim > 1 and (operation := proved(func, args, kwargs, tensors)):
-                    keeps = not self.trains  # such logits are often kept across steps
+                    # Such logits are often kept across steps, or nobody has asked for lazy ones.
+                    keeps = not (self.trains and head.room.books.options.chunk_loss)
                     reads = [Held(x, keeps, head.is_sharded and x is not args[0]) for x in tensors]
                     value, made = Result(Pending(operation, (*reads,)), 0), operation.results[0]
                     head.logits, head.itemsize = made.size.numel(), made.dtype.itemsize

@@ -28,13 +28,16 @@ def in_groups(args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     tensors = [each for each in given if each is not None]
     if options.get("dropout_p") or any(x.is_nested or x.ndim != 4 for x in tensors):
         return None  # other groups would draw other numbers
-    count = math.gcd(_MOST_GROUPS, *[each.shape[_HEADS] for each in given[:3]])
+    heads = [each.shape[_HEADS] for each in given[:3]]
+    # With one head in a group, its result would not show how the kernel lays heads out.
+    count = math.gcd(_MOST_GROUPS, *heads, heads[0] // 2 if heads[0] % 2 == 0 else 1)
     if count == 1 or any(x.shape[_HEADS] % count and x.shape[_HEADS] > 1 for x in tensors):
         return None
 
     def parts(tensor: Tensor | None) -> Any:
-        is_shared = tensor is None or tensor.shape[_HEADS] == 1
-        return [tensor] * count if is_shared else tensor.chunk(count, _HEADS)
+        if tensor is None or tensor.shape[_HEADS] == 1:
+            return [tensor] * count
+        return tensor.chunk(count, _HEADS)
 
     groups = zip(*map(parts, given), strict=True)
     made = [F.scaled_dot_product_attention(*group, **options) for group in groups]
