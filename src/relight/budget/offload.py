@@ -123,14 +123,14 @@ class Shipping:
         self._arrived += self._on_the_way
         self._on_the_way.clear()
 
-    def send_ahead(self, shortage: float, seconds: float) -> None:
-        """As a block of that time begins."""
+    def send_ahead(self, shortage: float, seconds: float, trifle: float) -> None:
+        """As a block of that time begins. Storages up to `trifle` bytes may stay behind."""
         if self.link is None or shortage <= 0:
             return
         cap, before = self._cap_for_speed(seconds), self.link.taken
         allowance = _LINK_SHARE * self.link.rate() * seconds
         self._credit = min(self._credit, allowance / 2) + allowance
-        least = max(LEAST_BYTES, min(allowance, shortage) / _TRIFLE)
+        least = max(LEAST_BYTES, min(allowance / _TRIFLE, shortage / _TRIFLE, trifle))
         with self._shipment() as add:
             for holder in self._holders[self._unsent :]:
                 for cargo, nbytes in self._cargo_of(holder, least):

@@ -10,6 +10,7 @@ These are estimates. Where they are too hopeful, the ledger takes the memory bac
 """
 
 import bisect
+import math
 from typing import NamedTuple
 
 from relight.budget import policy
@@ -17,6 +18,7 @@ from relight.budget.step import Step
 from relight.plan.profile import Profile
 
 _AHEAD = 1.5  # plain blocks that backward must have room to fetch, for those to be spread out
+_LEFT_BEHIND = 8
 _FILLED = 0.85
 _TRIFLE = 0.002  # of the free memory
 _AMPLE, _AMPLE_IF_FIXED, _AMPLE_IF_IRREGULAR = 1.5, 4, 8  # times what is expected
@@ -109,7 +111,9 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
         rung, fixed = max(rung, travels), fixed + profile.rung_bytes[travels]
         held = max(min(capacity + bonus * (blocks - count), most), blocks * fixed)
     if step.offloads:
-        shipping.send_ahead(held - room, profile.link_seconds[not is_plain])
+        # What every block leaves behind must not take the room that backward fetches into.
+        trifle = (limit or math.inf) / (_LEFT_BEHIND * step.block_count)
+        shipping.send_ahead(held - room, profile.link_seconds[not is_plain], trifle)
     margin = _AMPLE if can_leave else _AMPLE_IF_FIXED
     is_ample = count >= blocks - 0.01 and step.memory.fits(margin * (held + on_top + gradients))
     return Plan(rung, int(plain), work, is_ample, is_plain and step.is_tight(held + on_top))
@@ -121,6 +125,9 @@ def _rung_for(step: Step, profile: Profile, share: float, is_hopeful: bool) -> i
     if is_hopeful and not step.blocks_to_come():  # its backward comes next, and needs all anyway
         return top
     rung = min(max(0, bisect.bisect_right(rungs, share) - 1) + is_hopeful, top)
+    # Time that the link is idle is lost to later blocks, so coarse rungs take turns.
+    if step.offloads and profile.layout.is_compiled and rung < top and share > rungs[rung]:
+        rung += step.takes_turn((share - rungs[rung]) / (rungs[rung + 1] - rungs[rung]))
     # Earlier blocks may hold what is worth less, as before a forward that nobody expected.
     while is_hopeful and rung < top and profile.rungs[rung + 1].price > step.ledger.cheapest():
         rung += 1
