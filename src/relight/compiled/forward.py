@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from relight.budget import rescue
 from relight.compat import inductor, private
+from relight.compat.private import data_address
 from relight.compiled import nodes
 from relight.compiled.nodes import Role, Unfit, op_of, role_of
 from relight.compiled.outline import Outline
@@ -25,6 +26,7 @@ from relight.plan.peaks import COMPILED_WORK
 from relight.trace import foreign, recorder
 from relight.trace.kernels import Kernel
 from relight.trace.writer import NO_KEYWORDS, Writer
+from relight.values import snapshots
 
 _TRIFLE = 8  # times smaller than the block's input
 # These take half the host's time that the operators do.
@@ -72,7 +74,10 @@ class Forward:
             present.take_over()
             made = self._taped(present.writer, sizes, tuple(tensors))
         elif self._kernel is None:
+            shared = [(x, data_address(x)) for x in tensors if private.is_copy_on_write(x)]
             made = rescue.call(_WHOLE, partial(self._run, sizes), tensors)
+            for tensor in [x for x, address in shared if address != data_address(x)]:
+                snapshots.has_no_pointers(tensor.untyped_storage())
         else:
             made = self._run(sizes, *tensors)
         outputs: Sequence[Any] = self._with_views(made, *arguments)

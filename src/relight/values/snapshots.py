@@ -160,6 +160,11 @@ class _Export(NamedTuple):
     value: int
 
 
+def has_no_pointers(storage: UntypedStorage) -> None:
+    """Our own kernels have moved it, so no pointer that somebody has kept can write to it."""
+    _met.discard(storage)
+
+
 def snapshot_of(tensor: Tensor, storage: UntypedStorage, outside: bool = False) -> Snapshot:
     """The snapshot of `tensor`'s present state. All tapes that read that state share it."""
     key = ref(storage)
