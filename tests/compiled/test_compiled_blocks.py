@@ -30,6 +30,7 @@ from support import (
 from torch import nn
 
 import relight
+from relight.budget.options import Options
 from relight.compat import inductor
 from relight.compiled import tiles
 from relight.model import compiling
@@ -103,6 +104,18 @@ def test_each_option_overrides_fast():
     assert options(fast=True, compile=False) == (True, False, True)
     assert options(fast=True, budget="min") == (True, True, False)
     assert options(fast=False, tile=True) == (False, False, True)
+    at_the_floor = Options.of("min", True, None, tile=True, chunk_loss=False, compile=None)
+    assert [*map(at_the_floor.given, ("tile", "chunk_loss", "compile"))] == [True, False, None]
+
+
+def test_fast_leaves_a_call_eager_that_would_be_slower_compiled():
+    class Small(Block):
+        pass
+
+    model = relight.enable(stack(depth=2, block=Small), "1GiB", fast=True)
+    for rows in (8, 2**15, 8):
+        loss_of(model, rows).backward()
+        assert ("compiled" in relight.report(model).to_dict()["rows"][0]["notes"]) == (rows > 8)
 
 
 def test_the_budget_holds_and_buys_compute():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from relight.compiled.redoing import unrepeatable
+from relight.compiled.redoing import scale_after_products, unrepeatable
 
 
 def kept_of(function):
@@ -44,3 +44,17 @@ def test_work_on_a_frozen_weight_of_integers_is_kept():
     x = torch.rand(4, requires_grad=True)
     nodes = list(make_fx(joint, tracing_mode="fake")(x, torch.arange(4), torch.rand(4)).graph.nodes)
     assert [node.name for node in unrepeatable(nodes, nodes[-1].args[0][:1], set())] == ["add"]
+
+
+def test_a_scaling_moves_behind_the_narrow_products_that_read_it():
+    def adapter(gradient, up, hidden):
+        scaled = (gradient * 2.0).view(-1, 64)
+        return scaled @ up, scaled.t() @ hidden, (gradient * 3.0).view(-1, 64) @ up.repeat(1, 32)
+
+    given = torch.randn(2, 32, 64), torch.randn(64, 2), torch.randn(64, 2)
+    module = make_fx(adapter, tracing_mode="fake")(*given)
+    scale_after_products(module.graph)
+    module.recompile()
+    torch.testing.assert_close(module(*given), adapter(*given))
+    scalings = module.graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor)
+    assert sorted(each.meta["val"].numel() for each in scalings) == [128, 128, 4096]

@@ -262,6 +262,16 @@ def test_attention_in_groups_of_heads(is_padded):
     assert relight.report(model).tape("model.layers.1").count("scaled_dot_product_attention(") == 4
 
 
+def test_groups_of_heads_lay_their_result_out_as_the_kernel_does():
+    def middle(h):
+        heads = h.view(2, -1, 4, 16).transpose(1, 2).contiguous()
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return F.scaled_dot_product_attention(heads, heads, heads).view(h.shape)
+
+    loss = partial(stack_loss, rows=256)
+    assert_same_on_gpu(partial(stack, middle, 2), loss, ("min",), 1e-5, steps=2, tile=True)
+
+
 def test_a_loss_that_cannot_fit_is_chunked_and_one_that_can_is_exact():
     def gradients(length):
         torch.manual_seed(0)

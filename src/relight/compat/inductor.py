@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import sympy
 import torch
@@ -15,7 +16,7 @@ import torch.fx.experimental._config
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor import compile_fx
+from torch._inductor import compile_fx, ir
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils.checkpoint import CheckpointPolicy
@@ -77,6 +78,24 @@ def tracing_settings(fixes_ints: bool = False) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _lowering() -> Iterator[None]:
+    """Inductor asks whether attention's length is a multiple of 8, and compiles for each answer.
+
+    Its way for other lengths serves all, so that is taken unless the answer is always yes.
+    """
+    ask = ir.is_aligned_realized_tensor
+
+    def is_always_aligned(*args: Any) -> bool:
+        sizes = _torch._inductor.virtualized.V.graph.sizevars
+        with mock.patch.object(sizes, "guard_or_false", sizes.statically_known_true):
+            return ask(*args)
+
+    aligned = mock.patch.object(ir, "is_aligned_realized_tensor", is_always_aligned)
+    with _torch._inductor.config.patch(_LOWERING), aligned:
+        yield
+
+
 def compile_training(
     graph: fx.GraphModule,
     examples: Sequence[Any],
@@ -128,7 +147,7 @@ def compile_training(
         compiled = _compile_fx.compile_fx_inner(module, inputs, is_backward=True)
         return unused.around(compiled, sources)
 
-    with _torch._functorch.config.patch(_PARTITIONING), _torch._inductor.config.patch(_LOWERING):
+    with _torch._functorch.config.patch(_PARTITIONING), _lowering():
         backend: Any = aot_autograd(
             fw_compiler=compile_forward,
             bw_compiler=compile_backward,
@@ -231,7 +250,7 @@ class LateCompiler:
             _torch._dynamo.convert_frame.compile_lock,
             _torch._guards.tracing(self._context),
             _torch._dynamo.utils.get_metrics_context(),
-            _torch._inductor.config.patch(_LOWERING),
+            _lowering(),
             _torch._C._DisableAutocast(),
         ):
             before = len(guards)

@@ -149,6 +149,8 @@ def relight_whole(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..
     with _progress(_thread.attempt.name):
         passes = simplify, unrepeatable
         compiled = inductor.compile_training(graph, examples, _build, *passes)
+    if work := _thread.attempt.work:
+        _thread.attempt.work = work._replace(calls=sum("call" in x.op for x in graph.graph.nodes))
 
     def call(*args: Any) -> Any:
         if _thread.attempt.stops_early or (_thread.attempt.has_copy and shows_copy):

@@ -40,10 +40,12 @@ _WHOLE = Op(_NAME, pure=True, raw=True, leaves_gaps=True, gradients=0)
 
 
 class Work(NamedTuple):
-    """What a block's backward takes, roughly."""
+    """What a block's backward takes, and what compiling spares its forward, roughly."""
 
     nbytes: float = 0
     is_linear: bool = False  # in the batch's size. Attention that is written by hand is not
+    fused_bytes: float = 0  # of the values that never reach memory
+    calls: int = 0  # that it would make eagerly
 
 
 class Forward:
@@ -63,7 +65,9 @@ class Forward:
         nbytes = [as_traced(x.meta["val"].numel()) * x.meta["val"].itemsize for x in results]
         made = [x for x in module.graph.nodes if nodes.is_tensor(x) and role_of(x) is not Role.FREE]
         is_linear = all(inductor.is_linear(each.meta["val"].numel()) for each in made)
-        self.work = Work(sum(nbytes) + COMPILED_WORK * max(nbytes, default=0), is_linear)
+        inner = [x.meta["val"] for x in made if role_of(x) is Role.FUSED and x not in results]
+        fused = sum(as_traced(each.numel()) * each.itemsize for each in inner)
+        self.work = Work(sum(nbytes) + COMPILED_WORK * max(nbytes, default=0), is_linear, fused)
         self._code = inductor.compile_graph(whole)
         self._refills = None if self._kernel else Refills(module, self._inputs, results)
 

@@ -39,7 +39,6 @@ _NOT_WITH_GLOBAL_HOOKS = (
     "Remove the hook, or register it on the modules that need it."
 )
 _BYPASSED = "code that Python does not see, such as vmap, works in it"
-_FUSED_PASSES = 200  # over a block's input: roughly what compiling spares its forward and backward
 _BOOKED = Situation(is_booked=True)
 
 
@@ -212,10 +211,13 @@ class BlockVisit(Visit):
         return True
 
     def _pays_to_compile(self) -> bool:
+        compiler, call, rates = self.manager.compiler, self._call(), rates_of(self._device.type)
+        gain = compiler.gain(self.name, call, self.log.input_bytes, rates)
+        if gain < 0 and self.manager.options.fast:
+            return False
         form, shapes = form_and_shapes(self.module, self.args, self.kwargs, compiles=True)
-        likeness, step = (self.history.kind, form, private.any_autocast(), *shapes), self.step
-        gain = _FUSED_PASSES * self.log.input_bytes / rates_of(self._device.type).bandwidth
-        return self.manager.compiler.is_worth_it(self._call(), likeness, step.log.number, gain)
+        likeness = self.history.kind, form, private.any_autocast(), *shapes
+        return compiler.is_worth_it(call, likeness, self.step.log.number, gain)
 
     def _is_frozen(self) -> bool:
         """It may use trained weights from elsewhere, so it must have been seen to save nothing."""

@@ -10,9 +10,14 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from relight.cache import Cache
+from relight.compat.devices import Rates
 from relight.values import engines
 
 SECONDS_TO_COMPILE = 30.0
+_SECONDS_PER_BLOCK = 4e-4  # for the host: the guards, and the wrappers of both graphs
+_SPARED_BY_A_CALL = 1.5  # bare calls of torch's, in forward and backward
+_SPARED_PASSES = 3  # over each fused value
+_LEAST_GAIN = 1e-3  # seconds, so that a call which comes often enough is compiled in the end
 _WARM_UP = 4  # steps
 _MOST_KNOWN = 1024
 _MOST_COMPILATIONS = 8  # for one class of block, as in torch
@@ -54,7 +59,7 @@ class Compiler:
         self._compilations: Counter[type] = Counter()
         self._broken: dict[type, str] = {}  # why the compiler has failed on that class
         self._reasons: dict[type, list[str]] = {}
-        self._work: dict[type, tuple[float, bool]] = {}  # per byte of its input
+        self._work: dict[type, tuple[Any, int]] = {}  # with the bytes of the input that showed it
         self.first_step = 0  # with the present settings
         self._known: Cache[bool] = Cache(_MOST_KNOWN)  # whether there is code for such a call
         self._lost: dict[type, float] = defaultdict(float)  # seconds, for want of that
@@ -62,6 +67,14 @@ class Compiler:
     def is_warming_up(self, step: int) -> bool:
         self.first_step = self.first_step or step
         return step < self.first_step + _WARM_UP
+
+    def gain(self, name: str, call: BlockCall, input_bytes: int, rates: Rates) -> float:
+        """The seconds that this call would save compiled, by its graph. It may be below zero."""
+        work, scale = self._work_of(name, call, input_bytes)
+        if work is None:
+            return _LEAST_GAIN
+        host = _SPARED_BY_A_CALL * work.calls * rates.per_call - _SECONDS_PER_BLOCK
+        return float(host + _SPARED_PASSES * scale * work.fused_bytes / rates.bandwidth)
 
     def is_worth_it(self, call: BlockCall, likeness: Hashable, step: int, gain: float) -> bool:
         """Whether to run this call compiled, which would save so many seconds.
@@ -77,7 +90,7 @@ class Compiler:
         if (is_ready := self._known.get(likeness)) is None:
             is_ready = _surrounded(partial(block.is_compiled, *call))
             self._known.put(likeness, is_ready)
-        self._lost[kind] += gain * (not is_ready)
+        self._lost[kind] += max(gain, _LEAST_GAIN) * (not is_ready)
         if self._lost[kind] < SECONDS_TO_COMPILE:
             return is_ready
         self._lost[kind], self._known = 0, Cache(_MOST_KNOWN)
@@ -85,14 +98,19 @@ class Compiler:
 
     def work_of(self, name: str, call: BlockCall, input_bytes: int) -> tuple[int, bool]:
         """The bytes that its compiled backward will take, or 0, and whether they grow linearly."""
+        work, scale = self._work_of(name, call, input_bytes)
+        return (int(scale * work.nbytes), work.is_linear) if work else (0, False)
+
+    def _work_of(self, name: str, call: BlockCall, input_bytes: int) -> tuple[Any, float]:
+        """Its class is compiled for that, once. With how much larger this call is."""
         from relight.compiled import block
 
-        kind, has_weights = type(call.module), next(call.module.parameters(), None) is not None
-        if kind not in self._work and has_weights:  # or there may be no graph to stop at
-            nbytes, is_linear = self._attempt(name, call, block.prepare)[0].work or (0, False)
-            self._work[kind] = nbytes / input_bytes, is_linear
-        share, is_linear = self._work.get(kind, (0, False))
-        return int(share * input_bytes), is_linear
+        kind = type(call.module)
+        # With no weights, there may be no graph to stop at.
+        if kind not in self._work and next(call.module.parameters(), None) is not None:
+            self._work[kind] = self._attempt(name, call, block.prepare)[0].work, input_bytes
+        work, then = self._work.get(kind, (None, 0))
+        return work, input_bytes / max(then, 1)
 
     def run(self, name: str, call: BlockCall) -> Any:
         # Importing torch's compiler takes seconds.

@@ -128,3 +128,19 @@ def test_evaluation_is_inside_the_budget_and_metrics_get_the_logits(kind, withou
             loss, logits = run(each)
             found.append((loss, logits.argmax(-1), logits.numpy()))
     torch.testing.assert_close(*found)
+
+
+def test_a_criterion_and_a_part_that_never_runs_do_not_stop_the_chunks():
+    class Whole(GPT):
+        def __init__(self):
+            super().__init__()
+            self.images = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 3))
+            self.criterion = nn.CrossEntropyLoss()
+
+        def forward(self, ids):
+            return self.criterion(super().forward(ids).flatten(0, 1), ids.flatten())
+
+    model = relight.enable(Whole(), "min", chunk_loss=True, tile=True)
+    model(torch.randint(WORDS, (2, ROWS))).backward()
+    facts = relight.report(model).to_dict()
+    assert facts["loss_chunks"] > 1 and facts["tiled"]
