@@ -15,6 +15,7 @@ from support import (
     one_step,
     python,
     stack,
+    tokens,
 )
 from torch import nn
 
@@ -215,3 +216,21 @@ def test_a_shallow_copy_runs_its_own_layers():
     assert torch.equal(twin(x), type(twin).forward(twin, x))
     assert torch.equal(model[0](x), type(twin).forward(model[0], x))
     assert not torch.equal(twin(x), model[0](x))
+
+
+@pytest.mark.parametrize(
+    ("budget", "options"), [("1MiB", {}), ("min", {"chunk_loss": True, "tile": True})]
+)
+def test_a_resumed_run_repeats_bit_for_bit(budget, options):
+    def train(restart_at):
+        torch.manual_seed(0)
+        model = relight.enable(
+            causal_model(vocab_size=2048, num_hidden_layers=2), budget, **options
+        )
+        for number in range(5):
+            if number == restart_at:
+                relight.enable(relight.disable(model), budget, **options)
+            model(**tokens(2, 96 if options else 8 + number)).loss.backward()
+        return torch.cat([each.grad.flatten() for each in model.parameters()])
+
+    assert torch.equal(train(3), train(None))

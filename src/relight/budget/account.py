@@ -41,7 +41,7 @@ class Account:
             books.steps.clear()
             if replace(before, budget=options.budget) != options:
                 lessons.by_device.clear()
-                lessons.untiled_excess, lessons.largest_pass = 0.0, (0, 0)
+                lessons.largest_pass = 0, 0
             lessons.steps_to_follow = 2
             books.warner.forget("over", "floor")
         if options.offload and not torch.cuda.is_available():

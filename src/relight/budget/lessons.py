@@ -42,7 +42,6 @@ class Lessons:
     steps_to_follow: int = 1
     most_forwards: int = 1  # before one backward
     largest_pass: tuple[int, int] = 0, 0  # without gradients: its input's elements, and its peak
-    untiled_excess: float = 0.0  # beyond the estimate for whole stretches, per byte of input
     is_irregular: bool = False  # a graph has outlived a backward, or a block has run one
     weights_move: bool = False  # between forward and backward, as when blocks are swapped
     plain_blocks_stay: bool = False  # on the device, although there is a host to go to

@@ -46,8 +46,8 @@ class BlockLog:
 
     def tiled(self) -> list[tuple[str, int]]:
         """For each tiled stretch, the modules that it lies in and its number of tiles."""
-        found = self.layout.tiled if self.layout else {}
-        return [(self.modules[at] if self.modules else "", x.tiles) for at, x in found.items()]
+        found = self.layout.summaries if self.layout else {}
+        return [(self.modules[at] if self.modules else "", x.rounds) for at, x in found.items()]
 
     def link(self) -> Link:
         own = sum(nbytes for cause, nbytes in self.pins if cause is not OUTSIDE)
@@ -77,7 +77,7 @@ class StepLog:
     loss_chunks: int = 0
     had_backward: bool = False
     is_tiled: bool = False  # the batch does not fit without tiles
-    untiled_need: int = 0  # the highest estimate by which a stretch was left whole
+    peak_in_blocks: int = 0  # if it went over its budget there, although it ran at the floor
     stopwatch: Stopwatch | None = None  # with the marks "begins", "head", "backward" and "ends"
     link_rate: float = 0.0  # bytes a second, to the host
     batch: tuple[int, ...] = ()

@@ -79,9 +79,8 @@ class Verdict:
             if budget:
                 books.warner.once("pass", messages.pass_went_over(budget, log, books.options))
             return
-        if log.untiled_need and log.floor and intervals.highest_at.phase in (FORWARD, BACKWARD):
-            excess = (peak - log.untiled_need) / max(intervals.known.input_bytes, 1)
-            books.lessons.untiled_excess = max(books.lessons.untiled_excess, excess)
+        if log.floor and intervals.highest_at.phase in (FORWARD, BACKWARD):
+            log.peak_in_blocks = peak
         if log.floor and books.options.budget not in ("min", "auto"):
             if not books.warner.has_said("floor"):  # the advice takes a plan of its own
                 advice = messages.advice(log, books.options, self._is_card)

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 
 from relight.ir.graph import Graph
-from relight.ir.op import Tiles
+from relight.ir.op import Summary
 from relight.ir.records import Call, Geometry, Read
 from relight.ir.trace import Trace
 
@@ -36,8 +36,8 @@ class Layout:
         return self.trace.wiring.device_type
 
     @property
-    def tiled(self) -> dict[int, Tiles]:
-        return self.trace.tiled
+    def summaries(self) -> dict[int, Summary]:
+        return self.trace.summaries
 
     @property
     def is_compiled(self) -> bool:

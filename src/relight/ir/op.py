@@ -47,20 +47,20 @@ class Argument(NamedTuple):
     name: str = ""
 
 
-class Tiles(NamedTuple):
-    """Of a call that stands for a stretch of row-wise calls, made a few rows at a time."""
+class Summary(NamedTuple):
+    """The figures of a call that stands for many, and makes them again in its own backward."""
 
-    tiles: int
+    rounds: int  # in each of which it makes them for some of the rows
     flops: float = 0.0
     backward_flops: float = 0.0  # in plain training
-    repeated_flops: float = 0.0  # of the forward, which each tile's backward makes again
+    repeated_flops: float = 0.0  # of the forward, which its backward makes again
     moved_bytes: int = 0
     eager_bytes: int = 0  # that plain training moves for it
-    calls: int = 0  # for one tile
-    scratch_bytes: int = 0  # of one tile
+    calls: int = 0  # in one round
+    scratch_bytes: int = 0  # of one round
     sum_bytes: int = 0  # in backward, for the weights' gradients
-    plain_bytes: int = 0  # that plain training saves within the stretch
-    whole_bytes: int = 0  # that its backward takes without tiles
+    plain_bytes: int = 0  # that plain training saves within those calls
+    whole_bytes: int = 0  # that their backward takes in plain training
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -100,7 +100,7 @@ class Op:
     backward: Backward = Backward.SCRATCH
     rows: RowRule | None = None  # unless it mixes them
     gradients: int | None = None  # in a compiled block: how many of its inputs get one
-    tiles: Tiles | None = None
+    summary: Summary | None = None
 
     def as_called(self, args: Sequence[Any], kwargs: dict[str, Any]) -> "Op":
         """With the constants that its price depends on, which a trace does not hold."""

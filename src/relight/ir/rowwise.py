@@ -1,4 +1,4 @@
-"""How an op keeps rows apart, for tiles and for lazy logits. `ops.py` says which op does what."""
+"""How an op keeps rows apart, so that `rows/` may put it off. `ops.py` says which op does what."""
 
 from enum import Enum
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class Form(Enum):
     LOSS = "works on each element, and then as its `reduction` says"
 
     @property
-    def has_tiles(self) -> bool:
+    def can_be_put_off(self) -> bool:
         """The others only end a chunked loss."""
         return self not in (Form.PICKS, Form.LOSS)
 

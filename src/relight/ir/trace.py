@@ -9,13 +9,13 @@ from typing import NamedTuple
 from relight.cache import Cache
 from relight.ir.arguments import always
 from relight.ir.graph import Graph, Node
-from relight.ir.op import Tiles
+from relight.ir.op import Summary
 from relight.ir.ops import AS_AUTOCAST
 from relight.ir.records import RESULT, SAVED, SENT, Call
 
 _CACHED_CALLS = 15_000
 _traces: Cache["Trace"] = Cache(_CACHED_CALLS)
-_graphs: Cache[Graph] = Cache(_CACHED_CALLS)  # traces that differ in their tiles alone share one
+_graphs: Cache[Graph] = Cache(_CACHED_CALLS)  # traces that differ in a summary alone share one
 
 
 class Wiring(NamedTuple):
@@ -117,9 +117,9 @@ class Trace:
         return any(call.op.gradients is not None for call in self.wiring.calls)
 
     @cached_property
-    def tiled(self) -> dict[int, Tiles]:
-        """By the place of each call that runs in tiles."""
-        return {at: call.op.tiles for at, call in enumerate(self.wiring.calls) if call.op.tiles}
+    def summaries(self) -> dict[int, Summary]:
+        """By the place of each call that stands for many."""
+        return {at: call.op.summary for at, call in enumerate(self.wiring.calls) if call.op.summary}
 
 
 def trace_of(wiring: Wiring, expected: Trace | None = None) -> Trace:

@@ -97,8 +97,8 @@ def _first_result(layout: Layout, call: Call) -> Geometry:
 def flops_in(layout: Layout, call: Call) -> tuple[float, float]:
     """In its forward, and in its backward."""
     op = call.op
-    if op.tiles:
-        return op.tiles.flops, op.tiles.backward_flops
+    if op.summary:
+        return op.summary.flops, op.summary.backward_flops
     if op.flops is None:
         return 0.0, 0.0
     try:
@@ -113,9 +113,9 @@ def flops_in(layout: Layout, call: Call) -> tuple[float, float]:
 def price(layout: Layout, call: Call, rates: Rates | None = None) -> Cost:
     op, sizes, rates = call.op, layout.sizes, rates or rates_of(layout.device_type)
     computing = arithmetic(layout, call, rates, flops_in(layout, call)[0])
-    if tiles := op.tiles:
-        seconds = _kernel_seconds(rates, computing, tiles.moved_bytes)
-        seconds += tiles.tiles * tiles.calls * rates.per_call
+    if summary := op.summary:
+        seconds = _kernel_seconds(rates, computing, summary.moved_bytes)
+        seconds += summary.rounds * summary.calls * rates.per_call
         return Cost(seconds, seconds)
     read = sum(min(layout.geometry_of(each).nbytes, sizes[each.value]) for each in call.reads)
     made = sum(sizes[make.value] for make in call.makes)

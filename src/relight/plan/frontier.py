@@ -35,7 +35,7 @@ def floor(links: Sequence[Link], head_bytes: int) -> Point:
     flops = 0.0
     for place, link in enumerate(links):
         profile, graph = link.profile, link.profile.graph
-        flops += profile.flops_of(graph.program(graph.saved)) + profile.tile_flops
+        flops += profile.flops_of(graph.program(graph.saved)) + profile.repeated_flops
         if link.chained and place in droppable:
             earlier = links[place - 1].profile
             flops += earlier.flops_of(earlier.graph.program(frozenset(earlier.graph.outputs)))
@@ -81,7 +81,7 @@ def frontier(
         profile = links[place].profile
         return (
             profile.flops_of(profile.graph.program(profile.wanted, keeps(place)))
-            + profile.tile_flops
+            + profile.repeated_flops
         )
 
     def keeps(place: int) -> frozenset[int]:

@@ -90,8 +90,8 @@ def _temporaries(
         found += [(make.value, 1) for make in call.makes if make.origin is RESULT]
     result = max(incoming, key=lambda each: each.nbytes, default=None)
     largest = max([*incoming, *fresh], key=lambda each: each.nbytes, default=None)
-    if tiles := op.tiles:
-        found.append(term(layout, call.makes[0].value, tiles.scratch_bytes + tiles.sum_bytes))
+    if summary := op.summary:
+        found.append(term(layout, call.makes[0].value, summary.scratch_bytes + summary.sum_bytes))
     elif op.kind is Kind.PRODUCT:  # each cast or copy has a gradient of its own
         found += [(value, 1) for value in saved_besides(call)] or casts_of_weights(layout, call)
     elif op.kind is Kind.ATTENTION and (scores := saved_scores(layout, call)) is not None:

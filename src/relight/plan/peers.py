@@ -13,7 +13,7 @@ def plain(links: Sequence[Link], head_bytes: int) -> Point:
         profile = link.profile
         held += link.pinned_bytes + link.input_bytes * _saves_input(link)
         peak = max(peak, held + link.beside + _plain_backward_peak(profile))
-        held += profile.saved_bytes + sum(x.plain_bytes for x in profile.layout.tiled.values())
+        held += profile.saved_bytes + sum(x.plain_bytes for x in profile.layout.summaries.values())
     return Point(max(peak, held + links[-1].input_bytes + head_bytes), 0.0)
 
 
@@ -31,10 +31,10 @@ def stock(links: Sequence[Link], head_bytes: int) -> Point:
 
 
 def _plain_backward_peak(profile: Profile) -> int:
-    """As if nothing were tiled."""
-    tiled = profile.layout.tiled.values()
-    temporaries = max((each.whole_bytes - each.plain_bytes for each in tiled), default=0)
-    inside = sum(each.plain_bytes for each in tiled) + temporaries
+    """With all the calls that a summary stands for."""
+    summaries = profile.layout.summaries.values()
+    temporaries = max((each.whole_bytes - each.plain_bytes for each in summaries), default=0)
+    inside = sum(each.plain_bytes for each in summaries) + temporaries
     return profile.backward_peak(profile.graph.saved) + inside
 
 
@@ -52,5 +52,5 @@ def _second_run_flops(profile: Profile) -> float:
     last = graph.nodes[calls - 1]
     # A call saves its inputs before its kernel starts.
     runs_last = value in last.makes and value not in last.early
-    runs_last |= calls - 1 in profile.layout.tiled
+    runs_last |= calls - 1 in profile.layout.summaries
     return sum(forward for forward, _ in profile.flops[: max(0, calls - 1 + runs_last)])

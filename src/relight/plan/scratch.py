@@ -42,8 +42,8 @@ def replayed_casts(layout: Layout) -> set[int]:
 def scratch_of(layout: Layout, call: Call) -> list[Term]:
     """For a moment, in forward."""
     kind, result = call.op.kind, call.makes[0].value
-    if call.op.tiles:
-        return [term(layout, result, call.op.tiles.scratch_bytes)]
+    if call.op.summary:
+        return [term(layout, result, call.op.summary.scratch_bytes)]
     if kind is Kind.ATTENTION:
         return _attention_scratch(layout, call)
     inputs = [(read.value, layout.geometry_of(read)) for read in call.reads]

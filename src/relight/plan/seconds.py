@@ -30,21 +30,21 @@ class _Call(NamedTuple):
     its_backward: float
     pointwise: float
     eager_pointwise: float
-    repeated: float  # the products that the backward of its tiles makes again
+    repeated: float  # the products that its own backward makes again
 
 
 @lru_cache(maxsize=8)
 def _calls_of(layout: Layout, rates: Rates) -> list[_Call]:
     found = []
     for call in layout.calls:
-        (flops, backward), tiles = costs.flops_in(layout, call), call.op.tiles
+        (flops, backward), summary = costs.flops_in(layout, call), call.op.summary
         seconds = costs.price(layout, call, rates).seconds - rates.per_call
-        if tiles:
+        if summary:
             each = costs.arithmetic(layout, call, rates, 1.0)
-            eager = tiles.eager_bytes / rates.bandwidth
-            own = min(eager, tiles.moved_bytes / rates.bandwidth)
+            eager = summary.eager_bytes / rates.bandwidth
+            own = min(eager, summary.moved_bytes / rates.bandwidth)
             found.append(
-                _Call(each * flops, each * backward, own, eager, each * tiles.repeated_flops)
+                _Call(each * flops, each * backward, own, eager, each * summary.repeated_flops)
             )
         elif flops:
             found.append(_Call(seconds, seconds * backward / flops, 0, 0, 0))
@@ -66,7 +66,7 @@ def of_block(
     ]
     repeated += scale * sum(each.product for each in again)
     replayed = scale * sum(each.pointwise + (each.repeated > 0) * each.pointwise for each in again)
-    count = len(calls) + sum(each.calls for each in layout.tiled.values())
+    count = len(calls) + sum(each.calls for each in layout.summaries.values())
 
     forward, is_taped = Duration(count * rates.per_call, product + pointwise), programs is not None
     replay = Duration(len(again) * rates.per_call, repeated + replayed) if is_taped else None

@@ -111,7 +111,7 @@ def _prove(draft: Operation, devices: Sequence[torch.device]) -> Operation:
     form, inputs = draft.rule.form, draft.inputs
     args, kwargs = draft.template.args, draft.template.kwargs
     is_refused = any(kwargs.get(name) is not None for name in _REFUSED_KEYWORDS)
-    if is_refused or not form.has_tiles or kwargs.get("inplace") or not args:
+    if is_refused or not form.can_be_put_off or kwargs.get("inplace") or not args:
         raise _Unproved
     if any(each.dtype.is_complex or 0 in each.size for each in inputs):
         raise _Unproved

@@ -113,7 +113,7 @@ def _can_follow(layout: Layout, call: Call, invocation: Invocation) -> bool:
     return not (
         op.writes
         or op.discrete
-        or op.tiles
+        or op.summary
         or op.is_foreign
         or may_write(func.kwargs if type(func) is Positional else invocation.kwargs)
         or any(make.origin in (WRITTEN, SENT) for make in call.makes)

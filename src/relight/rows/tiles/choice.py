@@ -8,7 +8,7 @@ from relight.budget import messages, policy
 from relight.budget.log import BlockLog
 from relight.budget.step import Step
 from relight.compat.devices import rates_of
-from relight.ir.op import Tiles
+from relight.ir.op import Summary
 from relight.plan.profile import profile_of
 from relight.rows.tiles.program import TileProgram
 
@@ -27,6 +27,8 @@ class TileHistory:
     input_bytes: int = 0
     work_bytes: int = 0
     is_linear: bool = False  # in that input, as far as is known
+    need: tuple[int, int] = 0, 0  # the last step in which it stayed whole, and that one's estimate
+    excess: float = 0.0  # that such a step has taken beyond that, per byte of input
     is_bypassed: bool = False  # C++ has read a lazy tensor, which is right but saves nothing
 
 
@@ -50,7 +52,10 @@ class TileChoice:
 
     def may_tile(self) -> bool:
         """False where the usual recorder will do: putting calls off costs host time."""
-        history = self.history
+        history, before = self.history, self._step.books.logbook.before
+        if before.peak_in_blocks and history.need[0] == before.number:
+            nbytes = max(max(each.input_bytes for each in before.entries), 1)
+            history.excess = max(history.excess, (before.peak_in_blocks - history.need[1]) / nbytes)
         ratio = self.block_bytes / max(history.input_bytes, 1)
         growths = ratio, ratio if history.is_linear else ratio**2
         least, most = sorted(history.work_bytes * each for each in growths)
@@ -69,7 +74,9 @@ class TileChoice:
         return self.is_tiled
 
     def recorded(self, log: BlockLog) -> None:
-        if log.layout is not None and not log.layout.tiled:  # it shows the work between stretches
+        if (
+            log.layout is not None and not log.layout.summaries
+        ):  # it shows the work between stretches
             self._learn(profile_of(log.layout).backward_peak(staged=True))
 
     def _learn(self, work: int) -> None:
@@ -78,11 +85,10 @@ class TileChoice:
         history.input_bytes, history.work_bytes = known
         log.is_tiled |= self._is_allowed and not self._fits(work)
         if self._is_allowed and not log.is_tiled:
-            log.untiled_need = max(log.untiled_need, self._held() + work)
+            history.need = max(history.need, (log.number, self._held() + work))
 
     def _fits(self, work: float) -> bool:
-        excess = self._step.books.lessons.untiled_excess * self.block_bytes
-        return self._held() + work + excess <= self._limit
+        return self._held() + work + self.history.excess * self.block_bytes <= self._limit
 
     def _held(self) -> int:
         """What the step holds at its floor, beside one block's work."""
@@ -109,7 +115,7 @@ class TileChoice:
         saved = min(program.inner_bytes, program.whole_bytes)
         return (count, False) if count > 1 and saved > price + self.block_bytes // 2 else None
 
-    def _count(self, program: TileProgram, facts: Tiles) -> int:
+    def _count(self, program: TileProgram, facts: Summary) -> int:
         """The least that the budget holds, while fewer would still save time."""
         work, rows, length = facts.scratch_bytes, program.rows, program.output_rows.length
         count, ample = 1, min(length, rows // _AMPLE_ROWS)
@@ -130,7 +136,7 @@ class TileChoice:
             count //= 2
         return count
 
-    def _overhead(self, facts: Tiles, rows: int) -> float:
+    def _overhead(self, facts: Summary, rows: int) -> float:
         """What each tile costs the host and the weights' traffic, in the stretch's own time."""
         rates = self._rates
         weights = facts.flops / rows + facts.sum_bytes  # a weight has 2 bytes, and 2 FLOPs a row

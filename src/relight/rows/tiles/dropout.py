@@ -14,7 +14,7 @@ from torch import Tensor
 
 from relight.compat import generators
 from relight.ir import rules
-from relight.ir.op import Op, Tiles
+from relight.ir.op import Op, Summary
 
 _BITS = 8  # in a byte of the mask
 _PIECE_ON_A_CPU = 2**14
@@ -75,13 +75,13 @@ def _draws_alike_in_pieces(dtype: torch.dtype, device: torch.device) -> bool:
 def op_of_drawing(size: torch.Size, dtype: torch.dtype, device: torch.device) -> Op:
     count, each = prod(size), _TENSORS_IN_A_PIECE * dtype.itemsize
     piece = min(count, _piece_on(device))
-    facts = Tiles(
+    facts = Summary(
         -(-count // piece),
         moved_bytes=2 * each * count,
         calls=_CALLS_FOR_A_PIECE,
         scratch_bytes=each * piece,
     )
-    return Op("dropout", pure=True, tiles=facts)
+    return Op("dropout", pure=True, summary=facts)
 
 
 def _masked(values: Tensor, mask: Tensor, p: float) -> Tensor:

@@ -7,7 +7,7 @@ from math import prod
 
 from relight.cache import Cache
 from relight.ir import ops
-from relight.ir.op import Backward, Op, Tiles
+from relight.ir.op import Backward, Op, Summary
 from relight.ir.rowwise import Form, Needs
 from relight.plan.peaks import COMPILED_WORK
 from relight.rows.operation import Outline
@@ -100,7 +100,7 @@ class TileProgram(Program):
         return sum(self._sizes(set(self._bases.values()) - {self.output}))
 
     @cached_property
-    def facts(self) -> Tiles:
+    def facts(self) -> Summary:
         """As one eager tile, which also copies its rows and has gradients for them."""
         operations = [line.operation for line in self.lines]
         working = [each for each in operations if not each.is_view]
@@ -108,7 +108,7 @@ class TileProgram(Program):
         whole = [self.outlines[slot] for slot, rows in enumerate(self.inputs) if rows is None]
         sums = [4 * prod(each.size) for each in whole if each.requires_grad]
         moved = sum(x.nbytes for each in working for x in each.inputs + each.results)
-        return Tiles(
+        return Summary(
             1,
             flops=sum(each.flops for each in products),
             backward_flops=sum(
@@ -129,7 +129,7 @@ class TileProgram(Program):
         )
 
     @cached_property
-    def compiled_facts(self) -> Tiles:
+    def compiled_facts(self) -> Summary:
         """As one compiled tile. Only what its products read and make reaches memory."""
         made = [x.operation.results[0].nbytes for x in self.lines if x.operation.flops]
         scratch = sum(made) + COMPILED_WORK * max(made, default=0) + 2 * self.edge_bytes
@@ -142,10 +142,10 @@ def op_for(program: TileProgram, count: int, is_compiled: bool) -> Op:
     """How a tape sees a stretch: as one call."""
     facts = program.compiled_facts if is_compiled else program.facts
     count = len(program.ranges(count))
-    facts = facts._replace(tiles=count, scratch_bytes=facts.scratch_bytes // count)
+    facts = facts._replace(rounds=count, scratch_bytes=facts.scratch_bytes // count)
     gaps = any(line.operation.rule.form is Form.GROUPED for line in program.lines)
     raw = gaps or program.is_raw or is_compiled
-    return Op("tiles", pure=True, draws=False, raw=raw, leaves_gaps=gaps, tiles=facts)
+    return Op("tiles", pure=True, draws=False, raw=raw, leaves_gaps=gaps, summary=facts)
 
 
 _programs: Cache[TileProgram] = Cache(512)

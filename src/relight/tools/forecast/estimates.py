@@ -114,7 +114,7 @@ class Estimator:
             + shapes.hidden_bytes
             - self._waiting
         )
-        is_tiled = shapes.layouts[-1].tiled  # and so is the last norm
+        is_tiled = shapes.layouts[-1].summaries  # and so is the last norm
         return max(loss, shapes.rows * self._last_norm * (not is_tiled) - 2 * shapes.hidden_bytes)
 
     def _finish(self, point: Point) -> Point:

@@ -30,7 +30,7 @@ class Figures:
         source = last_measured if log.measured is None and log.repeats(last_measured) else log
         self.measured_in = source.number if source and source.measured is not None else 0
         self.plain_flops = frontier.plain_flops(self.links)
-        self.replayed_flops = sum(link.profile.tile_flops for link in self.links) + sum(
+        self.replayed_flops = sum(link.profile.repeated_flops for link in self.links) + sum(
             profile_of(entry.layout).flops_of(program)
             for entry in self.entries
             if entry.layout

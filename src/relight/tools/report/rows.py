@@ -91,7 +91,7 @@ def _row(entry: BlockLog) -> Row:
     for cause, size in entry.pins:
         pinned[cause] += size
     row.pinned = [Item(*cause, size) for cause, size in pinned.items()]
-    row.replayed_flops = profile.tile_flops + sum(map(profile.flops_of, entry.programs))
+    row.replayed_flops = profile.repeated_flops + sum(map(profile.flops_of, entry.programs))
     return row
 
 
