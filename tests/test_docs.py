@@ -29,7 +29,7 @@ COMMANDS = re.findall(r"```sh\n(relight .*)\n```\n\n```\n([^`]*)```", PAGES[0].r
 def test_the_commands_of_the_readme_print_what_it_shows(command, shown):
     def outline(text):
         """Without the figures, or whether they were measured, which depend on the machine."""
-        return re.sub(r"[\d.]+|, of those that were measured|\((measured|estimated)\)|\s", "", text)
+        return re.sub(r"[\d.]+|\((measured|estimated)\)|host|device|\s", "", text)
 
     result = python("-m", *shlex.split(command), cwd=ROOT, env={"CUDA_VISIBLE_DEVICES": ""})
     assert result.returncode == 0, result.stderr

@@ -83,7 +83,7 @@ def test_late_in_a_run_new_code_is_compiled_only_once_that_pays(capsys, monkeypa
         model(torch.randn(*shape, WIDTH, requires_grad=True)).sum().backward()
         return {"compiled" in row["notes"] for row in relight.report(model).to_dict()["rows"]}
 
-    model = relight.enable(stack(depth=2, block=Late), "1GiB", fast=True)
+    model = relight.enable(stack(depth=2, block=Late), "1GiB", compile=True)
     assert [is_compiled(ROWS + step) for step in range(6)] == [{True}] * 6
     assert (is_compiled(2, ROWS), is_compiled(7), is_compiled(2, ROWS)) == (
         {False},

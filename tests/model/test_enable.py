@@ -172,7 +172,7 @@ def test_an_exception_leaves_no_mode_or_hook(error):
 
 
 def test_idle_options_say_so():
-    with pytest.warns(relight.RelightWarning, match="chunk_loss=True does nothing"):
+    with pytest.warns(relight.RelightWarning, match="chunk_loss=True finds no head"):
         assert_same_as_plain(stack, budgets=["min"], chunk_loss=True)
     if not torch.cuda.is_available():
         with pytest.warns(relight.RelightWarning, match="offload=True does nothing on a CPU"):

@@ -170,12 +170,25 @@ def test_logits_of_a_pass_without_gradients_outlast_the_optimizers_step(fused):
     assert_same_as_plain(small, step, ["min"], 1, 1e-4, chunk_loss=True)
 
 
-def test_evaluation_and_generation_get_real_logits():
+def test_generation_and_evaluation_without_labels_get_real_logits():
     model, ids = relight.enable(small(), "min", chunk_loss=True), tokens()["input_ids"]
     with torch.no_grad():
         assert type(model(input_ids=ids).logits) is LazyLogits
         assert type(model(input_ids=ids, use_cache=True).logits) is torch.Tensor
-        assert type(model.eval()(input_ids=ids, labels=ids).logits) is torch.Tensor
+        assert type(model.eval()(input_ids=ids).logits) is torch.Tensor
+        assert type(model(input_ids=ids, labels=ids).logits) is LazyLogits
+
+
+def test_logits_in_inference_mode_keep_the_values_that_they_read():
+    def shifted(model):
+        with torch.inference_mode():
+            bias = torch.ones(WORDS)
+            logits = model.eval()(**batch).logits + bias
+            bias.add_(1)
+            return logits.logsumexp(-1)
+
+    enabled, batch = relight.enable(small(), "min", chunk_loss=True), tokens()
+    torch.testing.assert_close(shifted(enabled), shifted(relight.disable(enabled)))
 
 
 def test_a_frozen_heads_logits_can_be_read_after_the_optimizers_step():

@@ -127,7 +127,7 @@ def test_tiles_that_set_the_floor_are_named(tmp_path):
 
 
 def test_a_reward_model_has_no_logits_to_chunk_and_stays_in_the_budget(tmp_path):
-    with pytest.warns(relight.RelightWarning, match="does nothing here"):
+    with pytest.warns(relight.RelightWarning, match="finds no head"):
         _, used, said = compare(0.5, "Reward", tmp_path)
     assert 0.8 < used <= 1.01
     assert not said

@@ -171,7 +171,7 @@ def test_sharded_figures_are_those_of_two_real_ranks(tmp_path):
 
 def test_experts_that_stay_unquantised_are_named(tmp_path, capsys):
     causal_model("mixtral").config.save_pretrained(tmp_path)
-    note, _ = plan(capsys, tmp_path, "--lora", 4, "--quantize", "--tokens", 16)["notes"]
+    note, *_ = plan(capsys, tmp_path, "--lora", 4, "--quantize", "--tokens", 16)["notes"]
     assert "experts stay unquantised" in note
 
 

@@ -71,7 +71,7 @@ def proved(func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) 
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, Parameter) and is_dense(tensor) and not tensor.is_inference()
+    return type(tensor) in (Tensor, Parameter) and is_dense(tensor)
 
 
 def _keeps_rows_whole(operation: Operation, tensors: list[Tensor]) -> bool:
