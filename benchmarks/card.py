@@ -70,12 +70,13 @@ def from_peft(options):
 
 
 def measured(model, optimizer, options):
-    """The last three steps' median time, and their peak beyond weights, gradients and state."""
+    """The last three steps' median time, and their peak beyond what stays between steps."""
     import torch
 
     ids = torch.randint(model.config.vocab_size, (1, options.tokens), device="cuda")
     times, peaks = [], []
-    for _ in range(options.steps):
+    # What replay needs is compiled only once that pays, so `fast` warms up for longer.
+    for _ in range(options.steps * (2 if options.way == "fast" else 1)):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda.reset_peak_memory_stats()
         start.record()

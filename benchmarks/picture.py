@@ -25,7 +25,7 @@ def draw(axes, rows):
     axes.set_title(f"{'Simulated ' * rows[0]['is_simulated']}{rows[0]['card']}", fontsize=10)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(ScalarFormatter())
-    axes.set(xlabel="GiB beyond weights, gradients and optimizer state", ylabel="seconds a step")
+    axes.set(xlabel="GiB beyond what stays between steps", ylabel="seconds a step")
     axes.set_ylim(bottom=0)
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
