@@ -163,7 +163,7 @@ def _warn_of_lost_options(before: Options, now: Options, flags: dict[str, Any]) 
 
 
 def _take_over_switches() -> None:
-    """transformers' are left to its wrapper. These libraries' models have none of their own."""
+    """Patches the checkpointing switches of libraries other than transformers."""
     if "diffusers.models.modeling_utils" in sys.modules:
         diffusers.take_over_switches()
     if "timm.models" in sys.modules:

@@ -43,7 +43,7 @@ class AutoBudget:
         return self._stepped
 
     def still_to_come(self, device: torch.device) -> int:
-        """Before the optimizer's state exists, this rests on a guess at its size."""
+        """Gives the bytes still to come on `device`, with a guess for the optimizer's state."""
         # To read a gradient while another thread's backward sets it would corrupt the heap.
         if self._thread != threading.get_ident():
             return self._claims.get(device, 0)
@@ -59,7 +59,7 @@ class AutoBudget:
         return claim
 
     def budget(self, device: torch.device, held: int) -> int:
-        """For the step that starts now, with `held` bytes on the ledger. 0 means the floor."""
+        """Gives the budget of a new step, with `held` bytes on the ledger. 0 is the floor."""
         _watch_optimizers()
         self._thread = threading.get_ident()
         claims = sum(each.still_to_come(device) for each in _every_model())

@@ -128,7 +128,7 @@ class Booking(Owner):
         self._count_if_alive(snapshot.storage)
 
     def cargo(self, least: float) -> Iterator[Cargo]:
-        """Its pins, which cannot be replayed, and then what it keeps, from the lowest rung up."""
+        """Lists what may be offloaded: pins first, then kept values from the lowest rung up."""
         if (tape := self.tape()) is None or self.in_backward:
             return
         store = tape.store
@@ -222,7 +222,7 @@ class Booking(Owner):
 
 
 def _bytes_to_rebuild(tape: Tape) -> int:
-    """Of the dropped inputs that this tape's replay brings back."""
+    """Gives the bytes of the dropped inputs that this tape's replay brings back."""
     total, pending = 0, list[Source]([tape])
     while pending:
         for snapshot in pending.pop().inputs():

@@ -37,7 +37,7 @@ class Books:
             self._counts = Counter(self.devices.values())
 
     def blocks_on(self, device: torch.device) -> int:
-        """Under `device_map`, each card has some. One that has not run yet may be anywhere."""
+        """Counts the blocks on `device`. One that has not run yet counts on every device."""
         if len(self._counts) < 2:
             return self.block_count
         return self.block_count - len(self.devices) + self._counts[device]

@@ -77,7 +77,7 @@ def _curved(low: Sample, middle: Sample, high: Sample, size: int) -> tuple[float
 
 
 def _at_least(sample: Sample, other: Sample) -> Sample:
-    """The worst case stands, since a loss may be large only now and then."""
+    """Merges two samples into their worst case: a loss may be large only now and then."""
     share = min(1, sample.size / other.size) ** 2
     unseen = max(sample.unseen, int(share * other.unseen))
     total, others = sample.unseen + sample.rise, other.unseen + other.rise
@@ -141,7 +141,7 @@ class Corrections:
         self.gradients: dict[Junction, tuple[int, int]] = {}
 
     def most_unseen(self, size: int) -> int:
-        """At any junction, as when a loop holds gradients from one backward to the next."""
+        """Gives the most memory that the ledger has missed, at any point between blocks."""
         nbytes, then = self._most_unseen
         return nbytes * max(size, then) // then
 

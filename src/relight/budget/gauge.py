@@ -71,7 +71,7 @@ class Gauge:
         self._known_gradients: set[StorageRef] = set()
 
     def begin_step(self, counted: int, parameters: Iterable[Tensor], goes_on: bool = False) -> None:
-        """If it `goes_on` from the last one, what that has left in use counts as its own."""
+        """Starts measuring a step. If it `goes_on`, the last step's leftovers count too."""
         self.pause()
         if not goes_on:
             self._allocations.clear()
@@ -188,7 +188,7 @@ class Gauge:
         return found.allocated - start.allocated - counted if found and start else 0
 
     def follow_from_here(self, held: list[Tensor], nbytes: int) -> None:
-        """In the middle of a step that holds `nbytes` so far, of which it knows these tensors."""
+        """Starts following allocations mid-step, when the step holds `nbytes` in all."""
         for tensor in held:
             self.note(tensor, is_new=True)
         self._unknown = 0 if held else nbytes

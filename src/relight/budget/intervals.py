@@ -85,7 +85,7 @@ class Intervals:
         return known.nbytes
 
     def _expects_doubt(self) -> bool:
-        """The size of the batch is not known yet, but what the step began with foretells it."""
+        """Whether this step will need measuring, judging by the size of its first tensor."""
         if not (size := round(self._items * self.known.bytes_per_item)):
             return False
         first = Junction(FORWARD, self.known.first_block, makes_gradients=self.makes_gradients)
@@ -100,7 +100,7 @@ class Intervals:
         return any(each and self._is_worth_measuring(each) for each in bounds)
 
     def _is_worth_measuring(self, bound: Bound) -> bool:
-        """On a card, a step that is followed loses more time than a better bound can gain."""
+        """Whether following this step pays. On a card, it costs more than a bound can gain."""
         return not self._device.is_card and policy.is_worth_measuring(bound.doubt, self._budget)
 
     def _follow(self) -> None:
@@ -119,7 +119,7 @@ class Intervals:
         return found and max(found.unseen, self.most_unseen(size))
 
     def late_bytes(self, name: str, size: int) -> int:
-        """For the largest work outside the blocks, such as the loss."""
+        """Gives the bytes to leave for the largest work outside the blocks, such as the loss."""
         late = self.known.late_work
         key = late and late.sizes.get(name), size
         if self._gauge.follows or key not in self._late_bytes:
@@ -206,13 +206,13 @@ class Intervals:
         return self._interval.expected - self._interval.unseen if self._interval else 0
 
     def book(self, need: float) -> None:
-        """The present interval is estimated to take so much, on top of the ledger's count."""
+        """Notes that the present interval is estimated to take `need` beyond the ledger."""
         if (interval := self._interval) is not None:
             interval.booked = int(self._ledger.counted + need)
             interval.excess = max(0, int(interval.unseen - need))
 
     def book_afterwards(self, more: int) -> None:
-        """For a block whose estimate is known only once it has run."""
+        """Raises the interval's estimate, for a block whose need is known only once it has run."""
         if self._interval is not None:
             self._interval.booked += more
 
@@ -222,7 +222,7 @@ class Intervals:
             self._interval.learns = False
 
     def _look_at_the_loss(self, roots: Sequence[Any]) -> None:
-        """As backward begins. If the loss holds more than ever, its backward will take more too."""
+        """Makes more room as backward begins, if the loss holds more than ever before."""
         ledger, gauge, (size, since) = self._ledger, self._gauge, self._last_block
         held: list[Tensor] = []
         ledger.tidy_after_retry()

@@ -27,7 +27,7 @@ from relight.values.snapshots import Snapshot
 
 class Evictable(Protocol):
     def offer(self, age: int) -> Offer | None:
-        """Its next step down, if there is one."""
+        """Offers the next memory that this holder could give up, if there is any."""
 
     def step_down(self) -> None: ...
 
@@ -121,7 +121,7 @@ class Ledger:
         self.count(storage, storage.nbytes())
 
     def refund(self, owner: Any, nbytes: int) -> None:
-        """So much of an estimate is counted in another way now."""
+        """Takes `nbytes` off an owner's estimate, since they are now counted elsewhere."""
         if nbytes := min(nbytes, self._lines.get(line := ref(owner), 0)):
             self._lines[line] -= nbytes
             self.counted -= nbytes
@@ -167,7 +167,7 @@ class Ledger:
         return self._optional[0].price if self._optional else math.inf
 
     def first_that_fits(self, options: Iterable[Option], limit: float) -> Option:
-        """Or else the last."""
+        """Chooses the first of `options` that fits under `limit`, or else the last."""
         for option in options:
             if self.evict(option.need, limit, option.dearest):
                 break
@@ -183,7 +183,7 @@ class Ledger:
         return self.used + need <= limit
 
     def make_room(self, need: float, limit: float, drops_inputs: bool = True) -> None:
-        """For memory that will be taken whether it fits or not."""
+        """Frees memory for an allocation that will be made whether it fits or not."""
         (self.clear_out if drops_inputs else self.evict)(need, limit)
         self.peak = max(self.peak, int(self.used + need))
 
@@ -225,7 +225,7 @@ class Ledger:
 
 
 def _weakly(method: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
-    """A ledger must go with its thread, and with no help from the garbage collector."""
+    """Wraps a method weakly, so that a ledger is freed without the garbage collector."""
     reference = WeakMethod(method)
     return lambda tensor: found(tensor) if (found := reference()) else None
 

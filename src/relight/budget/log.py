@@ -124,7 +124,7 @@ class Logbook:
         self.before, self.last = self.last, StepLog(self.steps)
 
     def close(self, log: StepLog, highest: int) -> None:
-        """After a step's backward."""
+        """Completes a step's log after its backward."""
         if log.measured is not None:
             self.last_measured, self.measured = log, Measured(self.steps, log.measured)
         if log.input_bytes() >= self.last_largest.input_bytes():

@@ -26,7 +26,7 @@ class Room:
         self._may_chunk = books.options.chunk_loss
 
     def may_chunk(self, *sizes: int) -> bool:
-        """For a reduction that would hold tensors of these sizes. By default, only to survive."""
+        """Whether a loss with tensors of these sizes is chunked: if asked, or to survive."""
         if not self._may_chunk and ledger_of(self._device).cannot_hold(*sizes):
             self.books.warner.once("chunks", messages.last_resort("loss is chunked", "chunk_loss"))
             self._may_chunk = True
@@ -40,7 +40,7 @@ class Room:
         return -(-rows * row_bytes // least)
 
     def hold(self, tensor: Tensor) -> None:
-        """It stays until backward."""
+        """Counts `tensor` against the budget until backward."""
 
     def fits_whole(self, logits: int) -> bool:
         return False

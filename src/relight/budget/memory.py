@@ -38,7 +38,7 @@ def free_on_host() -> int:
 
 
 def share_of(device: Device, share: float, claimed: int) -> int:
-    """A share of a card is easily more than its weights leave, so there it stops at what is free.
+    """Gives that share of the device in bytes. On a card it stops at what is free.
 
     `claimed` is for gradients and optimizer state that do not exist yet.
     """

@@ -64,7 +64,7 @@ class Shipping:
         self._wanted, self._most_wanted = 0.0, [0.0, 0.0]  # by this step, and by two earlier ones
 
     def allow(self, option: bool | None) -> bool:
-        """For a model with that `offload`. Whether there is a host for it to go to."""
+        """Sets the host's share from `offload`, and tells whether there is a host to use."""
         if option is False or not (isinstance(self._device, Card) and self._device.has_own_memory):
             return False
         self.link, self._cap = link_of(self._device), HOST_SHARES[option] * _host_bytes()
@@ -96,7 +96,7 @@ class Shipping:
         return self.link.free_bytes() + max(0, cap - self.link.taken) // SLAB * SLAB
 
     def _cap_for_speed(self, seconds: float) -> float:
-        """Pinning stops the host. That pays for what two steps have wanted, or in spare time."""
+        """Limits new pinned memory to what two steps wanted, or spare time pays for."""
         assert self.link is not None
         spare = self.link.taken + self._may_pin + seconds * PINNING_RATE / 2
         return min(self._cap, max(self._most_wanted[0] + SLAB, spare)) * self.link.can_pin
@@ -124,7 +124,7 @@ class Shipping:
         self._on_the_way.clear()
 
     def send_ahead(self, shortage: float, seconds: float, trifle: float) -> None:
-        """As a block of that time begins. Storages up to `trifle` bytes may stay behind."""
+        """Starts the copies that a block of `seconds` hides. Trifles may stay behind."""
         if self.link is None or shortage <= 0:
             return
         cap, before = self._cap_for_speed(seconds), self.link.taken
@@ -200,7 +200,7 @@ class Shipping:
         return bool(_on_device(self._arrived))
 
     def backward_reaches(self, holder: Holder) -> None:
-        """Its own copies are about to be used, and it has no more to send."""
+        """Notes that backward has come to `holder`, which has nothing more to send."""
         if (reference := ref(holder)) in self._holders[-1:]:
             self._holders.pop()
         elif reference in self._holders:
@@ -212,7 +212,7 @@ class Shipping:
         self._arrived = deque(each for each in self._arrived if each not in own and each())
 
     def fetch_ahead(self, room: float) -> None:
-        """For the blocks that backward comes to next, as far as there is room."""
+        """Starts bringing back what backward needs next, as far as there is room."""
         holders = [x for each in self._holders[: -_HOLDERS_AHEAD - 1 : -1] if (x := each())]
         for holder in holders:
             away = [each for each in holder.copies()[::-1] if each.on_device is None]

@@ -30,7 +30,7 @@ class Options:
         return self.budget == "auto" and name not in self.forbidden
 
     def given(self, name: str) -> bool | None:
-        """That option as a user would give it again."""
+        """Gives the option's value as a user would pass it to `enable`."""
         # What `fast` has turned on stays None, so that it is left out where it does not apply.
         is_by_fast = self.fast and not (name == "tile" and self.budget == "min")
         return False if name in self.forbidden else (getattr(self, name) and not is_by_fast) or None

@@ -77,7 +77,7 @@ class PlainBlock:
         return ledger.counted - before
 
     def _take_over(self, least: float) -> None:
-        """From now on autograd holds handles, and they hold the storages from that size on."""
+        """Gives autograd handles in place of its saved tensors of `least` bytes or more."""
         ledger, is_resident = self._step.ledger, self._step.books.inventory.is_resident
         self._least = least
 

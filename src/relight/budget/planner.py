@@ -55,7 +55,7 @@ class Plan(NamedTuple):
 
 
 def plan_for(step: Step, outlook: Outlook) -> Plan:
-    """It also sends off what will not fit."""
+    """Chooses how the next block runs, and starts offloading what will not fit."""
     (name, profile, input_bytes, pinned, course, most_plain), ledger = outlook, step.ledger
     shipping, intervals, limit = ledger.shipping, step.intervals, step.limit
     own = course.rest or 1 + step.blocks_to_come()  # blocks in this forward, of this one's size
@@ -120,7 +120,7 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
 
 
 def _rung_for(step: Step, profile: Profile, share: float, is_hopeful: bool) -> int:
-    """If it `is_hopeful`, it takes a little more than its share, for the ledger to trim."""
+    """Chooses the rung for a block's share. A hopeful one is higher, for the ledger to trim."""
     rungs, top = profile.rung_bytes, len(profile.rungs) - 1
     if is_hopeful and not step.blocks_to_come():  # its backward comes next, and needs all anyway
         return top

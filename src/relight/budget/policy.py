@@ -68,7 +68,7 @@ def usable_on_gpu(free: int, holes: int, leaves_holes: bool) -> int:
 
 
 def trust_after_step(trust: float, had_to_retry: bool) -> float:
-    """A retry is the allocator's last step before failing. Trust comes back in about 100 steps."""
+    """Lowers trust after the allocator had to retry. It comes back in about 100 steps."""
     return max(0.5, 0.9 * trust) if had_to_retry else min(1.0, trust + 0.001)
 
 
@@ -77,7 +77,7 @@ def auto_budget(free: int, held: int, still_to_come: int, trust: float) -> int:
 
 
 def is_set_outside(peak: int, beside_a_block: int) -> bool:
-    """Then to recompute more in the other blocks would save nothing."""
+    """Whether work outside the blocks sets the peak, so that more replay saves nothing."""
     return beside_a_block > _MOSTLY * peak
 
 
@@ -86,7 +86,7 @@ def is_worth_measuring(doubt: int, budget: int) -> bool:
 
 
 def looks_at_every_loss(input_bytes: int) -> bool:
-    """On a CPU, where that takes a walk through the graph."""
+    """Whether a CPU step is large enough to pay for a walk through its loss's graph."""
     return input_bytes >= _LEAST_LOOKED_AT
 
 
@@ -96,7 +96,7 @@ def holds_casts(nbytes: int, least: float, budget: float, gradient_room: int) ->
 
 
 def most_plain_bytes(least: float, limit: float) -> float:
-    """Plain blocks cannot be evicted, so a forward that nobody expects must fit beside them."""
+    """Gives the most that plain blocks may take, leaving room for an unexpected forward."""
     return min(_PLAIN_SHARE * limit, limit - least)
 
 
@@ -148,7 +148,7 @@ def any_loss_fits(memory: Memory, logits_bytes: int) -> bool:
 
 
 def least_chunk_bytes(rows: int, row_bytes: int, block_peak: int) -> int:
-    """The last block's backward takes memory anyway, so chunks far smaller gain nothing."""
+    """Gives a chunk's least useful size, since the last block's backward takes memory too."""
     count, enough = 1, block_peak // 2
     while (nbytes := -(-rows // count) * row_bytes) > enough and count < min(rows, _MOST_CHUNKS):
         count *= 2
@@ -158,7 +158,7 @@ def least_chunk_bytes(rows: int, row_bytes: int, block_peak: int) -> int:
 def loss_chunks(
     rows: int, row_bytes: int, fixed_bytes: int, least: int, chunk_seconds: float, rebuild: float
 ) -> Iterator[Option]:
-    """Fewer chunks stream the head's weights less often, but push out kept values.
+    """Chooses the number of chunks. Fewer read the head less often, but evict kept values.
 
     Below `least` bytes, smaller chunks are still preferred to dropping a block's input, which
     costs `rebuild` seconds per byte.

@@ -53,7 +53,7 @@ class Step:
 
     @property
     def limit(self) -> float:
-        """For the ledger, now. The gradients that are still to come leave their room to it.
+        """Gives the ledger's limit now, with the room of gradients that do not exist yet.
 
         What has never been measured runs at the floor, unless a failed allocation would be all
         that came of a misjudgement.
@@ -86,7 +86,7 @@ class Step:
         return self.device.is_card and 2 * (self.ledger.used + more) > self._free
 
     def may_tile(self, size: int) -> bool:
-        """For a block with an input of that size."""
+        """Whether a block with an input of that size may be tiled."""
         options, is_near = self.books.options, 2 * policy.first_run_need(size) > self._free
         is_needed = self.device.is_card and (is_near or self.log.is_tiled)
         return options.tile or (is_needed and options.may_resort_to("tile"))
@@ -95,11 +95,11 @@ class Step:
 
     @property
     def block_count(self) -> int:
-        """On this device."""
+        """Counts the blocks on this step's device."""
         return self.books.blocks_on(self.ledger.device) or 1
 
     def blocks_to_come(self) -> int:
-        """In this forward."""
+        """Counts the blocks that are still to run in this forward."""
         return -self.blocks_run % self.block_count
 
     def forwards(self) -> int:
@@ -107,7 +107,7 @@ class Step:
         return -(-self.blocks_run // self.block_count)
 
     def later_blocks(self) -> int:
-        """In the forwards that earlier steps have had after this one."""
+        """Counts the blocks of the further forwards that earlier steps have had."""
         return max(0, self.books.lessons.most_forwards - self.forwards()) * self.block_count
 
     def takes_turn(self, share: float) -> bool:
@@ -181,7 +181,7 @@ class Step:
     # Making room.
 
     def make_room(self, need: float, drops_inputs: bool = True) -> None:
-        """For memory that will be taken whether it fits or not."""
+        """Frees memory for an allocation that will be made whether it fits or not."""
         ledger, limit = self.ledger, self.limit
         if self.offloads and ledger.used + need > limit:
             # Below the floor, to wait for the link would not lower the peak that backward sets.
@@ -192,7 +192,7 @@ class Step:
         self.intervals.book(need)
 
     def bring_back(self, holder: Holder) -> None:
-        """As its backward begins."""
+        """Fetches what `holder` has offloaded, as its backward begins."""
         self.ledger.shipping.backward_reaches(holder)
         away = [each for each in holder.copies() if each.on_device is None]
         if away:
@@ -205,13 +205,13 @@ class Step:
                 start_back(away)
 
     def fetch_ahead(self, need: float) -> None:
-        """As far as there is room beside a backward that takes so much."""
+        """Fetches offloaded values early, leaving room for a backward that takes `need`."""
         ledger, before = self.ledger, self.ledger.counted
         ledger.shipping.fetch_ahead(self.backward_limit - ledger.used - need)
         self.intervals.book_afterwards(ledger.counted - before)
 
     def stand_by(self) -> None:
-        """To make room for whatever call runs out of memory next, outside a tape."""
+        """Gets ready to make room for any call outside a tape that runs out of memory."""
         if self.device.is_card:
             rescue.stand_by(self.out_of_memory, self.ledger.counted > _WORTH_WATCHING * self._free)
 

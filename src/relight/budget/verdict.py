@@ -16,7 +16,7 @@ class Verdict:
         self._is_card, self._is_over = device_of(ledger.device).is_card, False
 
     def give(self) -> None:
-        """Another backward may come in the same step, and this is then done again."""
+        """Judges the step against its budget. A further backward in the step repeats this."""
         books, ledger, log, intervals = self._books, self._ledger, self._log, self._intervals
         gauge, known = ledger.gauge, intervals.known
         if gauge.follows:

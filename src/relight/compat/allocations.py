@@ -135,7 +135,7 @@ class Observer:
         library.impl(name, key, partial(kernel, name), False)
 
     def listen(self, on: bool) -> None:
-        """On this thread."""
+        """Turns the reporting of allocations on or off, on this thread."""
         self._thread.is_listening = on
         self._switch()
 

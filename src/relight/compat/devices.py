@@ -56,7 +56,7 @@ class Stopwatch:
         self._marks[name] = self._device.now()
 
     def seconds(self, start: str, end: str) -> float:
-        """Between two marks. 0 if either is missing."""
+        """Gives the time between two marks, or 0 if either is missing."""
         if (first := self._marks.get(start)) is None or (last := self._marks.get(end)) is None:
             return 0.0
         if isinstance(last, float):
@@ -109,7 +109,7 @@ class Device:
         """Gives the allocator's unused memory back to the driver."""
 
     def measure_rates(self) -> None:
-        """Once, and only where they differ much between machines."""
+        """Measures the device's speeds once, where they differ much between machines."""
 
 
 class Card(Device):
@@ -180,7 +180,7 @@ class Card(Device):
         stack.enter_context(torch.cuda.stream(stream))
 
     def set_up(self) -> None:
-        """cuBLAS has workspaces for each thread, which would count as the first step's."""
+        """Makes cuBLAS allocate its workspaces, which would count as the first step's."""
         if self._is_set_up:
             return
         self._is_set_up = True
@@ -226,7 +226,7 @@ class Card(Device):
     def _seconds(
         self, call: Callable[[], object], lead: Any = None, count: int = _REPEATS
     ) -> float:
-        """Of one call, by the device's own clock, at best.
+        """Times one call by the device's own clock, and gives the best result.
 
         On an idle device that shows the host's time. Calls of `lead` put the host ahead.
         """

@@ -159,7 +159,7 @@ def compile_training(
 
 
 def _unwatched(forward: Boxed) -> Boxed:
-    """torch checks a first run under a dispatch mode, where a tape would pin everything."""
+    """Skips torch's check of a first run, under whose mode a tape would pin everything."""
     modes = _torch.utils._python_dispatch
 
     def run(arguments: list[Any]) -> Sequence[Any]:
@@ -307,7 +307,7 @@ def is_kernel(target: Any) -> bool:
 
 
 def argument(node: fx.Node, name: str) -> Any:
-    """None if its operator has no such one."""
+    """Gives a node's argument by name, or None if its operator has no such argument."""
     target: Any = node.target
     for place, each in enumerate(target._schema.arguments):
         if each.name == name:

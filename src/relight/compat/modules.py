@@ -26,7 +26,7 @@ def gradient_hooks(tensor: Tensor) -> dict[int, Any] | None:
 
 
 def running_modules() -> Iterator[torch.nn.Module]:
-    """The modules being called on this thread, innermost first. Hooks would have to be added."""
+    """Lists the modules being called on this thread, innermost first, with no hooks."""
     frame: Any = sys._getframe()
     while frame := frame.f_back:
         if frame.f_code is _MODULE_CALL:

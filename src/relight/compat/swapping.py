@@ -33,7 +33,7 @@ def swap(placeholder: Tensor, real: Tensor) -> None:
 
 @cache
 def works() -> bool:
-    """Only tiles rest on this, so a torch that fails it keeps its tapes."""
+    """Whether this torch can swap tensors. Only tiles need that."""
 
     class Probe(Tensor):
         __torch_dispatch__: Any = classmethod(lambda *_: NotImplemented)

@@ -147,7 +147,7 @@ def _views_apart(module: GraphModule) -> tuple[Callable[..., Any], list[Node]]:
 
 
 def _kernel_to_check(module: GraphModule) -> Kernel | None:
-    """None if a second run is proved to give what the first did, but for the order of sums."""
+    """Gives the kernel that replay must check, or None if the graph is proved to repeat."""
     wobbling, is_in_doubt, operators = set[Node](), False, list[str]()
     for node in [each for each in module.graph.nodes if role_of(each) is not Role.FREE]:
         wrapped = [x for x in (node.target, *node.args) if isinstance(x, private.OPERATOR_TYPES)]

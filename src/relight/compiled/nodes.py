@@ -138,5 +138,5 @@ def part_of(
 
 
 def sizes_in(module: GraphModule) -> list[Node]:
-    """Its inputs that are numbers."""
+    """Lists the graph's inputs that are numbers."""
     return [each for each in module.graph.find_nodes(op="placeholder") if not is_tensor(each)]

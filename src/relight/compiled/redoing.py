@@ -83,7 +83,7 @@ def scale_after_products(graph: Graph) -> None:
 
 
 def _products_of(node: Node) -> list[Node]:
-    """Those that read it or its views. Empty if anything else does."""
+    """Lists the products that read `node` or its views. Empty if anything else reads it."""
     found: list[Node] = []
     for user in node.users:
         is_product = user.target is _aten.mm.default and user.args[0] is not user.args[1]

@@ -64,7 +64,7 @@ class PretrainedWrapper(Wrapper):
         return self._with_head(module, forward, args, kwargs, defers)
 
     def without_gradients(self, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
-        """An evaluation with labels, or a reference policy's pass. `generate` has a cache."""
+        """Runs a pass without gradients. Evaluation and reference passes get lazy logits."""
         generates = kwargs.get("use_cache") or any(kwargs.get(x) is not None for x in _CACHES)
         evaluates = kwargs.get("labels") is not None and self.manager.options.chunk_loss
         trains, given = (
@@ -92,6 +92,6 @@ def _parameter_names(forward: Callable[..., Any]) -> list[str]:
 
 
 def _without_unasked_cache(module: Any, given: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A cache that only the config asks for would hold every key and value of a training step."""
+    """Turns off a cache that only the config asks for: it would hold every key and value."""
     asked = any(given.get(name) is not None for name in ("use_cache", *_CACHES))
     return kwargs if asked or not module.training else {**kwargs, "use_cache": False}

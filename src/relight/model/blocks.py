@@ -220,7 +220,7 @@ class BlockVisit(Visit):
         return compiler.is_worth_it(call, likeness, self.step.log.number, gain)
 
     def _is_frozen(self) -> bool:
-        """It may use trained weights from elsewhere, so it must have been seen to save nothing."""
+        """Whether the block needs no tape. It must have been seen to save nothing."""
         layout, hidden = self.history.layout, self._hidden
         if layout is None or layout.graph.saves or (hidden is not None and hidden.requires_grad):
             return False

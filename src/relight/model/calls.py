@@ -55,7 +55,7 @@ class CallsManager(Manager):
         return block.run(module, function, args, kwargs)
 
     def _begin(self, step: Step, inputs: list[Tensor]) -> None:
-        """The gauge starts only here, so the work before is counted from its graph."""
+        """Starts the step, and counts the work before it from the inputs' graph."""
         inventory, self._counted = self.books.inventory, self.books.logbook.steps
         self._most_calls = max(self._most_calls, self._turns.total())
         self._turns.clear()

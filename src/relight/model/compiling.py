@@ -102,7 +102,7 @@ class Compiler:
         return (int(scale * work.nbytes), work.is_linear) if work else (0, False)
 
     def _work_of(self, name: str, call: BlockCall, input_bytes: int) -> tuple[Any, float]:
-        """Its class is compiled for that, once. With how much larger this call is."""
+        """Gives its class's compiled work, and how much larger this call is than that one."""
         from relight.compiled import block
 
         kind = type(call.module)

@@ -297,7 +297,7 @@ def _is_sizeable(module: nn.Module) -> bool:
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    """Those that multiply by a weight. One with a PEFT adapter is still one."""
+    """Finds the layers that multiply by a weight. One with a PEFT adapter counts once."""
     children = dict(module.named_children())
     if "base_layer" in children:
         yield children["base_layer"]

@@ -33,7 +33,7 @@ class Visit:
         raise NotImplementedError
 
     def falls_back(self, why: str) -> None:
-        """It is about to run with no tape, although it should have one."""
+        """Notes that a block which should have a tape is about to run without one."""
 
 
 def enter(visit: Visit) -> Any:

@@ -255,7 +255,7 @@ def blocks_in(model: nn.Module) -> Iterator[tuple[nn.Module, Wrapper]]:
 
 
 def manager_of(model: nn.Module) -> Manager | None:
-    """That of its blocks, since an embedding may be shared with another model."""
+    """Finds the manager by the model's blocks, since an embedding may be shared."""
     return next(
         (wrapper.manager for _, wrapper in chain(blocks_in(model), wrappers_in(model))), None
     )

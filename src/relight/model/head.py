@@ -31,7 +31,7 @@ _FEW_ROWS = 64  # as in generating, which must not ask the driver for every toke
 
 
 def decided(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A call of the head by its model, which has chosen whether to defer it."""
+    """Runs a call of the head for which its model has already chosen whether to defer."""
     debt = guard.owe(partial(setattr, _decided, "depth", _decided.depth))
     _decided.depth += 1
     try:
@@ -45,7 +45,7 @@ def is_decided() -> bool:
 
 
 def width_of(head: nn.Module) -> int:
-    """Of its widest linear layer, or else of its widest matrix."""
+    """Gives the width of the head's widest linear layer, or else of its widest matrix."""
     width = max(getattr(each, "out_features", 0) for each in head.modules())
     return width or max((len(each) for each in head.parameters() if each.ndim == 2), default=0)
 
@@ -95,7 +95,7 @@ def _compiled_loss() -> Any:
 
 
 def _cost_of_keeping(head: nn.Module) -> int:
-    """Lazy logits that outlast an optimizer step hold a copy of whatever storage that writes."""
+    """Gives the bytes that lazy logits would copy if they outlasted an optimizer step."""
     trained = [each for each in head.parameters() if each.requires_grad and is_dense(each)]
     return sum(each.untyped_storage().nbytes() - each.nbytes for each in trained)
 
@@ -107,7 +107,7 @@ def _deferred(call: HeadCall, width: int, forward: Any, args: Any, kwargs: Any) 
 
 @contextmanager
 def _native_linear() -> Iterator[None]:
-    """ZeRO-3 puts a Function in its place, so that autograd does not hold a gathered weight."""
+    """Restores torch's own `F.linear` for a moment, where ZeRO-3 has replaced it."""
     present = F.linear
     is_zero = str(present.__module__).startswith("deepspeed")
     debt = guard.owe(lambda: setattr(F, "linear", present))

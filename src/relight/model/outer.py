@@ -25,7 +25,7 @@ def _is_busy() -> bool:
 
 
 def _may_tile(module: nn.Module, hidden: Tensor) -> bool:
-    """Not a criterion, whose logits must stay lazy."""
+    """Whether a layer outside the blocks may be tiled. A criterion's logits stay lazy."""
     return type(hidden) is Tensor and hidden.requires_grad and not engines.is_sharded(module)
 
 

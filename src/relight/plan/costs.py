@@ -49,12 +49,12 @@ class Duration(NamedTuple):
 
 
 def together(rates: Rates, host: float, kernels: float) -> float:
-    """A card takes as long as the slower clock, and a little longer where the two are near."""
+    """Gives the time of host and device together: the slower one's, and more if near."""
     return float((host**4 + kernels**4) ** 0.25) if rates.runs_ahead else host + kernels
 
 
 def forward_seconds(rates: Rates, calls: float, forward: Duration, is_taped: bool) -> float:
-    """Of a block with so many calls. `forward` is that of replaying them all."""
+    """Gives a block's forward time. `forward` is the time of replaying all its calls."""
     host = (_FORWARD + _TAPING * is_taped) * calls * rates.per_call
     if is_taped and rates.runs_ahead:
         host += _PER_TAPE * rates.per_call + 2 * (forward.host - calls * rates.per_call)
@@ -62,7 +62,7 @@ def forward_seconds(rates: Rates, calls: float, forward: Duration, is_taped: boo
 
 
 def backward_seconds(rates: Rates, calls: float, own: float, replay: Duration | None) -> float:
-    """`own` is that of its kernels. With no `replay`, the block has no tape."""
+    """Gives a block's backward time. `own` is its kernels', and no `replay` means no tape."""
     host = _BACKWARD * calls * rates.per_call
     if replay is None:
         replay = Duration(0, 0)
@@ -95,7 +95,7 @@ def _first_result(layout: Layout, call: Call) -> Geometry:
 
 
 def flops_in(layout: Layout, call: Call) -> tuple[float, float]:
-    """In its forward, and in its backward."""
+    """Gives a call's FLOPs in forward, and in backward."""
     op = call.op
     if op.summary:
         return op.summary.flops, op.summary.backward_flops

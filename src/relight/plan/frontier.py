@@ -59,7 +59,7 @@ def offloaded_floor(links: Sequence[Link], head_bytes: int) -> Point:
 
 
 def _work_at_the_floor(link: Link) -> int:
-    """Backward replays the forward, and holds gradients besides."""
+    """Gives a block's memory in backward at the floor: its replay, and gradients."""
     profile = link.profile
     return profile.backward_peak(staged=True) if profile.graph.saved else profile.least_forward_peak
 

@@ -25,7 +25,7 @@ class Lifetimes:
             self._backward[-1] = for_a_moment(self._guess_for_compiled_backward())
 
     def _guess_for_compiled_backward(self) -> list[Term]:
-        """The gauge corrects it. No replay may exceed it, or that would hide its error."""
+        """Guesses what a compiled backward takes. Replay stays below, so the gauge sees errors."""
         graph, sizes = self._graph, self._layout.sizes
         assert self._largest is not None
         self._replay(line := Timeline(), graph.saved, frozenset())

@@ -31,7 +31,7 @@ def stock(links: Sequence[Link], head_bytes: int) -> Point:
 
 
 def _plain_backward_peak(profile: Profile) -> int:
-    """With all the calls that a summary stands for."""
+    """Gives a block's peak in plain backward, with the calls behind each summary."""
     summaries = profile.layout.summaries.values()
     temporaries = max((each.whole_bytes - each.plain_bytes for each in summaries), default=0)
     inside = sum(each.plain_bytes for each in summaries) + temporaries

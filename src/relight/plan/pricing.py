@@ -63,7 +63,7 @@ class Pricing:
 
     @cached_property
     def backward_kernels(self) -> float:
-        """Their seconds. A frozen weight has no gradient, which halves a product's."""
+        """Gives the seconds of backward's kernels. A frozen weight halves a product's."""
         pairs = [flops_in(self.layout, call) for call in self.layout.calls]
         forward, backward = (sum(each[at] for each in pairs) for at in (0, 1))
         return self.forward.kernels * max(1.0, backward / forward if forward else 1.5)

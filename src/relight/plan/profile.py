@@ -26,7 +26,7 @@ _profiles: WeakKeyDictionary[Layout, "Profile"] = WeakKeyDictionary()
 
 
 def profile_of(layout: Layout) -> "Profile":
-    """Valid for as long as the caller holds `layout`."""
+    """Gives the profile of `layout`, valid for as long as the caller holds that."""
     return _profiles.get(layout) or _profiles.setdefault(layout, Profile(layout))
 
 
@@ -81,7 +81,7 @@ class Profile:
 
     @cached_property
     def flops(self) -> list[tuple[float, float]]:
-        """Of each call's forward and backward."""
+        """Gives the FLOPs of each call's forward and backward."""
         layout, scale = self.layout, self._scale
         pairs = [flops_in(layout, call) for call in layout.calls]
         return pairs if scale == 1 else [(scale * one, scale * other) for one, other in pairs]
@@ -174,7 +174,7 @@ class Profile:
 
     @cached_property
     def forward_peaks(self) -> tuple[int, ...]:
-        """Of each rung."""
+        """Gives the peak of forward on each rung."""
         most = self._pricing.forward_timeline(self.rungs[-1].keeps).peak(self._sizes)
         return tuple([min(most, peak) for peak in self.most_forward_peaks])
 

@@ -40,7 +40,7 @@ def replayed_casts(layout: Layout) -> set[int]:
 
 
 def scratch_of(layout: Layout, call: Call) -> list[Term]:
-    """For a moment, in forward."""
+    """Gives the memory that a call takes for a moment, in forward."""
     kind, result = call.op.kind, call.makes[0].value
     if call.op.summary:
         return [term(layout, result, call.op.summary.scratch_bytes)]

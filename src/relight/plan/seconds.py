@@ -56,7 +56,7 @@ def _calls_of(layout: Layout, rates: Rates) -> list[_Call]:
 def of_block(
     layout: Layout, programs: Sequence[Program] | None, rates: Rates, scale: float = 1.0
 ) -> Seconds:
-    """Its tape has replayed `programs`, if it has one. Its batch is `scale` times the layout's."""
+    """Estimates a block that replayed `programs`, on `scale` times the layout's batch."""
     calls, graph = _calls_of(layout, rates), layout.graph
     product, backward, pointwise, eager, repeated = (
         scale * sum(x) for x in zip(*calls, strict=True)

@@ -35,7 +35,7 @@ class Replay:
         self.results: dict[int, Digest] = {}  # by place among all that it makes
 
     def run(self, *tensors: Tensor) -> tuple[Any, list[Tensor]]:
-        """Its result, and all that it has made."""
+        """Runs the kernel, and gives its result with all that it has made."""
         saved: list[Tensor] = []
         pack, unpack = private.top_saved_hooks() or (lambda _: None, never_unpacked)
 

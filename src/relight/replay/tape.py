@@ -59,7 +59,7 @@ class Compiled(Protocol):
     inputs: frozenset[int]  # all that it reads
 
     def of_use(self, tape: "Tape", kept: frozenset[int]) -> frozenset[int]:
-        """Those of the kept values that it would not make again."""
+        """Picks the kept values that replay would not make again anyway."""
 
     def plan(
         self, tape: "Tape", wanted: frozenset[int], is_exact: bool

@@ -180,7 +180,7 @@ class _Sums:
             self._total(slot).add_(part)
 
     def add_product(self, slot: int, is_linear: bool, rows: Tensor, gradient: Tensor) -> None:
-        """A head's matrix is too large for a temporary of its size."""
+        """Adds a tile's weight gradient in place, since a head is too large for a temporary."""
         total = self._total(slot)
         left, right = (gradient.T, rows) if is_linear else (rows.T, gradient)
         if total.dtype is gradient.dtype:

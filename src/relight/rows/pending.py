@@ -70,7 +70,7 @@ def given_to(calls: Iterable[Pending]) -> list[Given]:
 
 
 def trained_by(value: Result) -> list[Given]:
-    """Those that its gradient reaches."""
+    """Lists the inputs that the gradient of `value` reaches."""
     calls = calls_behind([value.call], lambda read: not read.outline.requires_grad)
     return [x for x in given_to(calls) if x.outline.requires_grad and value.outline.requires_grad]
 

@@ -133,7 +133,7 @@ def _bare(layout: Layout, call: Call, invocation: Invocation) -> Invocation:
 
 
 def _manner(call: Invocation | None) -> Hashable:
-    """All of it but its numbers."""
+    """Gives all of a call but its numbers."""
     if call is None:
         return None
     given = [*call.args, *call.kwargs.values()]

@@ -465,7 +465,7 @@ class _Entrance:
 
 
 def _if_view(func: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """A conversion that no line expects has most likely nothing to do. If it has, it runs again."""
+    """Tries a conversion that no line expects as a view. If it copies, it runs again."""
     if type(given := args[0]) not in (Tensor, Parameter) or not is_dense(given):
         return MISS
     try:

@@ -246,7 +246,7 @@ class Writer:
         return makes
 
     def _is_held_cast(self, storage: UntypedStorage, reads: Sequence[Read]) -> bool:
-        """Known by its size alone, since to hold some other tensor would cost only memory."""
+        """Whether autocast holds this storage, judging by size: an error costs only memory."""
         tracker, twice = self.tracker, 2 * storage.nbytes()
         if tracker.request.casts is Casts.HELD:
             for _, value, _, requires_grad, _ in reversed(reads):

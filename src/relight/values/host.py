@@ -66,7 +66,7 @@ class Link:
         return self._rate if self.can_pin else min(self._rate, _PAGEABLE_RATE)
 
     def free_bytes(self) -> int:
-        """Of the host memory that it has taken."""
+        """Gives the unused bytes of the host memory that it has taken."""
         return SLAB * len(self._free) + (SLAB - self._open.used if self._open else 0)
 
     def take(self, nbytes: int) -> list[tuple[_Slab, Tensor]]:
@@ -197,7 +197,7 @@ class HostCopy:
 
 
 def send(copies: Sequence[HostCopy], audits: bool) -> None:
-    """New ones, of one stream. With `audits`, activations are compared when they come back."""
+    """Starts these copies to the host. With `audits`, they are compared on their return."""
     pairs = []
     for each in copies:
         assert each.on_device is not None
@@ -212,7 +212,7 @@ def send(copies: Sequence[HostCopy], audits: bool) -> None:
 
 
 def start_back(copies: Sequence[HostCopy]) -> None:
-    """Those that have left the device. If memory runs out, they stay on the host."""
+    """Starts bringing back those that have left. If memory runs out, they stay on the host."""
     for home, group in groupby([x for x in copies if x.on_device is None], lambda x: x._home):
         own, pairs = list(group), list[tuple[Tensor, Tensor]]()
         link, wholes = own[0]._link, list[Tensor]()

@@ -161,7 +161,7 @@ class _Export(NamedTuple):
 
 
 def has_no_pointers(storage: UntypedStorage) -> None:
-    """Our own kernels have moved it, so no pointer that somebody has kept can write to it."""
+    """Notes that our own kernels have moved this storage, so no old pointer can write it."""
     _met.discard(storage)
 
 

@@ -112,7 +112,7 @@ class Store:
         saved.value, self._saved[value] = value, ref(saved)
 
     def add_all_saved(self, by_value: Mapping[int, SavedStorage]) -> None:
-        """Each knows its value already."""
+        """Adds saved tensors that know their values already."""
         self._saved.update(zip(by_value, map(ref, by_value.values()), strict=True))
 
     # When memory is short.

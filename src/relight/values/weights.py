@@ -149,7 +149,7 @@ class Weight:
             self.version = -1
 
     def rearm(self) -> None:
-        """After calls that are known only to read it."""
+        """Arms the weight again, after calls that are known only to read it."""
         if self.tensor is not None:
             arming.rearm(self.tensor)
 

@@ -58,7 +58,7 @@ class Chunks:
         return result
 
     def loop(self) -> Loop:
-        """With as many chunks as the budget asks for now."""
+        """Builds the loop, with as many chunks as the budget asks for now."""
         calls = [line.operation for line in self.program.lines]
         first, *others = products = [each for each in calls if each.rule.form is Form.PRODUCT]
         width, dtype = first.results[0].size[-1], first.results[0].dtype
@@ -187,6 +187,6 @@ class _Chunked(torch.autograd.Function):
 
 
 def _let_go(given: WeakSet[Any]) -> None:
-    """After the last backward: an update by hand must not have to copy the weight."""
+    """Releases the inputs after the last backward, so an update need not copy the weight."""
     for each in given:
         each.witness.unshare(sums=False)

@@ -140,7 +140,7 @@ def _note(name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _overwritten(lazy: Tensor, made: Tensor, in_place: Any) -> Tensor:
-    """Its other views will be made real, with this write, if anybody reads them."""
+    """Applies an in-place call to lazy logits. Other views get it if they become real."""
     state = vars(lazy)[STATE] = state_of(made)
     state.writes[state.value.call] = in_place
     swapping.swap(lazy, made)

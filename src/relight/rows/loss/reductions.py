@@ -55,7 +55,7 @@ def reduced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _may_chunk(func: Any, logits: Tensor) -> bool:
-    """By the least that the call holds at once on whole logits: those, and what backward makes."""
+    """Whether to chunk, judging by the least that the call would hold on whole logits."""
     trains = logits.requires_grad and torch.is_grad_enabled()
     sizes = [logits.nbytes] * (1 + trains + (func is F.cross_entropy))
     if func is F.cross_entropy and trains and torch.is_autocast_enabled(logits.device.type):
@@ -64,7 +64,7 @@ def _may_chunk(func: Any, logits: Tensor) -> bool:
 
 
 def _no_rows(logits: Tensor) -> Tensor:
-    """On which a call shows the dtype that autocast chooses."""
+    """Makes empty logits, on which a call shows the dtype that autocast chooses."""
     return torch.empty(0, logits.shape[-1], dtype=logits.dtype, device=logits.device)
 
 
@@ -124,7 +124,7 @@ def _classifying(func: Any, given: dict[str, Any]) -> Tensor | None:
 
 
 def _is_better_whole(logits: Any) -> bool:
-    """A result per row runs the head again in backward, which only a lack of memory is worth."""
+    """Whether there is room for whole logits, which spares a second run of the head."""
     trains = logits.requires_grad and torch.is_grad_enabled()
     heads = state_of(logits).heads
     may_choose = trains and all(each.may_choose for each in heads)

@@ -17,7 +17,7 @@ _NAMES = "query", "key", "value", "attn_mask", "dropout_p", "is_causal"
 
 
 def backward_bytes(query: Tensor) -> int:
-    """Its arguments, its result, their gradients and the workspace."""
+    """Estimates attention's backward: arguments, result, their gradients and workspace."""
     return 9 * query.nbytes
 
 

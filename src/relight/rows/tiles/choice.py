@@ -116,7 +116,7 @@ class TileChoice:
         return (count, False) if count > 1 and saved > price + self.block_bytes // 2 else None
 
     def _count(self, program: TileProgram, facts: Summary) -> int:
-        """The least that the budget holds, while fewer would still save time."""
+        """Chooses the number of tiles: the fewest that fit, while fewer still save time."""
         work, rows, length = facts.scratch_bytes, program.rows, program.output_rows.length
         count, ample = 1, min(length, rows // _AMPLE_ROWS)
         # At the floor a tile takes twice the block's input, or an eighth if it stays long.

@@ -49,7 +49,7 @@ def draw(size: torch.Size, p: float, dtype: torch.dtype, *, device: torch.device
 
 
 def can_draw_for(values: Tensor) -> bool:
-    """A GPU's kernel depends on how the tensor is aligned."""
+    """Whether this tensor's mask can be drawn in pieces. Alignment chooses a GPU's kernel."""
     is_plain = values.is_contiguous() and not values.storage_offset() and not values.is_meta
     is_even = values.ndim > 1 and values.numel() > 0 and values.shape[-1] % _BITS == 0
     is_fit = is_plain and is_even and values.is_floating_point()

@@ -90,18 +90,18 @@ class TileProgram(Program):
 
     @cached_property
     def edge_bytes(self) -> int:
-        """Of the inputs that have rows, and of its output."""
+        """Gives the bytes of the inputs that have rows, and of the output."""
         edges = [slot for slot in self._with_rows if slot < len(self.inputs) or slot == self.output]
         return sum(self.outlines[slot].nbytes for slot in edges)
 
     @cached_property
     def inner_bytes(self) -> int:
-        """Of the values that tiles never hold in full."""
+        """Gives the bytes of the values that tiles never hold in full."""
         return sum(self._sizes(set(self._bases.values()) - {self.output}))
 
     @cached_property
     def facts(self) -> Summary:
-        """As one eager tile, which also copies its rows and has gradients for them."""
+        """Sums up the stretch as one eager tile, which copies its rows and has their gradients."""
         operations = [line.operation for line in self.lines]
         working = [each for each in operations if not each.is_view]
         products = [each for each in operations if each.flops]
@@ -130,7 +130,7 @@ class TileProgram(Program):
 
     @cached_property
     def compiled_facts(self) -> Summary:
-        """As one compiled tile. Only what its products read and make reaches memory."""
+        """Sums up the stretch as one compiled tile, where only products' tensors reach memory."""
         made = [x.operation.results[0].nbytes for x in self.lines if x.operation.flops]
         scratch = sum(made) + COMPILED_WORK * max(made, default=0) + 2 * self.edge_bytes
         moved = 3 * (sum(made) + self.edge_bytes)

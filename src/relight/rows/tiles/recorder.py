@@ -135,7 +135,7 @@ class TilingRecorder(Recorder):
             self._is_busy = False
 
     def _in_groups(self, args: Arguments, kwargs: Keywords) -> Tensor | None:
-        """Attention, if it would set the floor. The next stretch joins the groups' results."""
+        """Runs attention in groups of heads, if it would set the floor otherwise."""
         query, choice = args[0] if args else kwargs.get("query"), self._choice
         if type(query) is not Tensor or query.is_nested or not self._may_put_off():
             return None
@@ -377,7 +377,7 @@ class TilingRecorder(Recorder):
                 del made
 
     def _programs_to_tile(self, found: list[Stretch]) -> dict[int, _Tiled]:
-        """By the place of the stretch."""
+        """Gives the programs of the stretches that will be tiled, by each stretch's place."""
         every = {place: program_of(each) for place, each in enumerate(found) if each.rows}
         if not (every and self._choice.tiles(max(x.whole_bytes for x, _ in every.values()))):
             return {}

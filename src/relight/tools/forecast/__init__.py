@@ -109,7 +109,7 @@ def _fit(answer: Answer, estimator: Estimator, state_bytes: int) -> None:
 
 
 def _add_speed(answer: Answer, speed: Speed) -> None:
-    """Of one device. Stock's extra time is shared out by the FLOPs that are made again."""
+    """Adds one device's tokens a second. Extra time follows the FLOPs that are made again."""
     asked, (plain, stock, travelling) = answer.question, speed
     count = asked.rows * asked.batch * (asked.tokens if answer.counts_tokens else 1)
     for each in filter(None, (answer.stock, answer.stock_in_trl)):

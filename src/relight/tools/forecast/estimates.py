@@ -75,7 +75,7 @@ class Estimator:
         return [self.floor(shapes), *map(self._finish, points[1:])]
 
     def seconds(self, shapes: Shapes) -> Speed | None:
-        """None unless a card is named."""
+        """Estimates a step's seconds, or gives None unless a card is named."""
         if (speeds := self._question.speeds) is None:
             return None
         is_old, (flops, bandwidth) = self._question.is_old_card, speeds

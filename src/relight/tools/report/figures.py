@@ -48,7 +48,7 @@ class Figures:
 
     @cached_property
     def time(self) -> Time | None:
-        """It waits for the device to finish the step. None before the step's backward."""
+        """Gives the step's times, after waiting for the device. None before its backward."""
         layouts = [(entry, entry.layout) for entry in self.entries if entry.layout]
         if (watch := self.log.stopwatch) is None or not layouts:
             return None

@@ -31,7 +31,7 @@ class Span:
         self._timed, self._unread = 0, list[Figures]()
 
     def _read_times(self) -> None:
-        """A step's are read only after the next, so that the host need not wait for the device."""
+        """Adds the last step's times, one step late, so that the host need not wait for them."""
         if self._unread and (time := (step := self._unread.pop()).time):
             own = *time[:3], step.offloaded_bytes / GIB, time.bound == "host", time.bound == "link"
             self._times = [sum(each) for each in zip(self._times, own, strict=True)]

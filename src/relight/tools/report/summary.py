@@ -105,7 +105,7 @@ def _tiled(entries: list[BlockLog]) -> list[str]:
 
 
 def _largest(last: Figures, manager: Manager) -> str:
-    """A run is sized by its largest batch, and the last one may be any."""
+    """Describes the largest batch, which sizes a run, if that was not the last one."""
     if (log := manager.books.logbook.last_largest).input_bytes() <= last.log.input_bytes():
         return ""
     figures = Figures(log, manager.books.logbook.last_measured)
