@@ -206,6 +206,15 @@ def test_host_memory_that_was_taken_in_inference_mode_serves_training(monkeypatc
     assert link.taken == host.SLAB
 
 
+def test_host_memory_that_one_step_has_filled_is_free_for_the_next(monkeypatch):
+    link = host.Link(device_of(GPU))
+    monkeypatch.setattr(offload, "link_of", lambda _: link)
+    model = trained(stack, "1GiB")
+    link.take(host.SLAB)
+    loss_of(model).backward()
+    assert link.free_bytes() == link.taken == host.SLAB
+
+
 def test_an_interrupt_frees_nothing_that_is_being_copied(monkeypatch):
     model, copy = trained(stack, "min"), host.Link.copy
 

@@ -75,6 +75,8 @@ class Shipping:
         self._most_wanted = sorted([*self._most_wanted, self._wanted])[1:]
         self._unsent = self.sent = 0
         self._credit = self._wanted = 0.0
+        if self.link is not None:
+            self.link.close_slab()
 
     def add(self, holder: Holder) -> None:
         self._holders.append(ref(holder))

@@ -69,6 +69,11 @@ class Link:
         """Gives the unused bytes of the host memory that it has taken."""
         return SLAB * len(self._free) + (SLAB - self._open.used if self._open else 0)
 
+    def close_slab(self) -> None:
+        """Lets the slab that is being filled be used again from its start, once its copies go."""
+        with self._lock:
+            self._open = None
+
     def take(self, nbytes: int) -> list[tuple[_Slab, Tensor]]:
         parts = []
         with self._lock:
