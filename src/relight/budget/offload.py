@@ -27,6 +27,7 @@ from relight.values.host import PINNING_RATE, SLAB, HostCopy, Link, link_of, sen
 # Of the host memory that is free to this rank when it first offloads.
 HOST_SHARES = {None: 0.25, True: 0.5}
 _TO_SURVIVE = 0.8  # after an allocation has failed
+_PATIENCE = 4  # steps. If their spare time pins what is wanted, no step stalls for that
 _LINK_SHARE = 0.92  # of a block's time, since that is an estimate
 _HOLDERS_AHEAD = 4
 _TRIFLE = 32  # times less than travels during a block: not worth the host's time
@@ -62,6 +63,7 @@ class Shipping:
         self._arrived: deque[ReferenceType[HostCopy]] = deque()  # and still on the device too
         self._cap = self._credit = self._may_pin = 0.0
         self._wanted, self._most_wanted = 0.0, [0.0, 0.0]  # by this step, and by two earlier ones
+        self._spare_in_a_step = self._at_once = 0.0  # bytes to pin unnoticed, and at any cost
 
     def allow(self, option: bool | None) -> bool:
         """Sets the host's share from `offload`, and tells whether there is a host to use."""
@@ -77,6 +79,9 @@ class Shipping:
         self._credit = self._wanted = 0.0
         if self.link is not None:
             self.link.close_slab()
+            is_soon = self._most_wanted[0] - self.link.taken < _PATIENCE * self._spare_in_a_step
+            self._at_once = self.link.taken if is_soon else self._most_wanted[0]
+        self._spare_in_a_step = 0.0
 
     def add(self, holder: Holder) -> None:
         self._holders.append(ref(holder))
@@ -101,7 +106,10 @@ class Shipping:
         """Limits new pinned memory to what two steps wanted, or spare time pays for."""
         assert self.link is not None
         spare = self.link.taken + self._may_pin + seconds * PINNING_RATE / 2
-        return min(self._cap, max(self._most_wanted[0] + SLAB, spare)) * self.link.can_pin
+        return (
+            min(self._cap, max(min(self._at_once, self._most_wanted[0]) + SLAB, spare))
+            * self.link.can_pin
+        )
 
     def free_within(self, seconds: float) -> float:
         """The bytes that can leave in that time, unnoticed."""
@@ -116,6 +124,7 @@ class Shipping:
         if self.link is not None:
             within = _LINK_SHARE * self.link.rate() * seconds
             self._wanted = max(self._wanted, self.sent + min(shortage, within))
+            self._spare_in_a_step = max(self._spare_in_a_step, seconds * PINNING_RATE / 2)
 
     def price(self) -> float:
         """The seconds that the device waits for each byte that is sent beyond that."""
