@@ -101,7 +101,7 @@ class Gauge:
             _switch_off_unless_needed()
 
     def note(self, tensor: Tensor, is_new: bool, may_be_gradient: bool = False) -> None:
-        """Autograd adds to a gradient in place only if its storage has no Python object."""
+        """Follows a result's storage. One that may be a gradient is held by its tensor instead."""
         key = storage_identity(tensor)
         if (line := self._allocations.get(key)) is None and not is_new:
             return
@@ -140,7 +140,7 @@ class Gauge:
                 self._high = 0
 
     def forget(self, owner: Any) -> None:
-        """The ledger counts this from now on."""
+        """Stops following a storage that the ledger counts from now on."""
         if self._allocations and isinstance(owner, UntypedStorage):
             self._release(storage_identity(owner))
 
@@ -150,7 +150,7 @@ class Gauge:
             line.owners.clear()
 
     def leave_out_gradients(self, parameters: Iterable[Tensor], ledger: Any) -> None:
-        """The budget does not count them."""
+        """Takes this step's new gradients out of the reading: the budget omits them."""
         last_seen, back = {key: at for at, (key, _) in enumerate(self._gone)}, dict[int, int]()
         for storage in _gradient_storages(parameters):
             if (key := ref(storage)) in self._known_gradients or storage.device != self.device:
@@ -244,7 +244,7 @@ def _switch_off_unless_needed() -> None:
 
 
 def _concerned() -> list[Gauge]:
-    """With what this thread allocates. A card's backward runs on a thread of its own."""
+    """Lists the gauges that follow this thread, or a card whose backward runs on it."""
     gauges = _on_this_thread(_listening)
     return gauges or [each for each in tuple(_listening) if each._counters and backward_id() >= 0]
 
@@ -274,7 +274,7 @@ def _listen(result: Any, aliases: bool) -> None:
 
 @contextmanager
 def _around_backward(roots: Sequence[Any]) -> Iterator[None]:
-    """A backward keeps the dispatch keys of its start, so here it is followed or not."""
+    """Turns following on or off for a backward, which keeps the keys that it starts with."""
     if backward_id() >= 0:
         yield
         return

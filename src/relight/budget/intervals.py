@@ -114,7 +114,7 @@ class Intervals:
         return self._corrections.most_unseen(size)
 
     def beside_a_backward(self, size: int) -> int | None:
-        """The most that any block's has taken beyond its estimate."""
+        """Gives the most that any block's backward has taken beyond its estimate."""
         found = self._corrections.look_up(_ANY_BACKWARD, size)
         return found and max(found.unseen, self.most_unseen(size))
 
@@ -144,7 +144,7 @@ class Intervals:
         learns: bool = True,
         is_brief: bool = False,
     ) -> None:
-        """`size` is that of the block's input, by which earlier measurements are looked up.
+        """Ends one interval and begins the next, at a block whose input has that `size`.
 
         Reading a card's counters takes as long as ten calls, so a brief interval does without.
         """
@@ -217,7 +217,7 @@ class Intervals:
             self._interval.booked += more
 
     def runs_plainly(self) -> None:
-        """What a plain block takes says nothing of what its tape's estimate misses."""
+        """Learns nothing from this interval: a plain block says nothing of a tape's estimate."""
         if self._interval is not None:
             self._interval.learns = False
 
@@ -250,7 +250,7 @@ class Intervals:
             self._corrections.fit(_SAVED_BY_THE_LOSS).learn(Sample(size, nbytes))
 
     def _surprise(self, beside: int = 0) -> float:
-        """A card's counters also show rounding, and the error of plain blocks' estimates."""
+        """Gives the excess that counts as a surprise. A card's counters also show rounding."""
         more = self._device.is_card * _SURPRISE * 10 * (beside + self._ledger.plain_bytes)
         return _SURPRISE * (self._budget or math.inf) + more
 

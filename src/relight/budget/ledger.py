@@ -139,7 +139,7 @@ class Ledger:
             heapq.heappush(self._optional, queued)
 
     def offer_input(self, holder: Any, value: int) -> None:
-        """`holder.drop_input(value)` lets go of it."""
+        """Offers a block's input as a last resort. `holder.drop_input(value)` lets go of it."""
         self._inputs.append(_Droppable(ref(holder), value))
 
     def evict(self, need: float, limit: float, dearest: float = math.inf) -> bool:
@@ -195,7 +195,7 @@ class Ledger:
         return self.counted < before
 
     def tidy_after_retry(self) -> None:
-        """The allocator has emptied its cache for one large segment, and caches little else now.
+        """Empties the cache if the allocator has just emptied it for one large segment.
 
         Ordinary tensors would be cut from that, and the same surprise would not fit again.
         """

@@ -87,7 +87,7 @@ class Shipping:
         self._holders.append(ref(holder))
 
     def leaving(self) -> int:
-        """The bytes on the device that have a copy on the host, or will when this block ends."""
+        """Gives the bytes on the device that have a copy on the host, or will after this block."""
         return sum(x.nbytes for x in _on_device(self._arrived) + _on_device(self._on_the_way))
 
     def could_take(self, nbytes: float) -> bool:
@@ -163,7 +163,7 @@ class Shipping:
 
     @contextmanager
     def _shipment(self) -> Iterator[Callable[[Cargo], bool]]:
-        """What is added to it leaves together. A holder has a copy only once that is on its way."""
+        """Collects cargo and sends it at once. A holder gets a copy once that is on its way."""
         link, copies, replacers = self.link, list[HostCopy](), list[Callable[[HostCopy], None]]()
         assert link is not None
         self._home = self._device.current_stream()

@@ -124,7 +124,7 @@ class PlainBlock:
         return [copy for each in self._copies if (copy := each())]
 
     def __call__(self, _: Any) -> None:
-        """Backward has come to the block."""
+        """Makes room and fetches what has left, when backward comes to the block."""
         step, ledger, log = self._step.present(), self._step.ledger, self._log
         step.backward_begins()
         with private.without_torch_function():

@@ -135,7 +135,7 @@ def _rung_for(step: Step, profile: Profile, share: float, is_hopeful: bool) -> i
 
 
 def _rung_worth_waiting_for(step: Step, profile: Profile, blocks: float, fixed: int) -> int:
-    """The highest that takes longer to replay than to send and fetch, as a long attention does."""
+    """Finds the highest rung that takes longer to replay than to send and fetch."""
     shipping, rung = step.ledger.shipping, 0
     # The inputs come first, also those that have not left yet. Slabs are never filled to the brim.
     room = _FILLED * shipping.room() - step.ledger.counted - blocks * fixed if step.offloads else 0
@@ -147,7 +147,7 @@ def _rung_worth_waiting_for(step: Step, profile: Profile, blocks: float, fixed: 
 
 
 def _plain_ones(capacity: float, blocks: float, plain: float, least: float) -> float:
-    """How many fit, beside others that hold `least`."""
+    """Counts the plain blocks that fit in `capacity`, if each of the others holds `least`."""
     if blocks * plain <= capacity:
         return blocks
     return max(0, (capacity - blocks * least) // (plain - least)) if plain > least else 0
@@ -156,7 +156,7 @@ def _plain_ones(capacity: float, blocks: float, plain: float, least: float) -> f
 def _most_that_cannot_leave(
     step: Step, outlook: Outlook, blocks: float, work: int, on_top: float
 ) -> float:
-    """What plain blocks may still take, where they would stay whatever happened."""
+    """Gives the bytes that plain blocks may still take, where they cannot be offloaded."""
     name, _, input_bytes, _, _, plain = outlook
     limit, held = step.limit, step.ledger.plain_bytes
     if step.books.options.budget == "auto" and step.device.is_card:

@@ -50,7 +50,7 @@ class Offer(NamedTuple):
 
 
 def eviction_key(offer: Offer) -> tuple[float, ...]:
-    """The least goes first. Among equals that is the earliest: it replays when memory is free."""
+    """Orders offers, cheapest first. Among equals the earliest replays when memory is free."""
     return offer.price, offer.age
 
 
@@ -107,12 +107,12 @@ def first_run_need(input_bytes: int) -> int:
 def rungs_to_aim_at(
     peaks: Sequence[int], prices: Sequence[float], growth: float
 ) -> Iterator[Option]:
-    """From the last down. A rung's forward may push out only what is worth no more than it is."""
+    """Lists rungs from the top down. Each may evict only what is worth no more than it."""
     return (Option(at, growth * peaks[at], prices[at]) for at in reversed(range(len(peaks))))
 
 
 def backward_limit(memory: Memory, estimated_peak: int, measured_peak: int) -> float:
-    """Below the floor, staging a block helps only where that block would set the peak.
+    """Gives backward's limit. Below the floor that is the step's peak, not the budget.
 
     An estimate of that peak may be too high. `measured_peak` is an earlier step's, or 0.
     """
@@ -120,7 +120,7 @@ def backward_limit(memory: Memory, estimated_peak: int, measured_peak: int) -> f
 
 
 def whole_or_staged(whole: int, staged: int, extra_seconds: float) -> list[Option]:
-    """The choice is whether to replay in stages."""
+    """Lists the options of replaying a block whole (False) or in stages (True)."""
     if staged >= whole:
         return [Option(False, whole)]
     return [Option(False, whole, extra_seconds / (whole - staged)), Option(True, staged, 0)]

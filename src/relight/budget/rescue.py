@@ -68,7 +68,7 @@ _passing: set[Any] = set()
 
 
 def stand_by(relieve: Callable[[BaseException], bool], in_backward: bool) -> None:
-    """Until `stand_down`. `relieve` takes the error, and tells whether it has freed memory."""
+    """Watches calls until `stand_down`. `relieve` takes an error, and says if memory is freed."""
     _patch()
     mode = _thread.mode
     mode.relieve, mode.in_backward = WeakMethod(relieve), in_backward
@@ -78,7 +78,7 @@ def stand_by(relieve: Callable[[BaseException], bool], in_backward: bool) -> Non
 
 
 def call(op: Op, func: Any, args: Any) -> Any:
-    """The same for a replayable call that no mode sees, such as a compiled graph."""
+    """Makes a replayable call that no mode sees, such as a compiled graph, with the same rescue."""
     return _thread.mode.call(op, func, args, {})
 
 

@@ -47,7 +47,7 @@ class Step:
         self._verdict = Verdict(books, ledger, self.intervals, budget)
 
     def present(self) -> "Step":
-        """This step, or a later one in which a backward of this one runs, as in a pipeline."""
+        """Gives this step, or the later one in which its backward runs, as in a pipeline."""
         step: Step = self.books.steps.get(self.ledger.device, self)
         return step if step.ledger is self.ledger else self
 
@@ -103,7 +103,7 @@ class Step:
         return -self.blocks_run % self.block_count
 
     def forwards(self) -> int:
-        """How many have begun."""
+        """Counts the forwards that have begun in this step."""
         return -(-self.blocks_run // self.block_count)
 
     def later_blocks(self) -> int:
@@ -117,12 +117,12 @@ class Step:
         return is_turn
 
     def gradients_after(self, name: str) -> int:
-        """How much of their room they take again by the end of this block's backward."""
+        """Gives the bytes of new gradients that exist by the end of this block's backward."""
         room, junction = self.intervals.gradient_room, Junction(BACKWARD, name, 0, 1, False, True)
         return room and self.intervals.known.corrections.gradients.get(junction, (0, room))[1]
 
     def expect(self, size: int) -> None:
-        """A block with an input of that size comes next."""
+        """Turns offloading on if the next block's input, of that size, is worth sending."""
         self.offloads |= self._has_host and size >= LEAST_BYTES
 
     def block_begins(self, name: str, size: int, may_tile: bool = False) -> None:

@@ -45,7 +45,7 @@ class Verdict:
         self._judge(peak)
 
     def _beyond_gradients(self) -> int:
-        """The peak. All gradients count as there, if the step began with none and they stayed."""
+        """Gives the peak without gradients. All count as there, if the step made and kept them."""
         books, intervals, gauge = self._books, self._intervals, self._ledger.gauge
         if not intervals.makes_gradients:
             return intervals.highest

@@ -127,7 +127,7 @@ class Observer:
         return seen
 
     def _register(self, name: str, key: str, kernel: Callable[..., Any]) -> None:
-        """Past `Library.impl`, whose checks would take ten times as long."""
+        """Registers a kernel past `Library.impl`, whose checks would take ten times as long."""
         space = name.partition("::")[0]
         if space not in self._libraries:
             self._libraries[space] = torch.library.Library(space, "IMPL")
@@ -207,12 +207,12 @@ def know_new_operators() -> None:
 
 
 def collectives_seen() -> int:
-    """On this thread, under a supplier. A backend does not number them all."""
+    """Counts this thread's collectives under a supplier. A backend does not number all."""
     return found._thread.collectives if (found := observer()) else 0
 
 
 def hidden(is_hidden: bool) -> AbstractContextManager[None]:
-    """The compiler's guards take a dispatch key that is switched on for a part of each tensor."""
+    """Hides work from the gauge, whose dispatch key would also fail the compiler's guards."""
     guard: AbstractContextManager[None] = _C._SetExcludeDispatchKeyGuard(_outer_key(), is_hidden)
     return guard
 

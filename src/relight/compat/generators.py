@@ -42,7 +42,7 @@ def default_generators() -> Sequence[Generator]:
 
 
 def generators_for(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Generator]:
-    """Those that a call can draw from: its own, the CPU's, and those of the GPUs that it names."""
+    """Lists the generators that a call can draw from: its own, the CPU's and its GPUs'."""
     found, gpus = [torch.default_generator], set[int | None]()
     for leaf in _leaves([*args, *kwargs.values()]):
         if isinstance(leaf, Tensor):
@@ -71,7 +71,7 @@ def _leaves(items: Sequence[Any]) -> Iterator[Any]:
 
 
 def state_of(generator: Generator) -> bytes:
-    """Bytes compare quickly and are no tensor memory. On CUDA this is a seed and an offset."""
+    """Gives a generator's state as bytes, which compare quickly and are no tensor memory."""
     state = generator.get_state()
     return ctypes.string_at(state.data_ptr(), state.numel())
 

@@ -72,5 +72,5 @@ def is_work(item: Any) -> bool:
 
 
 def wait_for(tensor: Tensor) -> None:
-    """If a functional collective is writing it. On a GPU, only the stream waits."""
+    """Waits for a functional collective that writes `tensor`. On a GPU only the stream waits."""
     torch.ops._c10d_functional.wait_tensor(tensor.detach())

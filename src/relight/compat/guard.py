@@ -22,7 +22,7 @@ _owed = _Owed()
 
 
 def owe(undo: Callable[[], object]) -> int:
-    """Before a change. `undo` must do no harm if that was not made, or was undone in part."""
+    """Notes how to undo a coming change. `undo` must be harmless if that was not made whole."""
     _owed.undos.append(undo)
     return len(_owed.undos) - 1
 

@@ -17,7 +17,7 @@ _ABSENT = object()
 
 
 def once(make: Callable[P, None]) -> Callable[P, None]:
-    """For a function that makes changes. It runs again only after `undo_all`."""
+    """Makes a function that patches torch run only once, until `undo_all`."""
 
     @wraps(make)
     def unless_made(*args: P.args, **kwargs: P.kwargs) -> None:
@@ -44,7 +44,7 @@ def replace(owner: Any, name: str, new: Any) -> None:
 
 
 def hook(register: Callable[[Any], Any], function: Any) -> None:
-    """`register` is one of torch's, and gives a handle."""
+    """Registers `function` by one of torch's `register` functions, until `undo_all`."""
     _undos.append(register(function).remove)
 
 

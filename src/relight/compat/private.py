@@ -85,7 +85,7 @@ def cuda_stream_id() -> tuple[int, int]:
 
 
 def use_cuda_stream(stream: Any, stack: ExitStack) -> None:
-    """Until `stack` closes. `torch.cuda.stream` does the same in five times as long."""
+    """Switches to `stream` until `stack` closes, five times faster than `torch.cuda.stream`."""
     if stream.device_index != _C._cuda_getDevice():
         stack.enter_context(torch.cuda.stream(stream))
         return
@@ -115,7 +115,7 @@ def is_held_by_cpp(tensor: Tensor) -> bool:
 
 
 def storage_identity(owner: Tensor | torch.UntypedStorage) -> int:
-    """For as long as the storage lives. `untyped_storage()` would add a user for good."""
+    """Gives a storage's number. `untyped_storage()` would add a user to it for good."""
     return storage_address(owner) if isinstance(owner, Tensor) else int(owner._cdata)
 
 
@@ -193,7 +193,7 @@ def operator_name(op: Any) -> str:
 
 
 def coo_parts(sparse: Tensor) -> tuple[Tensor, Tensor]:
-    """The public `indices` and `values` refuse a tensor that is not coalesced."""
+    """Gives a sparse tensor's indices and values, even if it is not coalesced."""
     return sparse._indices(), sparse._values()
 
 
@@ -204,7 +204,7 @@ def flip_signs(tensor: Tensor, conj: bool, neg: bool) -> Tensor:
 
 
 def name_ragged_axis(parts: dict[str, Any], size: torch.Size) -> None:
-    """Jagged tensors have one shape only if their offsets are one object, or are known to be."""
+    """Tells torch that a rebuilt jagged tensor has the same ragged axis as `size`."""
     for length in size:
         if isinstance(length, torch.SymInt) and length.node.is_nested_int():
             source = parts.get("_lengths", parts["_offsets"])
@@ -265,7 +265,7 @@ def is_transparent(mode: TorchFunctionMode) -> bool:
 
 
 def has_subclass(types: tuple[type, ...]) -> bool:
-    """Among the `types` that a mode is given."""
+    """Whether a tensor subclass is among the `types` that a mode is given."""
     return types.count(Tensor) < len(types)
 
 
@@ -285,7 +285,7 @@ def hide_from_dynamo(*functions: Any) -> None:
 
 
 def run_while_compiling(function: Callable[[], T]) -> Callable[[], T]:
-    """dynamo calls it and does not trace it. `assume_constant_result` would import dynamo."""
+    """Makes dynamo call `function` and not trace it, without importing dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 

@@ -26,7 +26,7 @@ def is_watched(tensor: Any) -> bool:
 
 
 def swap(placeholder: Tensor, real: Tensor) -> None:
-    """`torch.utils.swap_tensors` refuses a tensor with a weak reference or a place in a graph."""
+    """Swaps two tensors, even with weak references or in a graph, which torch's own refuses."""
     placeholder.__class__, real.__class__ = real.__class__, placeholder.__class__
     _C._swap_tensor_impl(placeholder, real)
 

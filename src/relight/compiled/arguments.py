@@ -34,7 +34,7 @@ def would_show(graph: fx.Graph) -> bool:
 
 
 def without_bases(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    """Only to compile for: what is compiled for a view serves views alone."""
+    """Replaces views by aliases, to compile for: code for a view would serve views alone."""
     aliases: dict[int, Tensor] = {}
 
     def alias_of(each: Any) -> Any:

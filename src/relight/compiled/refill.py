@@ -146,7 +146,7 @@ class Replay:
 
 
 def _as_it_is(tape: Tape, value: int) -> Tensor:
-    """An input on which nothing that is wanted depends, so that it may have changed."""
+    """Gives an input unchecked, where nothing that is wanted depends on it."""
     weight = tape.store.weights.get(value)
     if weight and weight.tensor is not None and weight.tensor.untyped_storage().nbytes():
         return weight.tensor
@@ -154,7 +154,7 @@ def _as_it_is(tape: Tape, value: int) -> Tensor:
 
 
 def _laid_out(tensor: Tensor, geometry: Geometry, nbytes: int) -> Tensor:
-    """As in forward, where the compiler may have put it inside a larger buffer."""
+    """Gives `tensor` in forward's layout, where it may have lain inside a larger buffer."""
     if geometry_of(tensor) == geometry:
         return tensor
     return view(tensor.new_empty(nbytes, dtype=torch.uint8), geometry).copy_(tensor)

@@ -104,7 +104,7 @@ def is_float32(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def needs_no_folding(inputs: Sequence[Any]) -> bool:
-    """matmul copies a batch to make one product of it if, and only if, gradients are wanted."""
+    """Whether matmul takes these inputs with no copy, and so ignores `requires_grad`."""
     if len(inputs) < 2:
         return False
     left, right = inputs[:2]

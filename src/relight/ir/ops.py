@@ -311,7 +311,7 @@ def _of_operator(func: Any) -> Op:
 
 
 def _of_collective(name: str, stem: str, writes: tuple[Argument, ...]) -> Op:
-    """One in which all ranks do alike can be waited for at once, and so be replayed."""
+    """Describes a collective. It can be replayed if all ranks do alike in it."""
     if stem in ("wait_tensor", "_wrap_tensor_autograd"):
         return Op(name, Kind.ALIAS)
     on_tape = Op(name, writes=writes, pure=True, raw=True, draws=False)

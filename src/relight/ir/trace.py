@@ -148,7 +148,7 @@ def _gradless(call: Call) -> tuple[int] | None:
 
 
 def _node(call: Call, weights: frozenset[int]) -> Node:
-    """A value that has become a weight is there for replay, whichever call made it."""
+    """Gives a call's dataflow. A value that has become a weight is no longer its to make."""
     saved = tuple(make.value for make in call.makes if make.origin is SAVED)
     return Node(
         call.op.name,

@@ -186,7 +186,7 @@ def _read_in_a_loop(module: nn.Module) -> frozenset[str]:
 
 
 def _walks_its_children(module: nn.Module) -> bool:
-    """Such a module is a container in all but its class."""
+    """Whether its forward loops over its children, as a container's does."""
     code = _code_of(module)
     return code is not None and not {"children", "named_children"}.isdisjoint(code.co_names)
 
@@ -219,7 +219,7 @@ def _without_shells(module: nn.Module) -> nn.Module:
 
 
 def _lone_members(model: nn.Module) -> Iterator[nn.Module]:
-    """A list of one is a run of blocks all the same, however its forward reaches it."""
+    """Finds the members of lists of one, which are runs of blocks all the same."""
     for module in model.modules():
         if isinstance(module, nn.ModuleList) and _is_sizeable(lone := _without_shells(module)):
             yield lone
@@ -253,7 +253,7 @@ def _if_repeating(members: list[nn.Module]) -> list[nn.Module]:
 
 
 def _inner_blocks(module: nn.Module) -> list[nn.Module]:
-    """A run of single convolutions is the branch of a residual block, and no run of blocks."""
+    """Finds a module's run of blocks. Single convolutions are only a residual branch."""
     members = _members(module)
     larger = [each for each in members if not _is_one_convolution(each)]
     return members if _if_repeating(larger) else []
@@ -287,7 +287,7 @@ def _declares_itself(module: nn.Module) -> bool:
 
 
 def _is_one_convolution(module: nn.Module) -> bool:
-    """With or without a norm and an activation."""
+    """Whether it is one convolution, with or without a norm and an activation."""
     layers = list(_layers(module))
     return len(layers) == 1 and isinstance(layers[0], _CONVOLUTIONS)
 

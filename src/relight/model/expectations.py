@@ -98,7 +98,7 @@ class Expectations:
         return self._kinds.setdefault(kind, len(self._kinds))
 
     def look_up(self, form: Form, last: Trace | None, shapes: Shapes) -> Expected | None:
-        """For a block that followed `last` before. Like blocks may have shown what changes."""
+        """Gives the run to expect of a block that followed `last`, or else of one like it."""
         own = self._known.get((form, last)) if last else None
         if own and own.latest.layout.trace is not last and own.latest.shapes != shapes:
             own = self._known.get((form, last, "as ever")) or own

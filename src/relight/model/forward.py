@@ -117,7 +117,7 @@ class Forward:
 def _run_outside_compiler(
     forward: Forward, wrapper: Wrapper, backend: str, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    """A plan changes from step to step, so no graph can hold it. relight compiles the blocks."""
+    """Runs a wrapper outside the user's graph, which could not hold a changing plan."""
     wrapper.manager.compiler.user_backend = backend
     before, around.is_inductor = around.is_inductor, backend == dynamo.INDUCTOR
     try:
@@ -149,7 +149,7 @@ class Unbound:
         return forward(*args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
-        """accelerate puts the forward itself back, if it finds something equal to it."""
+        """Equals its own forward, so that accelerate puts that back when it unwraps a model."""
         return self.forward is (other.forward if isinstance(other, Unbound) else other)
 
     def __hash__(self) -> int:
@@ -179,7 +179,7 @@ def _attach_like(original: Forward, copy: nn.Module) -> None:
 
 
 def _after_copying(module: nn.Module) -> None:
-    """`copy.copy` has given it the original's forward, which would run the original's layers."""
+    """Gives a `copy.copy` its own forward. The original's would run the original's layers."""
     forward = vars(module).get("forward")
     if isinstance(forward, Forward) and forward.module() is not module:
         _attach_like(forward, module)

@@ -43,7 +43,7 @@ class BlockHistory(History):
         self.is_tiled = False  # the step of its last run was
 
     def may_be_rebuilt_from(self, books: Books, module: nn.Module) -> bool:
-        """Rebuilding an output needs the weights before the block's backward brings them back."""
+        """Whether its weights are there before its backward, to rebuild its output from."""
         return not (
             engines.is_sharded(module) or self.has_backward_hooks or books.lessons.weights_move
         )

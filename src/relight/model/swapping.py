@@ -18,7 +18,7 @@ class SwapWatch:
         self._places = {id(each): _place_of(each) for each in weights}
 
     def look_at(self, block: nn.Module) -> None:
-        """A weight that came only for this block may have taken an earlier block's place."""
+        """Notes if this block's weights have moved, perhaps into an earlier block's place."""
         if self._places:
             places = ((self._places.get(id(p)), _place_of(p)) for p in block.parameters())
             self._books.lessons.weights_move |= any(then and then != now for then, now in places)

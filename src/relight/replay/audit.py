@@ -36,7 +36,7 @@ class Schedule:
         self._steps, self._last = 0, -1
 
     def is_due(self, step: int, place: int = 0, alike: int = 1) -> bool:
-        """After two steps, `alike` blocks take turns. `place` tells this one from the others."""
+        """Whether to audit this run. After two steps, `alike` blocks take turns by `place`."""
         if step != self._last:
             self._steps, self._last = self._steps + 1, step
         groups = min(alike, _GROUPS) if self._steps > 2 else 1

@@ -33,7 +33,7 @@ class Saved:
 
 
 def if_moved(tensor: Tensor, parameter: Tensor, weights: Mapping[int, Weight]) -> Tensor | None:
-    """For an alias of a weight. If that has moved, its old place may be another weight's by now."""
+    """Gives a saved view of a weight that has moved since forward, or None if it has not."""
     with private.without_torch_function():
         for weight in weights.values():
             if weight.parameter is parameter and weight.storage() is tensor.untyped_storage():
@@ -48,7 +48,7 @@ def if_repointed(
     geometry: Geometry | None,
     snapshot: ReferenceType[Snapshot],
 ) -> Tensor | None:
-    """The same for a view of a buffer. For the buffer itself, autograd reads the new data."""
+    """Gives a saved buffer that has been given other data since, or None if it has not."""
     with private.without_torch_function():
         if (buffer := root()) is None or buffer.untyped_storage() is storage():
             return None

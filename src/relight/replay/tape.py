@@ -131,14 +131,14 @@ class Tape:
         return bool(self.invocations)
 
     def share_weights(self, weights: Iterable[Weight]) -> None:
-        """When its recording ends: gives a witness to those that have none."""
+        """Gives a witness to each of these weights that has none, when the recording ends."""
         unproved = [each for each in weights if each.checksum is None and each.watch]
         if unproved and (first := unproved[0].tensor) is not None:
             may = may_share(first)
             self.twinned += [each for each in unproved if each.twin is None and each.share(may)]
 
     def expect_pointers(self) -> None:
-        """Raw kernels are about to read its weights, and it will need those again afterwards."""
+        """Takes checksums of the weights that raw kernels are about to take pointers to."""
         for weight in self.read_raw:
             if weight.twin is not None:
                 with private.without_torch_function():
@@ -314,14 +314,14 @@ def any_lives() -> bool:
 
 
 def live_weights() -> list[Weight]:
-    """Of all tapes that wait. Other threads may be adding to theirs, so each is copied at once."""
+    """Lists the weights of all tapes that wait, which other threads may be adding to."""
     with _live_lock:
         tapes = list(_live)
     return [each for tape in tapes for each in list(tape.store.weights.values())]
 
 
 def around_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Fused optimizers write weights without moving their version, and ZeRO writes others."""
+    """Guards waiting tapes' weights, which fused optimizers write with no new version."""
     checks.read()  # an optimizer may step inside backward
     thread = threading.get_ident()
     if weights := [*live_weights(), *lasting()]:

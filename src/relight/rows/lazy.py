@@ -106,7 +106,7 @@ def lazy_for(
     check: Callable[[], None],
     parents: Sequence[Tensor] = (),
 ) -> Tensor:
-    """`check` raises if a gradient from C++ would be wrong. Backward is led on to `parents`."""
+    """Makes a lazy tensor. `check` raises if a gradient from C++ would be wrong."""
     size, stride, dtype, requires_grad = state.value.outline
     lazy: Tensor = swapping.make_placeholder(cls, size, stride, dtype, device)
     vars(lazy)[STATE] = state
@@ -122,7 +122,7 @@ def computed(value: Result, real: dict[Value, Tensor]) -> Tensor:
 
 
 def held_by(ctx: Any) -> Any:
-    """A loss outlives its backward, and its graph must not hold the hidden states then."""
+    """Gives what `ctx` holds, and lets go of it: a loss outlives its backward."""
     if (held := ctx.held) is None:
         raise RuntimeError(
             "Trying to backward through the graph a second time. Specify retain_graph=True in the "

@@ -116,7 +116,7 @@ class Loop:
         return [x if own is None else self._own(own.read(x, rows), is_backward) for own, x in pairs]
 
     def _own(self, tile: Tensor, is_backward: bool) -> Tensor:
-        """Raw code may count on there being no gaps, and its pointer would copy a shared whole.
+        """Copies a tile for raw or compiled code, which may need it dense and takes a pointer.
 
         Replay must find the code that forward ran, so only backward gives it other strides.
         """
@@ -131,7 +131,7 @@ class Loop:
         return [(tiles[line.reads[2]] - tile.start * inner).clamp(0, len(tile) * inner)]
 
     def _run(self, tiles: Sequence[Tensor], tile: range, sums: "_Sums | None" = None) -> Tensor:
-        """Each call under its own settings, and with gradients only if they are on now."""
+        """Runs the program on one tile, each call under its own settings."""
         program, slots, grad = self.program, dict(enumerate(tiles)), torch.is_grad_enabled()
         others = [self._others(line, tiles, tile) for line in program.lines]
         with settings.LOCK, settings.Switcher() as switcher:

@@ -67,7 +67,7 @@ def template_of(func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Pos
 
 
 def without_example(name: str, func: Any, args: Any) -> tuple[Any, Any]:
-    """`x.to(other)` reads none of the other's values."""
+    """Rewrites `x.to(other)` to name the dtype and device, so that it reads no `other`."""
     if name not in ("to", "type_as") or len(args) != 2 or not isinstance(like := args[1], Tensor):
         return func, args
     return Tensor.to, (args[0], *[like.device] * (like.device != args[0].device), like.dtype)

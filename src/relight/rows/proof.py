@@ -44,7 +44,7 @@ class _Unproved(Exception):
 def operation_for(
     name: str, rule: RowRule, template: Positional, tensors: Sequence[Tensor]
 ) -> Operation | None:
-    """None unless the call is proved row-wise. Lazy tensors among `tensors` are not computed."""
+    """Proves a call row-wise, or gives None. Lazy tensors among `tensors` stay lazy."""
     inputs, present = tuple(map(outline_of, tensors)), settings.all_settings()
     devices = tuple(each.device for each in tensors)
     # As text, since 1, 1.0 and True are equal.
@@ -67,7 +67,7 @@ def operation_for_kernel(
     tensors: Sequence[Tensor],
     objects: Any,
 ) -> Operation | None:
-    """The same for a kernel. Its objects may decide what it gives, so it always has a run."""
+    """Does the same for a kernel, always by a run: its objects may decide its result."""
     inputs, present = tuple(map(outline_of, tensors)), settings.all_settings()
     holes = [each for at, each in enumerate(template.args) if at in rule.rows]
     places = [each.place for each in holes if type(each) is Hole and each.place >= 0]
@@ -233,7 +233,7 @@ def _axes(draft: Operation, size: torch.Size) -> Axes:
 
 
 def _dims(rule: RowRule, args: tuple[Any, ...], kwargs: dict[str, Any], rank: int) -> set[int]:
-    """Only what the call spells out counts: defaults differ from op to op."""
+    """Gives the axes that the call spells out. Defaults differ from op to op, so none counts."""
     given = args[rule.place] if len(args) > rule.place else kwargs.get("dim")
     dims: Any = given if type(given) in (tuple, list) else [given]
     if not dims or any(type(each) is not int for each in dims):
@@ -242,7 +242,7 @@ def _dims(rule: RowRule, args: tuple[Any, ...], kwargs: dict[str, Any], rank: in
 
 
 def _prove_view(draft: Operation) -> Operation:
-    """A view needs no kernel, so the meta device tells exactly what it is."""
+    """Proves a view on the meta device, which tells exactly what it is."""
     (source,) = draft.inputs
     result = draft.template(whole := source.on_meta())
     parts = as_tuple(result)

@@ -83,13 +83,13 @@ def settle(wish: Casts) -> Casts:
 
 
 def _is_cached(tensor: Tensor) -> bool:
-    """The test of torch's `cached_cast`."""
+    """Whether autocast would cache this tensor's cast, by the test of torch's `cached_cast`."""
     is_trained = tensor.is_leaf and tensor.requires_grad and tensor.dtype is torch.float32
     return is_trained and tensor._base is None and torch.is_autocast_cache_enabled()
 
 
 def of_activations(args: Arguments, record: Callable[..., Tensor]) -> Arguments | None:
-    """`args` with the casts that autocast would make anew. None if it would make none."""
+    """Casts the activations in `args` as autocast would, or gives None if none needs that."""
     changed: list[Any] | None = None
     for place, each in enumerate(args):
         if type(each) is Parameter:
@@ -118,7 +118,7 @@ def of_activations(args: Arguments, record: Callable[..., Tensor]) -> Arguments 
 
 
 def own_places(args: Arguments, shared: Set[int]) -> list[int]:
-    """Those of the weights whose casts autocast would cache, if they may be ours."""
+    """Gives the places in `args` of the weights that the block may cast in autocast's stead."""
     # Another hook would be left with a cast that has no memory.
     hooks = private.top_saved_hooks()
     if hooks is None or hooks[1] is not unpack or not torch.is_grad_enabled():
@@ -137,7 +137,7 @@ def own_places(args: Arguments, shared: Set[int]) -> list[int]:
 def of_weights(
     args: Arguments, places: list[int], record: Callable[..., Tensor]
 ) -> Iterator[Arguments]:
-    """`args` with the weights cast, by way of `record(op, func, *args)`."""
+    """Yields `args` with the weights at `places` cast, by way of `record(op, func, *args)`."""
     _enter()
     changed = list(args)
     for place in places:

@@ -66,7 +66,7 @@ def close(tracker: SavingTracker, returned: list[Tensor]) -> Tape:
 
 
 def _settle_weights(tracker: Tracker) -> None:
-    """The block has written weights, or given them other data, as by clipping or casting."""
+    """Updates the tape's weights after the block has written or replaced some, as by clipping."""
     store, moved = tracker.store, tracker.repointed_weights
     for parameter in filter(is_dense, moved.values()):
         tracked = tracker.check(parameter)
@@ -85,7 +85,7 @@ def _settle_weights(tracker: Tracker) -> None:
 
 
 def _share_copies(tracker: Tracker) -> None:
-    """Where nothing can write a copied storage any more, hold it once and not twice."""
+    """Drops the copy of each pinned storage that nothing can write any more."""
     for snapshot in tracker.store.snapshots.values():
         tracked = tracker.storages.get(snapshot.storage) if snapshot.is_copy else None
         held = tracked.saved.tensor if tracked and tracked.saved else None

@@ -18,7 +18,7 @@ from relight.values.store import SavedStorage
 
 
 def finished(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A tape must know a result's bytes when the call returns."""
+    """Makes a collective call and waits for it, since a tape must know its result's bytes."""
     result = func(*args, **kwargs)
     if groups.is_work(result):
         result.wait()
@@ -32,7 +32,7 @@ def wait_for_all(result: Any) -> None:
 
 
 def note(tracker: SavingTracker, pending: Pending, written: Iterable[Tracked]) -> Make:
-    """A call that goes on the tape has communicated. It may have made what autograd holds."""
+    """Notes that a recorded call has communicated, and gives the value that stands for that."""
     make = tracker.communicated()
     held = [*[saved for saved, _ in pending], *[each.saved for each in written]]
     tracker.late_saves += [(len(tracker.sent), ref(each)) for each in held if each]

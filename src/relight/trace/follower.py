@@ -51,7 +51,7 @@ IDLE = Line(None, None, None, None, -1, 0, 0, 0)
 
 
 class Follower:
-    """Of one run of a block. Lines read and write its attributes."""
+    """Records one run of a block by its lines, which read and write these attributes."""
 
     def __init__(self, writer: Writer, example: Example) -> None:
         tracker, layout = writer.tracker, example.layout
@@ -90,7 +90,7 @@ class Follower:
     # Before the call.
 
     def takes_numbers(self, place: int, args: Arguments, kwargs: Keywords | None) -> bool:
-        """Other constants than the example's, such as a length."""
+        """Whether the call differs from the example only in numbers, which are then noted."""
         old, kwargs = self.invocations[place], kwargs or NO_KEYWORDS
         template = [
             None if known is None else new for new, known in zip(args, old.args, strict=True)
@@ -154,7 +154,7 @@ class Follower:
         requires_grad: bool,
         numbered: int,
     ) -> Tracked | None:
-        """A value that the tracker knows, or is to number now. None if it is another."""
+        """Finds the tracker's record of `tensor`, or gives None if it holds another value."""
         if not isinstance(tensor, Tensor):
             return None
         if tensor.dtype is not dtype or tensor.requires_grad is not requires_grad:
@@ -254,7 +254,7 @@ class Follower:
         tracker.save(saved, tensor, result)
 
     def stay_in_step(self) -> None:
-        """Saving a weight numbers it anew if another in its buffer was read since."""
+        """Hands over to the writer if saving a weight has used up a number of the next line."""
         if len(self.tracker.sizes) > self.line.values:
             self.hand_over()
 
@@ -315,7 +315,7 @@ class Follower:
     def _takes_saved(
         self, call: Call, known: Invocation, outcome: Outcome
     ) -> list[int | None] | None:
-        """For each saved tensor, the value that a line has made of it. None if any is amiss."""
+        """Gives the value of each tensor that the call has saved, or None if any is amiss."""
         if len(outcome.pending) != len(known.saves):
             return None
         values: list[int | None] = []
@@ -350,7 +350,7 @@ class Follower:
                     self.saved_inputs.append((ref(tensor), saved))
 
     def _deviates(self, call: Invocation, reading: Reading, outcome: Outcome) -> Any:
-        """The call has matched, but has not made what the trace says."""
+        """Records, by the writer, a call that matched its line and then made something else."""
         self.miss(with_reads=True)
         tensors = [reading.tensors[read.place] for read in reading.reads]
         sources = [

@@ -172,7 +172,7 @@ class _Call:
         return result
 
     def _checksums(self) -> dict[int, Any]:
-        """Of what it may read. A raw kernel disarms that too, so arming cannot tell a write."""
+        """Sums what the kernel may read. It disarms all that, so only sums can show a write."""
         tensors, sources = self._reading.tensors, self._reading.sources
         self._watched = list(tensors_in(self._watched))
         if not checks.can_read(
@@ -244,13 +244,13 @@ class _Call:
                 self._pin(_STILL_RUNNING)
 
     def _owns(self, result: Any) -> bool:
-        """A CUDA graph's results lie in a pool, which another run would overwrite."""
+        """Whether its results are new memory. A trial would overwrite a CUDA graph's pool."""
         given = set(storages_in(self._reading.tensors))
         new = [each for each in tensors_in(result) if each.untyped_storage() not in given]
         return all((known := self._tracker.check(each)) and known.state == MADE for each in new)
 
     def _try(self, trial: Trial, made: list[Tensor]) -> bool:
-        """It runs after the real call, and only if that had no other effect than its writes."""
+        """Runs the kernel once more, after the real call, and tells whether it has repeated."""
         kernel, way, writer = self._kernel, self._way, self._writer
         self._tracker.request.make_room(2 * sum(each.nbytes for each in made))
         # The real call may have set up state that was not there to be seen.

@@ -69,7 +69,7 @@ class Facts:
         self._usages: dict[tuple[Any, ...], Usage] = {}
 
     def usage(self, args: tuple[Any, ...]) -> Usage | None:
-        """None unless this call may be replayed whole."""
+        """Gives what is known of this way of calling it, or None if replay could not do so."""
         rule = self.rule
         if rule is None or (rule.applies and not rule.applies(args)):
             return None
@@ -122,14 +122,14 @@ class RawWatch:
 
 
 def takes_subclass(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """One with calls of its own, which replay could not give it again."""
+    """Whether an argument is a tensor subclass with calls of its own, which replay lacks."""
     kinds = {type(each) for each in (*args, *kwargs.values()) if isinstance(each, Tensor)}
     silent: Any = Parameter.__torch_function__
     return any(kind is not Tensor and kind.__torch_function__ is not silent for kind in kinds)
 
 
 def _way(argument: Any) -> Any:
-    """As much of an argument as tends to choose a code path, and has few values.
+    """Describes an argument by the few facts that tend to choose a Function's code path.
 
     None for a tensor that replay could not give it again: that has only plain, dense ones.
     """
@@ -163,12 +163,12 @@ def apply(function: type, rule: rules.Rule | None, *args: Any, **kwargs: Any) ->
 
 @lru_cache(maxsize=256)  # a line knows its function by identity
 def caller(function: type, rule: rules.Rule) -> Callable[..., Any]:
-    """`function.apply`, as a tape makes it."""
+    """Gives the function by which a tape calls `function.apply`."""
     return partial(apply, function, rule) if rule.tidy else patches.unpatched_apply(function)
 
 
 def keep_identities(context_class: Any) -> None:
-    """Under saved-tensor hooks, backward gets other objects than forward saved.
+    """Makes a Function's saved tensors keep their attributes under saved-tensor hooks.
 
     It may look at what hangs on them, such as `main_grad` or a scale, so that is put back.
     """

@@ -35,7 +35,7 @@ class Guide:
         self._segments: dict[int, Segment] = {}
 
     def segment_at(self, start: int) -> Segment | None:
-        """Its code is written when it is first needed, and never for a run that came only once."""
+        """Gives the lines that start at this call, written on first use. None if there are none."""
         if (found := self._segments.get(start)) is not None:
             return found
         count = len(self._invocations)
@@ -51,7 +51,7 @@ class Guide:
         return place % _LONGEST_SEGMENT == 0 or place in self.breaks or place - 1 in self.odd
 
     def leave_to_writer(self, place: int) -> None:
-        """For a call that its own line does not take, so that the next one begins a segment."""
+        """Marks a call that its line did not take, so that a new segment starts after it."""
         self.odd.add(place)
         self._segments = {k: x for k, x in self._segments.items() if place not in x.places}
 
@@ -66,7 +66,7 @@ class Example(NamedTuple):
 
 
 def example_of(tracker: Tracker, before: Example | None, missed: int | None) -> Example:
-    """`missed` is the place of the first call that a line was offered, and did not take."""
+    """Makes a finished run into the next one's example. Its lines first `missed` at that call."""
     tape = tracker.tape
     layout, guide = tape.layout, before.guide if before else None
     if tape.compiled:

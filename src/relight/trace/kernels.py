@@ -40,7 +40,7 @@ class Kernel:
 
     @property
     def is_given_up(self) -> bool:
-        """Never for one that communicates, since it may have failed on this rank alone."""
+        """Whether it is pinned for good. Never if it communicates: other ranks may replay it."""
         return bool(self.failure) and not self.talks
 
     def watched(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +55,7 @@ class Kernel:
         return self._ways[key]
 
     def state(self, objects: list[Any]) -> State:
-        """What it can reach now. With no `objects`, the last walk serves while it holds."""
+        """Gives the Python state that it can reach, from the last walk if nothing has changed."""
         if not objects and self._state is not None and not self._state.has_changed():
             return self._state
         state = StateOfCode([*self._code(), *objects], (), _MOST_ITEMS, self._home)
@@ -64,7 +64,7 @@ class Kernel:
         return state
 
     def state_of_library(self, objects: list[Any]) -> State | None:
-        """For an audit: the same through all modules of its library, unless that is too much."""
+        """Gives that state through all modules of its library, or None if it is too large."""
         self._state, library = None, self._home.partition(".")[0]
         state = StateOfCode([*self._code(), *objects], (), _MOST_ITEMS, library)
         return state if state.can_mend else None

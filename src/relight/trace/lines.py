@@ -104,7 +104,7 @@ class _SegmentWriter:
         self.views += sum(each.view is not None and each.twin is None for each in call.reads)
 
     def name(self, fact: Any) -> str:
-        """The source holds numbers and names of ours, and nothing of the user's."""
+        """Names `fact` for the generated source, which must hold no text of the user's."""
         if fact is None or type(fact) in (bool, int):
             return repr(fact)
         self.scope[name := f"k{len(self.scope)}"] = fact
@@ -142,7 +142,7 @@ class _SegmentWriter:
         return self.segment
 
     def _product_of(self, place: int, invocations: Sequence[Any]) -> tuple[Any, int] | None:
-        """The function that reads this cast, and at which place."""
+        """Finds the function that reads the cast made at `place`, and which argument that is."""
         value = self.layout.calls[place].makes[0].value
         for later in range(place + 1, self.places.stop):
             if invocations[later].op is not AS_AUTOCAST:
@@ -180,7 +180,7 @@ class _LineWriter:
         self._code: list[str] = []
 
     def _may_draw(self) -> bool:
-        """A regular call's constants decide that. A tensor with no axes may stand for one."""
+        """Whether the call may draw random numbers. A scalar tensor may hold a dropout rate."""
         has_scalars = any(not self._layout.geometry_of(read).size for read in self._call.reads)
         return self._op.draws and (bool(self._invocation.draws) or has_scalars)
 
@@ -328,7 +328,7 @@ class _LineWriter:
         self._numbered = max(self._numbered, value + 1)
 
     def _is_lone_weight(self, read: Read) -> bool:
-        """Then the tracker need not know it, unless it takes over."""
+        """Whether `read` is of a weight that no other call reads, so the tracker can skip it."""
         return (
             self._is_simple
             and read.view is None
@@ -355,7 +355,7 @@ class _LineWriter:
         return is_product and is_the_one and hows == {True, _HELD_CAST}
 
     def _take_cast(self, read: Read) -> None:
-        """Replay reads the cast, so the weight itself needs no guard."""
+        """Writes the code that holds a weight's cast for replay, so the weight needs no guard."""
         a, s = f"a{read.place}", f"s{self._invocation.saves.index(_HELD_CAST)}"
         self._add(
             f"cast = {s} if (cast := {s}._base) is None else cast",
@@ -392,7 +392,7 @@ class _LineWriter:
             self._note_save(self._saved_value(how, which))
 
     def _saved_value(self, how: SavedAs, which: int) -> int | None:
-        """None unless the segment has made it."""
+        """Gives the value that a saved tensor holds, if this segment has made it."""
         if how is SavedAs.ARGUMENT:
             which = next(read.value for read in self._call.reads if read.place == which)
         elif how is SavedAs.RESULT:
@@ -463,7 +463,7 @@ class _LineWriter:
         self._add("return result")
 
     def _check_save(self, number: int, how: SavedAs, which: int, besides: set[int]) -> str:
-        """The condition under which autograd has saved something else."""
+        """Writes the condition under which autograd has saved something other than expected."""
         s = f"s{number}"
         if how is SavedAs.WEIGHT:
             return f"{s}._base is not a{which}"

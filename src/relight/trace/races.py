@@ -24,7 +24,7 @@ def is_strictly_deterministic() -> bool:
 
 
 def check_places(tracker: Tracker, op: Op, args: Any, kwargs: dict[str, Any]) -> None:
-    """Before a write by index. On a card the host waits for the answer, unless a pin is cheaper.
+    """Raises `Unrepeatable` before a write by an index that may name a place twice.
 
     Which write has won is known only to the result, so that cannot be decided any later.
     """
@@ -49,7 +49,7 @@ def check_places(tracker: Tracker, op: Op, args: Any, kwargs: dict[str, Any]) ->
 
 
 def note_permutation(tracker: Tracker, result: Any) -> None:
-    """After a call that `permutes`. Experts are usually found by such an index."""
+    """Notes that `result` names each place once, so a write by that index needs no check."""
     order = result[-1] if isinstance(result, tuple) else result
     is_list = type(order) is Tensor and order.ndim == 1
     if is_list and arming.can_watch(order, order.untyped_storage()):
@@ -76,7 +76,7 @@ def wobbles(op: Op, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
 
 
 def steady(tracker: Tracker, name: str, arguments: Any) -> None:
-    """Before a call that the last bit matters to: pins what replay may round in another way."""
+    """Pins each argument that replay may round otherwise, before a call that compares it."""
     if wobbling := tracker.unsure.after(tracker.calls).wobbling:
         for tensor in tensors_in(arguments):
             if (tracked := tracker.check(tensor)) and tracked.value in wobbling:

@@ -142,7 +142,7 @@ class Recorder(TorchFunctionMode):
         return self.on_stack and self.writer.pending is None
 
     def take_over(self) -> None:
-        """Before anything but a line needs the tracker."""
+        """Ends the fast way of recording, so that the tracker knows all calls so far."""
         tracker = self.writer.tracker
         if self.writer.follower:
             with private.without_torch_function():
@@ -154,7 +154,7 @@ class Recorder(TorchFunctionMode):
         self.take_over()
 
     def ends(self) -> None:
-        """The block has returned."""
+        """Is called when the block has returned, while the recorder still listens."""
 
     def listen_below(self, on: bool) -> None:
         if (observer := allocations.observer()) is not None:
@@ -292,7 +292,7 @@ class Recorder(TorchFunctionMode):
         return writer.call(op, func, args, kwargs)
 
     def call_from_below(self, operator: Any, args: Arguments, kwargs: Keywords) -> Any:
-        """A call that C++ makes, such as TorchScript's, on its way to a kernel."""
+        """Records a call that C++ makes, such as TorchScript's, on its way to a kernel."""
         op = ops.known.get(operator) or ops.describe(operator)
         if not (self.listening() and private.is_on_stack(self)) or is_compiling():
             return operator(*args, **kwargs)
@@ -517,7 +517,7 @@ def _function_begins(ctx: Any) -> None:
 
 
 def nested(function: Any, args: Arguments, kwargs: Keywords, stock: Callable[[], Any]) -> Any:
-    """A checkpoint inside a block. Its calls go on the block's tape, as a stage of their own."""
+    """Runs a checkpoint that a block calls, on the block's tape and as a stage of its own."""
     if (recorder := current.recorder) is None or not recorder.listening() or is_compiling():
         return stock()
     recorder.take_over()
@@ -530,7 +530,7 @@ def nested(function: Any, args: Arguments, kwargs: Keywords, stock: Callable[[],
 
 
 def catch_up() -> None:
-    """Before code that takes tensors, and whose calls no mode sees."""
+    """Makes lazy tensors real, before code whose calls no mode sees."""
     if (recorder := current.recorder) is not None and recorder.listening() and not is_compiling():
         recorder.catch_up()
 
@@ -551,7 +551,7 @@ def _restore_hooks() -> None:
 
 @patching.once
 def intercept() -> None:
-    """Done when relight is first used, not at import. None of this changes what torch computes."""
+    """Patches torch on relight's first use. None of this changes what torch computes."""
     patches.intercept_functions(apply, _function_begins)
     patches.intercept_hook_bans(_lift_hooks, _restore_hooks)
     patches.intercept_storage_upkeep(before_resizing, before_write)

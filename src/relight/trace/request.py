@@ -38,14 +38,14 @@ class Request:
     has_failed = False  # so its tape is only the beginning of one
 
     def locate(self) -> str:
-        """The module within the block that makes the present call."""
+        """Names the module within the block that makes the present call."""
         return ""
 
     def recorded(self, tape: Tape, example: Any) -> None:
-        """The tape is complete, and waits for an owner."""
+        """Takes the finished tape, and gives it an owner."""
 
     def make_room(self, nbytes: int) -> None:
-        """The audit is about to need this much more memory for a moment."""
+        """Frees memory for an audit, which is about to need `nbytes` for a moment."""
 
     def out_of_memory(self, error: BaseException, freed: bool) -> bool:
         """Whether memory was freed, here or by the caller, so that a call is worth another try."""

@@ -39,7 +39,7 @@ class SavingTracker(Tracker):
     def save_all(
         self, pending: Pending, result: Any = None, arguments: Sequence[Any] = ()
     ) -> tuple[Saving, ...]:
-        """What the last call has saved. Gives how, for a follower to do the same."""
+        """Saves all that the last call gave autograd, and tells how, for a follower to copy."""
         places, found = {id(each): place for place, each in enumerate(arguments)}, list[Saving]()
         for saved, tensor in pending:
             if saved is None:
@@ -64,7 +64,7 @@ class SavingTracker(Tracker):
         return tuple(found)
 
     def final_saves(self) -> tuple[tuple[int, int], ...]:
-        """For each saved tensor that is a value: the calls so far, and what it holds by now."""
+        """Lists each saved value as the block ends, with the count of calls before its saving."""
         saves = self.followed_saves
         if moved := {v: each for v, each in self.adopted.items() if each.value != v}:
             self.saves += [(at, moved[value]) for at, value in saves if value in moved]
@@ -118,7 +118,7 @@ class SavingTracker(Tracker):
         self.saves.append((len(self.calls), tracked))
 
     def _follow_buffer(self, saved: Saved, tensor: Tensor, key: StorageRef) -> None:
-        """A frozen weight may be kept as a buffer, and be swapped out like any other."""
+        """Lets a saved buffer be found after a swap, since it may be a frozen weight."""
         root, tracked = tensor if tensor._base is None else tensor._base, self.storages[key]
         if type(root) is Tensor and tracked.state == PINNED:
             geometry = None if root is tensor else saved.geometry
@@ -143,7 +143,7 @@ class SavingTracker(Tracker):
         _hold(saved, saved.counter)
 
     def repointed(self, tensor: Tensor) -> None:
-        """After `tensor.data = ...`. Autograd holds a saved input itself, and sees the new data."""
+        """Follows `tensor.data = ...`, whose new data autograd would see in a saved input."""
         self.results.pop(id(tensor), None)
         if isinstance(tensor, Parameter):
             self.repointed_weights[id(tensor)] = tensor

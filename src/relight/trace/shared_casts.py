@@ -47,7 +47,7 @@ def note_own(cast: Tensor, span: Span) -> None:
 
 
 def note_explicit(cast: Tensor) -> None:
-    """One that a block's code asked for, which has a node of its own in plain training too."""
+    """Marks a cast that the block's code asked for, which autocast would not share."""
     _mark(cast, None)
 
 
@@ -73,7 +73,7 @@ def _around_backward(roots: Sequence[Any]) -> Iterator[None]:
 
 
 def _to_join(roots: Sequence[Any]) -> Iterator[list[Edge]]:
-    """For each cast that should have been one, all the edges that lead to it."""
+    """Yields, for each cast that should have been one, all the edges that lead to it."""
     readers = _readers_of_casts(roots)
     by_source: dict[Any, list[Any]] = {}
     for cast in readers:

@@ -38,7 +38,7 @@ def _no_result() -> None:
 
 
 class Tracked:
-    """One storage."""
+    """What a tape knows of one storage: which value it holds, and how far to trust that."""
 
     __slots__ = (
         "cause",
@@ -67,7 +67,7 @@ class Tracked:
         self.result = _no_result
 
     def touch(self, tensor: Tensor | None) -> None:
-        """This storage, in which `tensor` lies, may be written from now on: watch its version."""
+        """Starts watching the version of this storage, which may be written from now on."""
         if self.is_untouched and self.saved is not None and self.saved.counter is None:
             result = self.result()
             if (tensor := tensor if result is None else result) is not None:
@@ -129,7 +129,7 @@ class Tracker:
     # What calls make.
 
     def made(self, tensor: Tensor) -> bool:
-        """A replayable call has given this dense tensor. Whether it is a new value."""
+        """Numbers a call's dense result as a new value, if it is one. Tells whether it was."""
         storage = tensor.untyped_storage()
         if (key := ref(storage)) in self.storages:
             return False
@@ -149,7 +149,7 @@ class Tracker:
         return True
 
     def written(self, tensor: Tensor, tracked: Tracked) -> bool:
-        """A replayable call has written this storage. Whether it holds a new value now."""
+        """Numbers what a call has written into this storage. False if that must be pinned."""
         if not arm(tensor):
             self.lose(tensor, "a call", "torch does not own its result's memory")
             return False
@@ -165,7 +165,7 @@ class Tracker:
         return True
 
     def communicated(self) -> Make:
-        """A replayable call has talked to other ranks."""
+        """Numbers the empty value that stands for a call's having talked to other ranks."""
         self.sent.add(value := self._number(0, NO_BYTES))
         return Make(SENT, 0, value, False)
 
@@ -208,7 +208,7 @@ class Tracker:
             return False
 
     def check(self, tensor: Tensor, call: str = "", reason: str = UNSEEN) -> Tracked | None:
-        """`tensor`'s storage, after looking whether it is still armed."""
+        """Gives the record of `tensor`'s storage, pinned first if a write has disarmed it."""
         tracked = self.storages.get(ref(tensor.untyped_storage()))
         is_disarmed = tracked and tracked.state <= PINNED and not is_copy_on_write(tensor)
         if tracked and is_disarmed and not self.was_only_read(tensor, tracked):
@@ -217,7 +217,7 @@ class Tracker:
         return tracked
 
     def was_only_read(self, tensor: Tensor, tracked: Tracked) -> bool:
-        """Or each block that hands a shared input to such a kernel would hold a copy of it."""
+        """Whether a kernel that took a pointer to this pinned input has left it unchanged."""
         return tracked.state == PINNED and self.store.snapshots[tracked.value].rejoin(tensor)
 
     def check_all(self, tensors: list[Tensor]) -> None:
@@ -226,7 +226,7 @@ class Tracker:
                 self.check(tensor)
 
     def look_before_freeing(self) -> None:
-        """Raw code may overwrite a saved value that no call reads again, so those were held."""
+        """Checks the saved values that `expose` has held for raw writes, and lets them go."""
         for tensor in self.exposed:
             if (
                 not is_copy_on_write(tensor)
@@ -238,7 +238,7 @@ class Tracker:
         self.exposed = in_use[-_MOST_EXPOSED:]
 
     def expose(self) -> None:
-        """A Function begins whose end goes unseen. Hold what it may overwrite, to look later."""
+        """Holds the saved values that a Function may overwrite, when its end will go unseen."""
         self.look_before_freeing()
         self.exposed = [
             view_storage(storage, each.geometry)
@@ -257,7 +257,7 @@ class Tracker:
     # What calls read and write.
 
     def look_up(self, tensor: Any) -> tuple[Tracked, Geometry | None]:
-        """The value that a call reads, and how it views that. No value unless it is dense."""
+        """Gives the value that `tensor` holds, if it is dense, and how it views that."""
         tracked = self.results.get(id(tensor))
         # `set_` reaches no mode, but it moves the version.
         is_as_made = tracked and tracked.result() is tensor and tracked.version == tensor._version
@@ -278,12 +278,12 @@ class Tracker:
         return tracked, geometry_of(tensor)
 
     def for_replay(self, tracked: Tracked, geometry: Geometry) -> Geometry:
-        """A view, as replay will take it."""
+        """Gives a view's geometry as replay will need it, which differs for a sharded weight."""
         weight = self.store.weights.get(tracked.value)
         return relative(geometry, weight.parameter) if weight and weight.sharded else geometry
 
     def read(self, tensor: Tensor, owner: Tensor | None = None) -> Tracked:
-        """The value that a call reads. `owner` is the parameter that `tensor` is a part of."""
+        """Gives the value that `tensor` holds, pinned if it is new. It may be a part of `owner`."""
         tracked, storage = self.check(tensor), tensor.untyped_storage()
         if tracked is not None and tracked.state <= PINNED:
             return tracked
@@ -328,7 +328,7 @@ class Tracker:
         return tracked
 
     def aliased(self, tensor: Tensor) -> None:
-        """`tensor` is about to get an alias, which may have a version counter of its own."""
+        """Prepares for an alias of `tensor`, which may get a version counter of its own."""
         if is_weight(tensor):
             self.read(tensor)  # so that the alias is known for a weight
         else:
@@ -358,7 +358,7 @@ class Tracker:
         )
 
     def _is_needed(self, weight: Weight, tracked: Tracked | None) -> bool:
-        """False for one that this block has only taken an alias of, as by `.data`."""
+        """Whether replay reads this weight, and the block has not just taken its `.data`."""
         if tracked is None or self.store.weights.get(tracked.value) is not weight:
             return True
         if tracked.value in self.saved_weights or any(
@@ -370,6 +370,6 @@ class Tracker:
 
 
 def relative(geometry: Geometry, parameter: Tensor) -> Geometry:
-    """`geometry` within a private copy of `parameter`, which may now lie in a larger buffer."""
+    """Gives `geometry` within a private copy of `parameter`, which may lie in a larger buffer."""
     start = parameter.storage_offset() * parameter.element_size() // geometry.dtype.itemsize
     return geometry._replace(offset=geometry.offset - start)

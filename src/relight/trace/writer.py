@@ -109,7 +109,7 @@ class Writer:
     def nested_call(
         self, op: Op, func: Any, args: Arguments, kwargs: Keywords, opaque: bool = False
     ) -> Any:
-        """The same for tensors in lists, keywords or wrappers, and for a Function with a rule."""
+        """Records a call with tensors in lists, keywords or wrappers, or a ruled Function."""
         is_collective, op = op.on_tape is not None, (given := op).on_tape or op
         splitter = Splitter(any_object=opaque or is_collective)
         tensors = splitter.tensors
@@ -174,7 +174,7 @@ class Writer:
         kwargs: Keywords,
         retry: bool = True,
     ) -> Outcome:
-        """The pointer that a raw kernel takes to a shared input would force a copy of it."""
+        """Makes a call, with no snapshot sharing an input that its raw pointer would then copy."""
         shared = {
             snapshot: reading.tensors[read.place]
             for read, source in (zip(reading.reads, reading.sources, strict=True) if op.raw else ())
@@ -217,7 +217,7 @@ class Writer:
         )
 
     def new_values(self, op: Op, reads: Sequence[Read], outcome: Outcome) -> tuple[Make, ...]:
-        """A call's results, and what it saved besides."""
+        """Numbers a call's results, and what else it has made for autograd."""
         tracker, makes = self.tracker, []
         for place, tensor in enumerate(tensors_in(outcome.result)):
             if tracker.made(tensor):
@@ -316,7 +316,7 @@ class Writer:
         return outcome.result
 
     def _reason_to_pin(self, op: Op, reading: Reading, outcome: Outcome) -> str:
-        """To pin a large choice would undo the saving, so that is done only where it may flip."""
+        """Says why a call's results must be pinned, as a draw or a choice that may flip."""
         if outcome.draws and self.pins_draws:
             return CONTESTED
         tracker, result = self.tracker, outcome.result
@@ -398,7 +398,7 @@ class Writer:
         return [each for each in targets if each]
 
     def prepare_any_writes(self, tensors: list[Tensor]) -> tuple[list[Tracked], list[Tensor]]:
-        """For a call that ranks must replay alike. Also gives those whose write makes no value."""
+        """Prepares a collective's writes. Gives those that make a value, and the others."""
         tracker = self.tracker
         for tensor in tensors:
             if (tracked := tracker.check(tensor)) and tracked.state == WEIGHT:
@@ -411,7 +411,7 @@ class Writer:
         return snapshot if snapshot and snapshot.shares and snapshot.tensor is not None else None
 
     def writes(self, op: Op, reading: Reading, targets: Collection[Tracked]) -> tuple[Make, ...]:
-        """The values that a call has written. All that it read were armed when it began."""
+        """Numbers the values that a call has written, which are those that it has disarmed."""
         tracker, (args, reads, sources, _), makes = self.tracker, reading, []
         for read, source in zip(reads, sources):  # noqa: B905
             if is_copy_on_write(tensor := args[read.place]) or (source and source.state == UNKNOWN):
@@ -439,7 +439,7 @@ class Writer:
 
 
 def settings_for(op: Op) -> Settings:
-    """As many of the present settings as can affect it."""
+    """Gives as many of the present settings as can affect `op`."""
     if op.kind is Kind.POINTWISE:
         return settings.core_settings()
     if op.kind is Kind.PRODUCT:
@@ -453,14 +453,14 @@ def count_of_settings(op: Op) -> int:
 
 
 def _has_wrapper(item: Any) -> bool:
-    """A DTensor's call may have issued a collective, which the other ranks would not repeat."""
+    """Whether it holds a wrapper subclass, such as a DTensor, whose calls may communicate."""
     if isinstance(item, list | tuple | dict):
         return any(map(_has_wrapper, item.values() if isinstance(item, dict) else item))
     return isinstance(item, Tensor) and private.is_wrapper_subclass(item)
 
 
 def _depends_on_cast_cache(op: Op, args: Sequence[Any]) -> bool:
-    """A cached cast requires a gradient even in `no_grad`, and only the first run caches."""
+    """Whether a cached cast, which wants a gradient even in `no_grad`, picks the kernel."""
     tensors = [each for each in args if isinstance(each, Tensor) and is_dense(each)]
     return (
         op.kind in (Kind.PRODUCT, Kind.OTHER)

@@ -34,7 +34,7 @@ _exposed: set[StorageRef] = set()
 
 
 def exposed(storage: UntypedStorage) -> None:
-    """Somebody keeps a pointer to it, so no write to it can be noticed from now on."""
+    """Notes that somebody keeps a pointer to `storage`, so its writes can no longer be seen."""
     _exposed.add(ref(storage, _exposed.discard))
 
 
@@ -54,7 +54,7 @@ def watch(tensor: Tensor, key: StorageRef) -> Watch | None:
 
 
 def watch_again(tensor: Tensor, key: StorageRef, old: Watch) -> tuple[Watch | None, Tensor | None]:
-    """For a storage that was written. Also gives a second owner, whose making arms it."""
+    """Arms a storage that was written, and gives its new watch and a second owner of it."""
     old.ended = True
     try:
         twin = lazy_clone(tensor) if key().resizable() else None  # type: ignore[union-attr]
@@ -79,7 +79,7 @@ def _end_watch(key: StorageRef) -> None:
 
 
 def arm(tensor: Tensor) -> bool:
-    """For a storage that may have been written. False if torch does not own it outright."""
+    """Arms a storage that may have been written. False if torch does not own it outright."""
     _end_watch(ref(tensor.untyped_storage()))
     try:
         rearm(tensor)
@@ -89,12 +89,12 @@ def arm(tensor: Tensor) -> bool:
 
 
 def rearm(tensor: Tensor) -> None:
-    """After a kernel that is known only to read it, so that its watch goes on."""
+    """Arms it again after a kernel that is known only to read it, so that its watch goes on."""
     lazy_clone(tensor.detach() if tensor.is_complex() else tensor)  # it has no complex derivative
 
 
 def disarm(storage: UntypedStorage) -> None:
-    """torch cannot resize an armed storage, nor note a stream on it."""
+    """Ends the arming, since torch can neither resize an armed storage nor note a stream on it."""
     storage.data_ptr()
 
 
@@ -117,5 +117,5 @@ def may_share(tensor: Tensor) -> bool:
 
 
 def own_copy(tensor: Tensor) -> Tensor:
-    """The same values, for somebody who may overwrite them."""
+    """Gives the same values, in a tensor that the caller may overwrite."""
     return lazy_clone(tensor) if may_share(tensor) else copy_of_storage(tensor)

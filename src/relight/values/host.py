@@ -58,7 +58,7 @@ class Link:
         self._segments, self._starts, self._owners = -1, list[int](), list[int]()
 
     def rate(self) -> float:
-        """Bytes per second, from real copies. So it shows what other ranks leave of the link."""
+        """Gives bytes a second, from real copies, so it shows what other ranks leave free."""
         if (timing := self._timing) is not None and timing[1].query():
             start, end, nbytes = timing
             self._timing, found = None, nbytes / max(start.elapsed_time(end), 1e-3) * 1e3
@@ -101,7 +101,7 @@ class Link:
             self._segments = segments
 
     def is_owned_by(self, tensor: Tensor, stream: Any) -> bool:
-        """The allocator gives freed memory to its stream at once, whoever still reads it."""
+        """Whether the allocator gives this tensor's memory back to `stream` when it is freed."""
         at = bisect_right(self._starts, private.data_address(tensor))
         return not at or self._owners[at - 1] == stream.cuda_stream
 
@@ -116,7 +116,7 @@ class Link:
 
     @contextmanager
     def handing_over(self, home: Any) -> Iterator[None]:
-        """Until a copy's owner has its event, Ctrl-C would free memory that is being copied."""
+        """Makes `home` wait if Ctrl-C comes before a copy's owner has its event."""
         try:
             yield
         except BaseException:
@@ -169,7 +169,7 @@ class HostCopy:
             self.on_device = None
 
     def fetch(self) -> Tensor:
-        """Its bytes, for work on the present stream. From now on it stays on the device."""
+        """Gives its bytes, for work on the present stream. From now on it stays on the device."""
         if self.on_device is None:
             start_back([self])
         whole, stream = self.on_device, private.cuda_stream_id()
@@ -188,7 +188,7 @@ class HostCopy:
         return whole
 
     def as_saved(self, geometry: Geometry) -> Tensor:
-        """A view for autograd. All share a version, which shows if a backward has written one."""
+        """Gives a view for autograd, and raises if a backward has overwritten an earlier one."""
         whole, (size, stride, offset, dtype) = self.fetch(), geometry
         self._version = whole._version if self._version is None else self._version
         if whole._version != self._version:

@@ -246,6 +246,6 @@ class Positional:
         return self.func(*fill(self.args, tensors), **fill(self.kwargs, tensors))
 
     def name_device(self, result: Any) -> None:
-        """For a call that took no tensor: the default device may be another in replay."""
+        """Names the result's device in a call with no tensor, since the default may change."""
         if isinstance(result, Tensor) and not result.is_cpu:
             self.kwargs["device"] = result.device

@@ -59,7 +59,7 @@ def _by_value(read: Callable[[], Any], write: Callable[[Any], object]) -> _Place
 
 
 def _are_equal(one: Any, other: Any) -> bool:
-    """Two states of a generator. numpy's hold arrays, which compare element by element."""
+    """Compares two states of a generator. numpy's hold arrays, which `==` would not do for."""
     if type(one) is dict:
         return one.keys() == other.keys() and all(_are_equal(one[x], other[x]) for x in one)
     if hasattr(one, "tobytes"):

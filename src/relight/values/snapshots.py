@@ -92,18 +92,18 @@ class Snapshot:
         return self.watch is not None and self.watch.holds(tensor)
 
     def separate(self) -> None:
-        """Before a write: copy now, on the right device and stream, and leave the data in place."""
+        """Copies now, on the right device and stream, so that a write leaves the data in place."""
         if self.shares and self.tensor is not None:
             self.tensor, self.shares = copy_of_storage(self.tensor), False
 
     def part(self) -> bool:
-        """If it is a copy: no later reader takes it for the storage's state. Whether it is."""
+        """Stops later readers from sharing this snapshot, if it is a copy. Tells whether it is."""
         if self.watch is not None:
             self.watch.ended = True
         return not self.shares
 
     def restore(self, tensor: Tensor) -> None:
-        """With values that were rebuilt, or came back from the host."""
+        """Takes back its values, which were rebuilt or have come from the host."""
         self.tensor, self.is_copy = view(tensor, self.geometry), True
 
     def brought_back(self) -> Tensor:
@@ -121,7 +121,7 @@ class Snapshot:
         self.tensor = lazy_clone(view(tensor.detach(), self.geometry))
 
     def rejoin(self, tensor: Tensor) -> bool:
-        """Somebody took a pointer, which forced a copy. If they only read, share memory again."""
+        """Shares memory with `tensor` again, if the pointer that parted them has only read."""
         if not self.shares or self.tensor is None:
             return False
         is_same = torch.equal(as_bytes(self.tensor), as_bytes(tensor))
@@ -145,7 +145,7 @@ class Snapshot:
 
 
 def _may_be_exported(tensor: Tensor) -> bool:
-    """DLPack holds what it was given before relight was there to see that."""
+    """Whether DLPack may hold `tensor`, from before relight was there to see that."""
     is_constant = not tensor.requires_grad and tensor._base is None
     return is_constant and is_held_by_cpp(tensor)
 
@@ -184,7 +184,7 @@ def snapshot_of(tensor: Tensor, storage: UntypedStorage, outside: bool = False) 
 
 
 def before_write(storage: UntypedStorage) -> None:
-    """For a write that is seen coming."""
+    """Gives any snapshot of `storage` a copy of its own, before a write that is seen coming."""
     if (found := _snapshots.get(ref(storage))) is not None:
         found.separate()
     disarm(storage)

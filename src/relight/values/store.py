@@ -94,7 +94,7 @@ class Store:
         self._kept[value] = tensor.detach()
 
     def keep_shared(self, value: int, storage: UntypedStorage) -> None:
-        """A kept value has outlived its block, so that others can write it."""
+        """Takes a snapshot of a kept value that outlives its block, where others can write it."""
         self._snapshots[value] = snapshot_of(self._kept.pop(value), storage)
 
     def pin(self, value: int, snapshot: Snapshot, cause: Cause) -> None:
@@ -184,7 +184,7 @@ class Store:
         return self._gathered[value]
 
     def check(self, value: int, doubts: list[Doubt]) -> None:
-        """After `read`. A storage that fails is copied by all later tapes."""
+        """Adds the doubt whether a pin that arming cannot prove has been written since forward."""
         snapshot = self._snapshots.get(value)
         if value in self._checksums and snapshot and snapshot.tensor is not None:
             is_written = differ(self._checksums[value], checksum_of(snapshot.tensor))
@@ -199,7 +199,7 @@ class Store:
     def unfilled(
         self, geometries: Sequence[Geometry], values: Iterable[int] | None = None
     ) -> dict[int, SavedStorage]:
-        """What autograd still waits for, of `values` or of all."""
+        """Gives the saved storages, of `values` or of all, that autograd still waits for."""
         found, every = {}, self._saved
         for value in every if values is None else every.keys() & values:
             if (saved := every[value]()) is None or saved.tensor is not None:

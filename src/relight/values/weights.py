@@ -120,7 +120,7 @@ class Weight:
         self.checksum = watch.checksums[self.span]
 
     def share(self, may_share: bool) -> bool:
-        """Once forward is done with it: gives it a witness. Whether that is a twin."""
+        """Gives it a witness once forward is done with it, and tells whether that is a twin."""
         if self.checksum is None and self.watch and self.tensor is not None:
             if may_share and self.watch.holds(self.tensor):
                 self.twin = lazy_clone(self.tensor)
@@ -129,7 +129,7 @@ class Weight:
         return self.twin is not None
 
     def unshare(self, sums: bool) -> None:
-        """Before pointers are taken. Unless it `sums`, it can prove nothing after them."""
+        """Drops its twin before pointers are taken. With `sums`, a checksum takes its place."""
         if self.watch and self.tensor is not None and self.watch.holds(self.tensor):
             self.twin = None
             if sums and self.checksum is None:
@@ -190,7 +190,7 @@ class Weight:
         )
 
     def preserve(self, copy: Callable[[Tensor], Tensor] = copy_of_storage) -> None:
-        """Take a copy after all: this weight is about to be written, as in a codebook's update."""
+        """Copies the weight, which is about to be written, as in a codebook's update."""
         if self.tensor is not None and not self.is_copy and self._is_intact():
             self.tensor, self.is_copy = copy(self.tensor), True
             self.version = self.span = self.checksum = self.watch = self.twin = None
@@ -236,7 +236,7 @@ class Weight:
         return not differ(self.checksum, checksum_of(tensor, extent))
 
     def is_repointed(self) -> bool:
-        """False for a wrapper subclass, which has no storage of its own to compare."""
+        """Whether the parameter has been given other memory. A wrapper subclass has none."""
         is_wrapper = type(self.parameter).__torch_dispatch__ is not Tensor.__torch_dispatch__
         if self.tensor is None or is_wrapper:
             return False
@@ -258,7 +258,7 @@ class Weight:
 
 
 def span_of(tensor: Tensor, parameter: Tensor) -> Geometry:
-    """What later reads of this weight may cover: all of the parameter, or else of the storage."""
+    """Gives the memory that reads of a weight may cover: the parameter, or else its storage."""
     storage = tensor.untyped_storage()
     if is_dense(parameter) and parameter.untyped_storage() is storage:
         own, read = extent_of(whole := geometry_of(parameter)), extent_of(geometry_of(tensor))

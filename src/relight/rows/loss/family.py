@@ -60,7 +60,7 @@ def _family_of(state: LogitsState) -> list[Tensor]:
 
 
 def _make_real(family: list[Tensor]) -> None:
-    """All at once, so that a later write or hook on one reaches all that it would have reached."""
+    """Computes all these logits at once, so that a later write or hook reaches them all."""
     states = list(map(state_of, family))
     writes = {call: func for each in states for call, func in each.writes.items()}
     ends = {each.value.call for each in states}

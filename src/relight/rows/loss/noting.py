@@ -47,7 +47,7 @@ def along_last_axis(logits: Tensor, rest: Any, kwargs: dict[str, Any]) -> dict[s
 
 
 def proved(func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Operation | None:
-    """None unless each row of the results comes from one whole row of each of its `tensors`."""
+    """Proves that each row of the results comes from one whole row of each of `tensors`."""
     form, op, first = form_of(func), ops.describe(func), args[0] if args else None
     rule = op.rows
     if form is Form.LOSS and kwargs.get("reduction") == "none" and getattr(first, "ndim", 0) > 1:

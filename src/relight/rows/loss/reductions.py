@@ -83,7 +83,7 @@ def _elementwise_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | 
 
 
 def _chosen(name: str, logits: Any, rest: Any, kwargs: dict[str, Any]) -> Any:
-    """The places first, and then the values there, which get the gradient."""
+    """Chunks `topk`, `max` or `min`: the places first, and then the values there."""
     given = dict(zip(("k", "dim") if name == "topk" else ("dim",), rest, strict=False)) | kwargs
     count = given.pop("k", 1)
     axis = {"dim": -1} if name == "topk" else {}

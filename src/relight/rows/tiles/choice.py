@@ -51,7 +51,7 @@ class TileChoice:
         return self._step.log.is_tiled
 
     def may_tile(self) -> bool:
-        """False where the usual recorder will do: putting calls off costs host time."""
+        """Whether this block may need tiles. If not, the usual recorder spares the host's time."""
         history, before = self.history, self._step.books.logbook.before
         if before.peak_in_blocks and history.need[0] == before.number:
             nbytes = max(max(each.input_bytes for each in before.entries), 1)

@@ -45,7 +45,7 @@ class SavedInputs:
         return saved
 
     def add(self, saved: Saved, tensor: Tensor) -> None:
-        """Once the stretch's call is on the tape."""
+        """Notes a saved input, once the stretch's call is on the tape."""
         tracker, key = self._tracker, ref(tensor.untyped_storage())
         tracker.saved_inputs = [each for each in tracker.saved_inputs if each[1] is not saved]
         tracked = tracker.read(tensor)
@@ -93,7 +93,7 @@ def _weight_as_read(weight: Weight, geometry: Geometry, owner: str) -> Tensor:
 
 
 def _pinned_as_read(tape: Tape, snapshot: Snapshot, geometry: Geometry) -> Tensor | None:
-    """For a write after the block, which parts the snapshot from its storage."""
+    """Gives a pinned input as the stretch read it, if it was written after the block."""
     with private.without_torch_function():
         if (storage := snapshot.storage()) is None:
             return None

@@ -19,7 +19,7 @@ _DRAWS = (
 
 
 def run_in_tiles(loop: Loop, outline: Outline, *inputs: Tensor) -> Any:
-    """`outline` is that of the result."""
+    """Runs a stretch as one node of the graph. `outline` is that of the result."""
     return patches.unpatched_apply(_Tiled)(loop, outline, *inputs)
 
 

@@ -152,7 +152,7 @@ _programs: Cache[TileProgram] = Cache(512)
 
 
 def program_of(stretch: Stretch) -> tuple[TileProgram, list[Value]]:
-    """With the values that it reads. Equal stretches share a program, and so tapes their plans."""
+    """Gives a stretch's program and the values that it reads. Equal stretches share one."""
     calls = []
     for call in stretch.calls:
         rows = stretch.rows[call]

@@ -197,7 +197,7 @@ class TilingRecorder(Recorder):
         return self._results_of(operation_for(op.name, rule, template, tensors), tensors)
 
     def _put_off_dropout(self, values: Tensor, p: Any, training: Any, inplace: Any) -> Any:
-        """Only in a batch that is tiled anyway: on a GPU it rounds otherwise than torch's."""
+        """Puts dropout off, but only in a tiled batch: on a GPU it rounds otherwise."""
         if inplace or not (training is True and type(p) is float and 0 < p < 1):
             return None
         if not (self._choice.is_tiled and self._may_put_off() and self._are_readable([values])):
@@ -245,7 +245,7 @@ class TilingRecorder(Recorder):
         return self._results_of(operation, tensors, objects)
 
     def _are_readable(self, tensors: list[Tensor], may_begin: bool = True) -> bool:
-        """Also puts real tensors in place of the lazy ones that have been computed."""
+        """Whether a stretch can read these. Computed lazy ones are replaced by real ones."""
         tensors[:] = [state_of(x).real if _has_real(x) else x for x in tensors]
         if not all(map(self._can_read, tensors)):
             return False
@@ -404,7 +404,7 @@ class TilingRecorder(Recorder):
             self._label(_common_modules(stretch.calls))
 
     def _label(self, module: str) -> None:
-        """For the last call on the tape, which was put off in another module."""
+        """Names the module of the tape's last call, which was put off in another one."""
         if modules := self.writer.tracker.modules:
             modules[-1] = module
 
@@ -446,7 +446,7 @@ class TilingRecorder(Recorder):
 
     @contextmanager
     def _as_when_put_off(self) -> Iterator[None]:
-        """The call that needs the results may come under `no_grad`, or any other context."""
+        """Restores the context in which calls were put off, as from under `no_grad`."""
         with ExitStack() as stack:
             if private.is_on_stack(self):  # or the audit's kernels would be taken for the block's
                 private.remove_mode(self)

@@ -22,7 +22,7 @@ class Stretch(NamedTuple):
 
 
 def split(held: Iterable[Pending]) -> list[Stretch]:
-    """In an order in which they can run."""
+    """Splits the calls behind `held` into stretches, in an order in which they can run."""
     ends: set[Pending] = set()
     more = set(held)
     while True:
@@ -55,7 +55,7 @@ def _group(ends: Set[Pending]) -> tuple[list[Stretch], set[Pending]]:
 
 
 def _candidates(end: Pending) -> list[Rows]:
-    """Longest first. The last axis holds a row's own columns."""
+    """Lists the axes that could be tiled, longest first. The last holds a row's columns."""
     if end.operation.is_view:
         return []
     size = end.operation.results[0].size

@@ -47,7 +47,7 @@ class TileState(LazyState):
         return computed(self.value, {}) if self.real is None else self.real
 
     def check_unshared(self) -> None:
-        """C++ has worked on a copy, which no write to the real tensor and no hook on it reaches."""
+        """Raises if C++ has worked on a copy, and the real tensor was then written or hooked."""
         with private.without_torch_function():
             if (real := self.real) is None:
                 return
@@ -60,7 +60,7 @@ class TileState(LazyState):
 
 
 def turn_real(lazy: Tensor, real: Tensor) -> None:
-    """`real` must not be used afterwards."""
+    """Turns the object `lazy` into `real`, which must not be used afterwards."""
     state = state_of(lazy)
     if state.is_bypassed or private.is_held_by_cpp(lazy):
         state.real, state.version = real, real._version
