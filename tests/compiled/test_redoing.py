@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from relight.compat.launches import cast_together
 from relight.compiled.redoing import scale_after_products, unrepeatable
 
 
@@ -58,3 +59,20 @@ def test_a_scaling_moves_behind_the_narrow_products_that_read_it():
     torch.testing.assert_close(module(*given), adapter(*given))
     scalings = module.graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor)
     assert sorted(each.meta["val"].numel() for each in scalings) == [128, 128, 4096]
+
+
+def test_the_small_casts_at_either_end_of_a_graph_become_one_call_each():
+    cast = torch.ops.prims.convert_element_type.default
+
+    def adapters(x, down, up, large):
+        hidden = x @ cast(down, torch.bfloat16).t()
+        result = hidden @ cast(up, torch.bfloat16)
+        return cast(hidden.t(), torch.float32), cast(result, torch.float32), cast(large, x.dtype)
+
+    given = torch.randn(5, 8).bfloat16(), torch.randn(2, 8), torch.randn(8, 2).t()
+    given += (torch.randn(2048, 1024),)
+    module = make_fx(adapters, tracing_mode="fake")(*given)
+    cast_together(module)
+    torch.testing.assert_close(module(*given), adapters(*given), rtol=0, atol=0, check_stride=True)
+    targets = [node.target for node in module.graph.nodes]
+    assert (targets.count(torch.ops.aten._foreach_copy.default), targets.count(cast)) == (2, 1)

@@ -21,6 +21,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils.checkpoint import CheckpointPolicy
 
+from relight.compat.launches import cast_together
 from relight.compat.private import dispatch_modes, next_node_number, number_of, tree_leaves
 
 _torch: Any = torch
@@ -142,8 +143,8 @@ def compile_training(
         return boxed
 
     def compile_backward(module: fx.GraphModule, inputs: Any) -> Any:
-        _keep_strides(module)
         sources = unused.sources_in(module.graph)
+        _prepare(module)
         compiled = _compile_fx.compile_fx_inner(module, inputs, is_backward=True)
         return unused.around(compiled, sources)
 
@@ -220,7 +221,7 @@ class _UnusedResults:
 
 def compile_graph(module: fx.GraphModule) -> Boxed:
     """A part of the forward that is being compiled. Its results have the strides of the trace."""
-    _keep_strides(module)
+    _prepare(module)
     examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     context = _torch._guards.TracingContext.get()
     strides, context.output_strides = context.output_strides, None  # those are the whole forward's
@@ -316,7 +317,9 @@ def argument(node: fx.Node, name: str) -> Any:
     return None
 
 
-def _keep_strides(module: fx.GraphModule) -> None:
+def _prepare(module: fx.GraphModule) -> None:
+    """Merges its small casts, and makes Inductor keep the strides of its results."""
+    cast_together(module)
     (output,) = module.graph.find_nodes(op="output")
     places = [place for place, each in enumerate(output.args[0]) if isinstance(each, fx.Node)]
     output.meta["user_visible_output_idxs"] = places

@@ -75,7 +75,7 @@ def scale_after_products(graph: Graph) -> None:
         ):
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
-            for product in readers:
+            for product in readers if factor != 1 else ():
                 with graph.inserting_after(product):
                     scaled = graph.call_function(_aten.mul.Tensor, (product, factor))
                 scaled.meta = dict(product.meta)
