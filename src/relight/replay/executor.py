@@ -13,9 +13,9 @@ from relight.errors import ReplayError
 from relight.ir.graph import Program
 from relight.ir.layout import Layout
 from relight.ir.op import Op
-from relight.ir.records import NO_BYTES, RESULT, SAVED, SENT, WRITTEN, Call, Geometry, Make, Saving
+from relight.ir.records import NO_BYTES, RESULT, SENT, WRITTEN, Call, Geometry, Origin, Saving
 from relight.replay.audit import Audit
-from relight.values.kinds import Positional, is_dense, tensors_in, writable
+from relight.values.kinds import Positional, tensors_in, writable
 from relight.values.views import copy_of_storage, geometry_of, view
 
 
@@ -89,10 +89,13 @@ def run(
                 if is_gradless and type(result) is Tensor and op.ignores_grad and not audit:
                     values[stores[0]], result = result, None
                     continue
-                for make in call.makes:
-                    if (value := make.value) in stores:
-                        made = _collect(op.name, make, result, args, saved, len(saves))
-                        values[value] = _as_in_forward(op.name, made, layout.geometries[value])
+                made = {RESULT: list(tensors_in(result)), WRITTEN: args}
+                for origin, place, value, _ in call.makes:
+                    if value in stores:
+                        if origin not in made:
+                            made[origin] = _others(op.name, origin, saved, len(saves))
+                        geometry = layout.geometries[value]
+                        values[value] = _as_in_forward(op.name, made[origin], place, geometry)
                         if audit and value in audit.forward:
                             audit.again(op.name, value, values[value])
                 saved.clear()
@@ -154,31 +157,19 @@ def _call_until_saved(
         private.pop_saved_hooks()
 
 
-def _collect(
-    name: str, make: Make, result: Any, args: list[Any], saved: list[Tensor], saves: int
-) -> Tensor:
-    origin, place = make.origin, make.place
-    tensor: Tensor
-    if origin is RESULT:
-        tensor = result if type(result) is Tensor and is_dense(result) else _dense(result)[place]
-    elif origin is SAVED:
-        dense = _dense(saved)
-        if len(saved) != saves or place >= len(dense):
-            raise _differs(name, f"saved {len(saved)} tensors instead of {saves}")
-        tensor = dense[place]
-    elif origin is WRITTEN:
-        tensor = args[place]
-    else:
-        tensor = torch.empty(0, dtype=NO_BYTES.dtype, device="cpu")
-    return tensor
+def _others(name: str, origin: Origin, saved: list[Tensor], saves: int) -> list[Tensor]:
+    """Lists what a replayed call has saved, or the empty tensor that stands for its talking."""
+    if origin is SENT:
+        return [torch.empty(0, dtype=NO_BYTES.dtype, device="cpu")]
+    if len(saved) != saves:
+        raise _differs(name, f"saved {len(saved)} tensors instead of {saves}")
+    return list(tensors_in(saved))
 
 
-def _dense(item: Any) -> list[Tensor]:
-    return list(tensors_in(item))
-
-
-def _as_in_forward(name: str, tensor: Tensor, geometry: Geometry) -> Tensor:
-    if (found := geometry_of(tensor)) != geometry:
+def _as_in_forward(name: str, made: list[Tensor], place: int, geometry: Geometry) -> Tensor:
+    if place >= len(made):
+        raise _differs(name, "made fewer tensors")
+    if (found := geometry_of(tensor := made[place])) != geometry:
         raise _differs(name, f"gave the layout {tuple(found)} instead of {tuple(geometry)}")
     return tensor.detach() if tensor.requires_grad else tensor
 
