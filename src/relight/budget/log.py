@@ -11,6 +11,7 @@ from relight.ir.records import OUTSIDE, Cause
 from relight.plan.frontier import Link
 from relight.plan.profile import Profile, profile_of
 
+_WORTH_TILING = 4  # times a block's input
 _ALIKE = 0.05  # estimated peaks this close, on one shape, belong to the same plan
 
 
@@ -89,6 +90,16 @@ class StepLog:
     def fullest(self) -> BlockLog | None:
         """The block beside whose backward the most was in use."""
         return max(self.entries, key=lambda entry: entry.beside or 0, default=None)
+
+    def has_rows(self) -> bool:
+        """Whether most of what some block saves comes from row-wise calls, which tiles spare."""
+        for entry in [each for each in self.entries if each.layout]:
+            profile, calls = entry.profile(), entry.profile().layout.calls
+            saved = [x for x in profile.graph.saved if calls[profile.graph.producer[x]].op.rows]
+            least = max(profile.saved_bytes / 2, _WORTH_TILING * entry.input_bytes)
+            if profile.bytes_of(saved) > least:
+                return True
+        return False
 
     def replays(self) -> bool:
         programs = [program for entry in self.entries for program in entry.programs]

@@ -6,7 +6,6 @@ from relight.budget.options import Options
 from relight.sizes import format_size
 
 _LOGITS_IN_A_LOSS = 8  # more copies than any loss makes
-_WORTH_TILING = 4  # times a block's input
 
 
 def below_floor(budget: int, log: StepLog, advice: str) -> str:
@@ -65,7 +64,7 @@ def advice(log: StepLog, options: Options, is_gpu: bool) -> str:
         return cause
     if has_large_logits(log) and 2 * log.head_bytes > log.peak and not options.chunk_loss:
         return f"The logits take {outside} of it: try chunk_loss=True."
-    if not options.tile and 2 * log.head_bytes <= log.peak and has_rows(log):
+    if not options.tile and 2 * log.head_bytes <= log.peak and log.has_rows():
         return "One block's own work sets it: try tile=True (--tile)."
     first = f"Work outside the blocks takes {outside} of it. " * (2 * log.head_bytes > log.peak)
     offload = ", or leave out offload=False" * (is_gpu and options.offload is False)
@@ -86,18 +85,6 @@ def cause_outside(log: StepLog) -> str:
         f"outside the blocks, during or after the backward of {fullest.name or 'the model'}. That "
         "may be gradients that wait to be added up, or tensors that your code holds."
     )
-
-
-def has_rows(log: StepLog) -> bool:
-    """Whether most of what some block saves comes from row-wise calls, which tiles would spare."""
-    for entry in [each for each in log.entries if each.layout]:
-        profile, calls = entry.profile(), entry.profile().layout.calls
-        saved = [x for x in profile.graph.saved if calls[profile.graph.producer[x]].op.rows]
-        if profile.bytes_of(saved) > max(
-            profile.saved_bytes / 2, _WORTH_TILING * entry.input_bytes
-        ):
-            return True
-    return False
 
 
 def _batch(log: StepLog) -> str:

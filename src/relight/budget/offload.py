@@ -28,6 +28,7 @@ from relight.values.host import PINNING_RATE, SLAB, HostCopy, Link, link_of, sen
 HOST_SHARES = {None: 0.25, True: 0.5}
 _TO_SURVIVE = 0.8  # after an allocation has failed
 _PATIENCE = 4  # steps. If their spare time pins what is wanted, no step stalls for that
+_SPARE_PINNING = PINNING_RATE / 2  # bytes for each second of a block: half of it may go to that
 _LINK_SHARE = 0.92  # of a block's time, since that is an estimate
 _HOLDERS_AHEAD = 4
 _TRIFLE = 32  # times less than travels during a block: not worth the host's time
@@ -79,8 +80,9 @@ class Shipping:
         self._credit = self._wanted = 0.0
         if self.link is not None:
             self.link.close_slab()
-            is_soon = self._most_wanted[0] - self.link.taken < _PATIENCE * self._spare_in_a_step
-            self._at_once = self.link.taken if is_soon else self._most_wanted[0]
+            wanted, taken = self._most_wanted[0], self.link.taken
+            is_soon = wanted - taken < _PATIENCE * self._spare_in_a_step
+            self._at_once = min(wanted, taken) if is_soon else wanted
         self._spare_in_a_step = 0.0
 
     def add(self, holder: Holder) -> None:
@@ -105,11 +107,8 @@ class Shipping:
     def _cap_for_speed(self, seconds: float) -> float:
         """Limits new pinned memory to what two steps wanted, or spare time pays for."""
         assert self.link is not None
-        spare = self.link.taken + self._may_pin + seconds * PINNING_RATE / 2
-        return (
-            min(self._cap, max(min(self._at_once, self._most_wanted[0]) + SLAB, spare))
-            * self.link.can_pin
-        )
+        spare = self.link.taken + self._may_pin + seconds * _SPARE_PINNING
+        return min(self._cap, max(self._at_once + SLAB, spare)) * self.link.can_pin
 
     def free_within(self, seconds: float) -> float:
         """The bytes that can leave in that time, unnoticed."""
@@ -124,7 +123,7 @@ class Shipping:
         if self.link is not None:
             within = _LINK_SHARE * self.link.rate() * seconds
             self._wanted = max(self._wanted, self.sent + min(shortage, within))
-            self._spare_in_a_step = max(self._spare_in_a_step, seconds * PINNING_RATE / 2)
+            self._spare_in_a_step = max(self._spare_in_a_step, seconds * _SPARE_PINNING)
 
     def price(self) -> float:
         """The seconds that the device waits for each byte that is sent beyond that."""
@@ -146,7 +145,7 @@ class Shipping:
             for holder in self._holders[self._unsent :]:
                 for cargo, nbytes in self._cargo_of(holder, least):
                     if shortage <= 0 or nbytes > 2 * self._credit or nbytes > self._room(cap):
-                        self._may_pin += seconds * PINNING_RATE / 2 - (self.link.taken - before)
+                        self._may_pin += seconds * _SPARE_PINNING - (self.link.taken - before)
                         self._may_pin = min(max(self._may_pin, 0), nbytes + SLAB)
                         return
                     add(cargo)

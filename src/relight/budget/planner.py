@@ -18,8 +18,8 @@ from relight.budget.step import Step
 from relight.plan.profile import Profile
 
 _AHEAD = 1.5  # plain blocks that backward must have room to fetch, for those to be spread out
-_LEFT_BEHIND = 8
-_FILLED = 0.85
+_LEFT_BEHIND = 8  # times less than the limit stays on the device as trifles, from all blocks
+_FILLED = 0.85  # of the host's room can be used: slabs are never filled to the brim
 _TRIFLE = 0.002  # of the free memory
 _AMPLE, _AMPLE_IF_FIXED, _AMPLE_IF_IRREGULAR = 1.5, 4, 8  # times what is expected
 
@@ -137,7 +137,7 @@ def _rung_for(step: Step, profile: Profile, share: float, is_hopeful: bool) -> i
 def _rung_worth_waiting_for(step: Step, profile: Profile, blocks: float, fixed: int) -> int:
     """Finds the highest rung that takes longer to replay than to send and fetch."""
     shipping, rung = step.ledger.shipping, 0
-    # The inputs come first, also those that have not left yet. Slabs are never filled to the brim.
+    # The inputs come first, also those that have not left yet.
     room = _FILLED * shipping.room() - step.ledger.counted - blocks * fixed if step.offloads else 0
     for above in profile.rungs[1:]:
         if above.price <= 2 * shipping.price() or above.nbytes > room:

@@ -5,13 +5,12 @@ the list of all groups.
 """
 
 import itertools
-from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from relight.compat.patching import once, replace
+from relight.compat.patching import announce, once
 
 _distributed: Any = torch.distributed
 _ever_more = itertools.count()
@@ -46,16 +45,11 @@ def _count_in(group: Any) -> int:
 
 @once
 def _count_sends() -> None:
-    def counting(method: Any) -> Any:
-        @wraps(method)
-        def counted(*args: Any, **kwargs: Any) -> Any:
-            _sends[0] += 1
-            return method(*args, **kwargs)
-
-        return counted
+    def count_one(_: object) -> None:
+        _sends[0] += 1
 
     for name in ("send", "recv", "recv_anysource"):
-        replace(_distributed.ProcessGroup, name, counting(getattr(_distributed.ProcessGroup, name)))
+        announce(_distributed.ProcessGroup, name, count_one)
 
 
 def has_other_ranks(item: Any) -> bool:

@@ -22,7 +22,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils.checkpoint import CheckpointPolicy
 
 from relight.compat.launches import cast_together
-from relight.compat.private import dispatch_modes, next_node_number, number_of, tree_leaves
+from relight.compat.private import dispatch_modes, next_node_number, nodes_behind, tree_leaves
 
 _torch: Any = torch
 _compile_fx: Any = compile_fx
@@ -207,12 +207,9 @@ class _UnusedResults:
 
     def forward(self, compiled: Callable[..., Any], *args: Any) -> Any:
         first, results = next_node_number(), compiled(*args)
-        nodes = {getattr(each, "grad_fn", None) for each in tree_leaves(results)}
-        while nodes := {each for each in nodes if each and number_of(each) >= first}:
-            if own := [each for each in nodes if hasattr(each, "_forward_cls")]:
-                own[0].register_prehook(self._note_used)
-                break
-            nodes = {following for each in nodes for following, _ in each.next_functions}
+        nodes = nodes_behind([getattr(x, "grad_fn", None) for x in tree_leaves(results)], first)
+        if own := next((each for each in nodes if hasattr(each, "_forward_cls")), None):
+            own.register_prehook(self._note_used)
         return results
 
     def _note_used(self, gradients: Sequence[Any]) -> None:

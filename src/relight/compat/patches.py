@@ -11,7 +11,7 @@ import torch.utils.checkpoint
 import wrapt
 from torch import Tensor
 
-from relight.compat.patching import once, replace
+from relight.compat.patching import announce, once, replace
 from relight.compat.private import (
     function_modes,
     is_copy_on_write,
@@ -55,56 +55,32 @@ def intercept_storage_upkeep(
     before_write: Callable[[torch.UntypedStorage], None],
 ) -> None:
     """Resizing corrupts a copy-on-write storage, and `record_stream` silently skips one."""
-    resize = torch.UntypedStorage.resize_
 
-    @wraps(resize)
-    def resize_(storage: torch.UntypedStorage, size: int) -> Any:
-        before_resize(storage)
-        return resize(storage, size)
+    def before(tensor: Tensor) -> None:
+        with without_torch_function():
+            is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+            is_real = is_plain and not torch.compiler.is_compiling() and _C._has_storage(tensor)
+            if is_real and is_copy_on_write(tensor):
+                before_write(tensor.untyped_storage())
 
-    replace(_torch.UntypedStorage, "resize_", resize_)
+    announce(torch.UntypedStorage, "resize_", before_resize)
     for name in ("record_stream", "resize_", "resize_as_"):
-        replace(Tensor, name, _announcing(getattr(Tensor, name), before_write))
+        announce(Tensor, name, before)
 
 
 def announce_resizing(after: Callable[[torch.UntypedStorage], None]) -> None:
     """FSDP frees and gathers weights in this way, which no dispatch key sees."""
-    resize = torch.UntypedStorage.resize_
-
-    @wraps(resize)
-    def resize_(storage: torch.UntypedStorage, size: int) -> Any:
-        resize(storage, size)
-        after(storage)
-        return storage
-
-    replace(_torch.UntypedStorage, "resize_", resize_)
+    announce(torch.UntypedStorage, "resize_", after=after)
 
 
 def announce_exports(exported: Callable[[torch.UntypedStorage], None]) -> None:
     """Whoever takes a tensor through DLPack may write it at any later time, unseen."""
-    export = Tensor.__dlpack__
 
-    @wraps(export)
-    def __dlpack__(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        capsule = export(tensor, *args, **kwargs)
+    def after(tensor: Tensor) -> None:
         with without_torch_function():
             exported(tensor.untyped_storage())
-        return capsule
 
-    replace(_torch.Tensor, "__dlpack__", __dlpack__)
-
-
-def _announcing(method: Any, before: Callable[[torch.UntypedStorage], None]) -> Any:
-    @wraps(method)
-    def announced(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            with without_torch_function():
-                is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-                if is_plain and _C._has_storage(tensor) and is_copy_on_write(tensor):
-                    before(tensor.untyped_storage())
-        return method(tensor, *args, **kwargs)
-
-    return announced
+    announce(Tensor, "__dlpack__", after=after)
 
 
 class _Overlay(wrapt.ObjectProxy):  # type: ignore[type-arg]
@@ -147,29 +123,14 @@ def intercept_hook_bans(before: Callable[[], None], after: Callable[[], None]) -
 @once
 def announce_torchscript(before: Callable[[], None]) -> None:
     """A scripted function takes its tensors in C++, past every mode."""
-
-    def announcing(call: Any) -> Any:
-        def announced(*args: Any, **kwargs: Any) -> Any:
-            before()
-            return call(*args, **kwargs)
-
-        return announced
-
     for owner in (_C.ScriptFunction, _C.ScriptMethod):
-        replace(owner, "__call__", announcing(owner.__call__))
+        announce(owner, "__call__", lambda _: before())
 
 
 @once
 def announce_module_state(after: Callable[[torch.nn.Module], None]) -> None:
     """A copy of a module is given its state by `__setstate__`."""
-    set_state = _torch.nn.Module.__setstate__
-
-    @wraps(set_state)
-    def __setstate__(module: torch.nn.Module, state: Any) -> None:
-        set_state(module, state)
-        after(module)
-
-    replace(_torch.nn.Module, "__setstate__", __setstate__)
+    announce(torch.nn.Module, "__setstate__", after=after)
 
 
 @contextmanager
@@ -198,16 +159,8 @@ def watch_stock_checkpoints(bypass: bool) -> Iterator[list[None]]:
         stock.CheckpointFunction, stock._checkpoint_without_reentrant_generator = reentrant, other
 
 
-def announce_backward(before: Callable[[], None]) -> None:
-    backward = Tensor.backward
-
-    @wraps(backward)
-    def announced(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            before()
-        return backward(*args, **kwargs)
-
-    replace(_torch.Tensor, "backward", announced)
+def announce_backward(before: Callable[[Tensor], None]) -> None:
+    announce(Tensor, "backward", before)
 
 
 def hide_transparent_modes_from_fast_paths() -> None:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec
 
+from torch.compiler import is_dynamo_compiling
+
 P = ParamSpec("P")
 
 _lock = threading.RLock()
@@ -41,6 +43,22 @@ def replace(owner: Any, name: str, new: Any) -> None:
 
     setattr(owner, name, new)
     _undos.append(undo)
+
+
+def announce(owner: Any, name: str, before: Any = None, after: Any = None) -> None:
+    """Calls `before` and `after` around each call of that function, with its first argument."""
+    function = getattr(owner, name)
+
+    @wraps(function)
+    def announced(*args: Any, **kwargs: Any) -> Any:
+        if before is not None and not is_dynamo_compiling():
+            before(*args[:1])
+        result = function(*args, **kwargs)
+        if after is not None and not is_dynamo_compiling():
+            after(*args[:1])
+        return result
+
+    replace(owner, name, announced)
 
 
 def hook(register: Callable[[Any], Any], function: Any) -> None:

@@ -1,8 +1,9 @@
 """Private names that are only read or called. One that this torch lacks fails the probes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial, reduce
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -318,20 +319,29 @@ def has_notes(tensor: Tensor) -> bool:
     return any("dynamo" not in name for name in vars(tensor))
 
 
+def nodes_behind(nodes: Iterable[Any], since: int = 0) -> Iterator[Any]:
+    """Walks these nodes of a graph and all that backward reaches from them, down to that number."""
+    seen: set[Any] = {None, *(waiting := list(dict.fromkeys(filter(None, nodes))))}
+    while waiting:
+        if (node := waiting.pop())._sequence_nr() >= since:
+            yield node
+            for following, _ in node.next_functions:
+                if following not in seen:
+                    seen.add(following)
+                    waiting.append(following)
+
+
+def nodes_of_backward(roots: Iterable[Any]) -> Iterator[Any]:
+    """Walks the graph of a backward that starts from these tensors or edges."""
+    return nodes_behind(x.grad_fn if isinstance(x, Tensor) else x.node for x in roots)
+
+
 def saved_by_nodes(nodes: list[Any], since: int = 0) -> Iterator[tuple[Any, str, Any, Tensor]]:
     """What these nodes, and those before them from that number on, hold with no hooks.
 
     For each tensor: its node, its name there, autograd's record of it, and itself.
     """
-    seen: set[object] = {None, *nodes}
-    waiting = [each for each in nodes if each is not None]
-    while waiting and len(seen) < _MOST_NODES_WALKED:
-        if (node := waiting.pop())._sequence_nr() < since:
-            continue
-        for following, _ in node.next_functions:
-            if following not in seen:
-                seen.add(following)
-                waiting.append(following)
+    for node in islice(nodes_behind(nodes, since), _MOST_NODES_WALKED):
         for name in _saved_names(node.__class__):
             try:
                 found = getattr(node, name)

@@ -89,7 +89,8 @@ def find_heads(model: nn.Module, blocks: Iterable[nn.Module]) -> list[nn.Module]
     """The widest of the wide layers outside the blocks. Those that follow a block go first."""
     places, blocks = {module: place for place, module in enumerate(model.modules())}, list(blocks)
     wide = list(filter(is_wide, find_outer_leaves(model, blocks).values()))
-    later = [each for each in wide if places[each] > min(map(places.__getitem__, blocks))] or wide
+    first = min(map(places.__getitem__, blocks))
+    later = [each for each in wide if places[each] > first] or wide
     widest = max((vars(each)["out_features"] for each in later), default=0)
     return [each for each in later if each.out_features == widest]
 

@@ -59,7 +59,9 @@ class _Region(Request, Owner):
 
 
 class _RegionVisit(Visit):
-    kind: Any = None  # of recorder
+    def __init__(self, function: Any, args: Any, kwargs: dict[str, Any], kind: Any) -> None:
+        super().__init__(function, args, kwargs)
+        self.kind = kind  # of recorder
 
     def situation(self) -> Situation:
         hidden = first_tensor((self.args, self.kwargs))
@@ -109,6 +111,4 @@ def _owner(function: Any, args: Any) -> object:
 def taped(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], kind: Any = None) -> Any:
     if not torch.is_grad_enabled() or recorder.current.off:
         return function(*args, **kwargs)
-    visit = _RegionVisit(function, args, kwargs)
-    visit.kind = kind
-    return enter(visit)
+    return enter(_RegionVisit(function, args, kwargs, kind))

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
-from torch import Tensor, nn
+from torch import nn
 
-from relight.compat import patches, patching
+from relight.compat import patches, patching, private
 from relight.model import fallbacks
 from relight.model.manager import Manager
 
@@ -45,20 +45,11 @@ def _around_backward(roots: Sequence[Any]) -> Iterator[None]:
         if manager.has_run or fallbacks.compiler_has_run or next(looks, None) is None:
             del _thread.waiting[manager]
             continue
-        trained = _leaves_of(roots)
+        trained = {
+            id(x.variable) for x in private.nodes_of_backward(roots) if hasattr(x, "variable")
+        }
         if used := [x for x in blocks if any(id(each) in trained for each in x.parameters())]:
             manager.books.warner.once(
                 "never called", _NEVER_CALLED.format(kind=type(used[0]).__name__)
             )
     yield
-
-
-def _leaves_of(roots: Sequence[Any]) -> set[int]:
-    """The ids of the tensors that a backward gives gradients to."""
-    seen: set[Any] = {None, *[x.grad_fn if isinstance(x, Tensor) else x.node for x in roots]}
-    waiting = list(seen - {None})
-    while waiting:
-        new = {following for following, _ in waiting.pop().next_functions} - seen
-        seen |= new
-        waiting += new
-    return {id(each.variable) for each in seen if hasattr(each, "variable")}

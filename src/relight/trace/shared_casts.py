@@ -96,16 +96,11 @@ def _to_join(roots: Sequence[Any]) -> Iterator[list[Edge]]:
 
 
 def _readers_of_casts(roots: Sequence[Any]) -> dict[Any, list[Edge]]:
-    seen: set[Any] = {None, *[x.grad_fn if isinstance(x, Tensor) else x.node for x in roots]}
-    waiting, readers = list(seen - {None}), dict[Any, list[Edge]]()
-    while waiting:
-        node = waiting.pop()
+    readers: dict[Any, list[Edge]] = {}
+    for node in private.nodes_of_backward(roots):
         for place, (following, _) in enumerate(node.next_functions):
             if type(following) is private.CastNode:
                 readers.setdefault(following, []).append((node, place))
-            if following not in seen:
-                seen.add(following)
-                waiting.append(following)
     return readers
 
 
