@@ -86,10 +86,8 @@ def steady(tracker: Tracker, name: str, arguments: Any) -> None:
 
 def may_flip(tracker: Tracker, op: Op, reads: tuple[Read, ...], result: Any) -> bool:
     """Whether it makes a discrete choice from values that replay may round in another way."""
-    if not (op.discrete or op.rounds):
-        if type(result) is torch.Tensor and result.dtype.is_floating_point:
-            return False
-        if all(each.is_floating_point() or each.is_complex() for each in tensors_in(result)):
-            return False
     wobbling = tracker.unsure.after(tracker.calls).wobbling
-    return any(read.value in wobbling for read in reads)
+    if not (wobbling and any(read.value in wobbling for read in reads)):
+        return False
+    is_inexact = all(each.is_floating_point() or each.is_complex() for each in tensors_in(result))
+    return op.discrete or op.rounds or not is_inexact

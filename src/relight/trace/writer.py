@@ -375,10 +375,12 @@ class Writer:
                     sources.append(source)
                     break
             else:
-                tracked = tracker.storages.get(ref(tensor.untyped_storage()))
-                if tracked is None or tracked.state != MADE or not is_copy_on_write(tensor):
-                    tracked = tracker.read(tensor, owners.get(place) if owners else None)
-                geometry, view = geometry_of(tensor), None
+                key, geometry, view = ref(tensor.untyped_storage()), geometry_of(tensor), None
+                tracked, owner = tracker.storages.get(key), owners.get(place) if owners else None
+                if tracked is None and owner is None and type(tensor) is Parameter:
+                    tracked = tracker.read_weight(tensor, key, geometry, tensor)
+                elif tracked is None or tracked.state != MADE or not is_copy_on_write(tensor):
+                    tracked = tracker.read(tensor, owner)
                 if geometry != tracked.geometry or tracked in sources[:MOST_TWINS]:
                     view = len(tracker.views) + len(views)
                     views.append(tracker.for_replay(tracked, geometry))
