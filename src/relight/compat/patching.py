@@ -10,6 +10,8 @@ from typing import Any, ParamSpec
 
 from torch.compiler import is_dynamo_compiling
 
+from relight.compat.private import hide_from_dynamo
+
 P = ParamSpec("P")
 
 _lock = threading.RLock()
@@ -58,6 +60,7 @@ def announce(owner: Any, name: str, before: Any = None, after: Any = None) -> No
             after(*args[:1])
         return result
 
+    hide_from_dynamo(announced)  # or after a graph break it would be traced, and tell nobody
     replace(owner, name, announced)
 
 
