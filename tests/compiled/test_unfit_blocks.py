@@ -171,3 +171,8 @@ def test_a_graph_with_an_operator_that_has_state_never_runs_again():
         return stack(lambda hidden: noisy(hidden), 3, Short)
 
     assert_all_budgets_agree(make, one_step, ["min"], check=bool)
+
+
+def test_a_block_that_multiplies_by_a_complex_number_gives_the_same_numbers():
+    make = partial(stack, lambda hidden: torch.exp(1j * hidden).real, 2, Short)
+    assert_same_as_plain(make, budgets=["min"], steps=2, tolerance=1e-5, compile=True)

@@ -10,7 +10,7 @@ from unittest import mock
 
 import sympy
 import torch
-import torch._dynamo.exc
+import torch._dynamo.exc as dynamo_errors
 import torch._inductor.exc
 import torch.fx.experimental._config
 from torch import fx
@@ -30,8 +30,8 @@ _MUST_SAVE = CheckpointPolicy.MUST_SAVE
 
 Boxed = Callable[[list[Any]], Sequence[Any]]  # empties its list, so that it can free the tensors
 
-# Raised before any of the function has run.
-ERRORS = (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit)
+# Raised before any of the function has run. dynamo wraps all a backend's errors but IndexError.
+ERRORS = (dynamo_errors.TorchDynamoException, dynamo_errors.FailOnRecompileLimitHit, IndexError)
 CodeError = torch._inductor.exc.InductorError  # one of those: it could not write or build code
 
 _WATCHER = "_AnalyzeCustomOpInputOutputMode"

@@ -61,7 +61,8 @@ def is_opaque(node: Node) -> bool:
 
 def is_view(node: Node) -> bool:
     target = node.all_input_nodes[0].target if node.target is operator.getitem else node.target
-    return isinstance(target, private.OPERATOR_TYPES) and target.is_view
+    is_view = isinstance(target, private.OPERATOR_TYPES) and target.is_view
+    return is_view and bool(node.all_input_nodes)  # `conj` may be given a number
 
 
 def base_of(node: Node) -> Node:
