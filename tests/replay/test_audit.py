@@ -102,3 +102,11 @@ def test_rounding_is_no_fault(offset):
 def test_other_numbers_are_a_fault(spoil):
     values = torch.randn(2**16)
     assert differs(values, spoil(values))
+
+
+@pytest.mark.parametrize("garbage", [0.0, 1e12, torch.nan])
+def test_what_uninitialised_rows_held_neither_hides_a_fault_nor_is_one(garbage):
+    values, gaps = torch.randn(64, 256), torch.arange(64)[:, None].expand(64, 256) == 0
+    digest = Digest(values.masked_fill(gaps, garbage))
+    assert digest.differs_from(values * 1.01, 1e-3, gaps)
+    assert not digest.differs_from(values, 1e-3, gaps)

@@ -121,8 +121,8 @@ class Digest:
         found = self._of(tensor)
         with allocations.hidden(True):
             norms, distances = self._rows[1], (found - self._rows).abs_()
+            if gaps is not None:  # what they held may be huge, and must not widen the tolerance
+                norms = norms.masked_fill(torch.atleast_1d(gaps).any(self._axes), torch.nan)
             most = tolerance * (norms + norms.nan_to_num(0, 0).mean())
             is_off = ~((distances[0] + distances[2]) / 4 + distances[1] <= most) & most.isfinite()
-            if gaps is not None:
-                is_off &= ~torch.atleast_1d(gaps).any(self._axes)
             return is_off.any()
