@@ -11,8 +11,10 @@ from support import ROOT, WIDTH, python, stack
 
 import relight
 from relight.budget import offload
+from relight.budget.ledger import ledger_of
 from relight.compat.devices import device_of
 from relight.model.forward import manager_of
+from relight.plan.profile import Profile
 from relight.values import host
 
 pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:.*below this batch's floor")]
@@ -131,6 +133,33 @@ def test_a_worse_host_means_more_replay(change, monkeypatch):
     else:
         monkeypatch.setattr(host.Link, "rate", lambda self: 1e7)
     assert sent() < usual / 4
+
+
+def is_away(holder):
+    return any(copy.on_device is None for copy in holder.copies())
+
+
+@pytest.mark.parametrize("forwards", [1, 2])
+def test_backward_fetches_all_that_it_will_need_once_there_is_room(forwards):
+    model = trained(partial(stack, depth=12), 16 * MIB)
+    ledger, seen = ledger_of(GPU), []
+    model[9].register_full_backward_pre_hook(lambda *_: seen.append([*map(is_away, holders)]))
+    losses = [loss_of(model) for _ in range(forwards)]
+    ledger.give_up_all()
+    holders = [each() for each in ledger.shipping._holders]
+    assert len(holders) == 12 * forwards and all(map(is_away, holders[:12]))
+    losses[0].backward()  # the oldest first, as in a pipeline
+    assert not any(seen[0][:10]) and all(seen[0][13:])
+
+
+def test_less_is_sent_where_blocks_are_quicker_than_estimated(monkeypatch):
+    def sent(steps):
+        model = trained(partial(stack, depth=12), "5MiB", steps)
+        return sum(each.offloaded_bytes for each in entries(model))
+
+    monkeypatch.setattr(host.Link, "rate", lambda self: 1e6)
+    monkeypatch.setattr(Profile, "link_seconds", (1.0, 1.0))
+    assert sent(3) > 2 * sent(12)
 
 
 def test_a_host_that_cannot_pin_gives_pageable_memory(monkeypatch):

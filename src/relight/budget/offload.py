@@ -20,7 +20,7 @@ from torch import Tensor
 
 from relight.budget import memory
 from relight.compat import private
-from relight.compat.devices import Card, Device
+from relight.compat.devices import Card, Device, Stopwatch
 from relight.errors import is_out_of_memory
 from relight.values.host import PINNING_RATE, SLAB, HostCopy, Link, link_of, send, start_back
 
@@ -29,8 +29,8 @@ HOST_SHARES = {None: 0.25, True: 0.5}
 _TO_SURVIVE = 0.8  # after an allocation has failed
 _PATIENCE = 4  # steps. If their spare time pins what is wanted, no step stalls for that
 _SPARE_PINNING = PINNING_RATE / 2  # bytes for each second of a block: half of it may go to that
-_LINK_SHARE = 0.92  # of a block's time, since that is an estimate
-_HOLDERS_AHEAD = 4
+_LINK_SHARE = 0.92  # of a block's estimated time, at most
+_HOLDERS_NEAR = 4
 _TRIFLE = 32  # times less than travels during a block: not worth the host's time
 LEAST_BYTES = 2**16  # a smaller tensor is not worth a copy's latency
 
@@ -60,11 +60,15 @@ class Shipping:
         self._home: Any = None  # the stream that the present shipment leaves from
         self._holders: list[ReferenceType[Holder]] = []  # in the order of forward
         self._unsent = 0  # the first of them that may still have cargo
+        self._to_come = 0  # how many of them lie before the one that backward has come to
+        self._unfetched = 0  # how many of those, from the first, may have copies to bring back
         self._on_the_way: deque[ReferenceType[HostCopy]] = deque()  # since this block began
         self._arrived: deque[ReferenceType[HostCopy]] = deque()  # and still on the device too
         self._cap = self._credit = self._may_pin = 0.0
         self._wanted, self._most_wanted = 0.0, [0.0, 0.0]  # by this step, and by two earlier ones
         self._spare_in_a_step = self._at_once = 0.0  # bytes to pin unnoticed, and at any cost
+        self._estimated = self._estimated_before = 0.0  # seconds, for the blocks of a step
+        self._share = _LINK_SHARE
 
     def allow(self, option: bool | None) -> bool:
         """Sets the host's share from `offload`, and tells whether there is a host to use."""
@@ -76,14 +80,26 @@ class Shipping:
     def step_begins(self) -> None:
         self._holders = [each for each in self._holders if each() is not None]
         self._most_wanted = sorted([*self._most_wanted, self._wanted])[1:]
-        self._unsent = self.sent = 0
-        self._credit = self._wanted = 0.0
+        self._unsent = self._to_come = self.sent = 0
+        self._estimated_before = self._estimated
+        self._credit = self._wanted = self._estimated = 0.0
         if self.link is not None:
             self.link.close_slab()
             wanted, taken = self._most_wanted[0], self.link.taken
             is_soon = wanted - taken < _PATIENCE * self._spare_in_a_step
             self._at_once = min(wanted, taken) if is_soon else wanted
         self._spare_in_a_step = 0.0
+
+    def keep_pace_with(self, before: Stopwatch) -> None:
+        """Sends less from now on if the last step's forward took less time than was estimated."""
+        if self._estimated_before and before.has_passed("head"):
+            measured = before.seconds("begins", "head") / self._estimated_before
+            self._share = (self._share + min(measured, _LINK_SHARE)) / 2
+
+    def _travels_in(self, seconds: float) -> float:
+        """Gives the bytes that the link carries during blocks of that estimated time."""
+        assert self.link is not None
+        return self._share * seconds * self.link.rate()
 
     def add(self, holder: Holder) -> None:
         self._holders.append(ref(holder))
@@ -114,14 +130,12 @@ class Shipping:
         """The bytes that can leave in that time, unnoticed."""
         if self.link is None:
             return 0
-        return min(
-            _LINK_SHARE * self.link.rate() * seconds, self._room(self._cap_for_speed(seconds))
-        )
+        return min(self._travels_in(seconds), self._room(self._cap_for_speed(seconds)))
 
     def wishes(self, shortage: float, seconds: float) -> None:
         """Notes what the step would send in that time, had the host memory been pinned."""
         if self.link is not None:
-            within = _LINK_SHARE * self.link.rate() * seconds
+            within = self._travels_in(seconds)
             self._wanted = max(self._wanted, self.sent + min(shortage, within))
             self._spare_in_a_step = max(self._spare_in_a_step, seconds * _SPARE_PINNING)
 
@@ -135,10 +149,11 @@ class Shipping:
 
     def send_ahead(self, shortage: float, seconds: float, trifle: float) -> None:
         """Starts the copies that a block of `seconds` hides. Trifles may stay behind."""
+        self._estimated += seconds
         if self.link is None or shortage <= 0:
             return
         cap, before = self._cap_for_speed(seconds), self.link.taken
-        allowance = _LINK_SHARE * self.link.rate() * seconds
+        allowance = self._travels_in(seconds)
         self._credit = min(self._credit, allowance / 2) + allowance
         least = max(LEAST_BYTES, min(allowance / _TRIFLE, shortage / _TRIFLE, trifle))
         with self._shipment() as add:
@@ -191,6 +206,7 @@ class Shipping:
         while self._arrived:
             if copies := _on_device([self._arrived.popleft()]):
                 copies[0].let_go()
+                self._unfetched = self._to_come
                 return True
         return False
 
@@ -211,21 +227,31 @@ class Shipping:
 
     def backward_reaches(self, holder: Holder) -> None:
         """Notes that backward has come to `holder`, which has nothing more to send."""
-        if (reference := ref(holder)) in self._holders[-1:]:
-            self._holders.pop()
-        elif reference in self._holders:
-            self._holders.remove(reference)
+        at, holders = self._to_come - 1, self._holders
+        if (reference := ref(holder)) not in holders[at : at + 1] and reference in holders:
+            at = self._unfetched = holders.index(reference)  # a pipeline takes the oldest forward
+        if reference in holders[at : at + 1]:
+            del holders[at]
+            self._to_come = at
         if not (self._arrived or self._on_the_way):
             return
         own = {ref(each) for each in holder.copies()}
-        self.block_ends()
-        self._arrived = deque(each for each in self._arrived if each not in own and each())
+        self._arrived, self._on_the_way = (
+            deque(each for each in copies if each not in own and each())
+            for copies in (self._arrived, self._on_the_way)
+        )
 
-    def fetch_ahead(self, room: float) -> None:
-        """Starts bringing back what backward needs next, as far as there is room."""
-        holders = [x for each in self._holders[: -_HOLDERS_AHEAD - 1 : -1] if (x := each())]
-        for holder in holders:
-            away = [each for each in holder.copies()[::-1] if each.on_device is None]
+    def fetch_ahead(self, room: float, margin: float) -> None:
+        """Starts bringing back what backward needs next, as far as there is room.
+
+        What it needs only much later must leave a `margin` of that room.
+        """
+        self._unfetched = min(self._unfetched, self._to_come)
+        while self._unfetched:
+            if self._unfetched <= self._to_come - _HOLDERS_NEAR:
+                room, margin = room - margin, 0
+            copies = holder.copies() if (holder := self._holders[self._unfetched - 1]()) else []
+            away = [each for each in copies[::-1] if each.on_device is None]
             coming = [each for each in away if (room := room - each.nbytes) >= 0]
             try:
                 start_back(coming)
@@ -233,9 +259,11 @@ class Shipping:
                 if is_out_of_memory(error):
                     return
                 raise
-            self._arrived.extendleft(map(ref, coming))
-            if room < 0:
+            # To give these up again would make the device wait, and take the link a second time.
+            self._on_the_way.extendleft(map(ref, coming))
+            if len(coming) < len(away):
                 return
+            self._unfetched -= 1
 
 
 def _on_device(copies: Iterable[ReferenceType[HostCopy]]) -> list[HostCopy]:

@@ -39,6 +39,8 @@ class Step:
         self._has_host = ledger.shipping.allow(books.options.offload)
         self.offloads = False  # until a block is large enough for that
         ledger.shipping.audits = checks.is_due(self.log.number)
+        if self._has_host and (watch := books.logbook.before.stopwatch):
+            ledger.shipping.keep_pace_with(watch)
         self._free = self.device.free_bytes() if isinstance(self.device, Card) else 0
         self._turn, self._stopwatch = 0.0, Stopwatch(self.device)
         self._stopwatch.mark("begins")
@@ -206,8 +208,10 @@ class Step:
 
     def fetch_ahead(self, need: float) -> None:
         """Fetches offloaded values early, leaving room for a backward that takes `need`."""
-        ledger, before = self.ledger, self.ledger.counted
-        ledger.shipping.fetch_ahead(self.backward_limit - ledger.used - need)
+        ledger, before, limit = self.ledger, self.ledger.counted, self.backward_limit
+        # Blocks differ in their work, and nothing can repeat a backward kernel that lacks memory.
+        margin = max(need, limit - min(self._free, ledger.ceiling) / 2)
+        ledger.shipping.fetch_ahead(limit - ledger.used - need, margin)
         self.intervals.book_afterwards(ledger.counted - before)
 
     def stand_by(self) -> None:

@@ -55,6 +55,10 @@ class Stopwatch:
     def mark(self, name: str) -> None:
         self._marks[name] = self._device.now()
 
+    def has_passed(self, name: str) -> bool:
+        """Whether a card has come to that mark, so that reading it would not wait."""
+        return name in self._marks and bool(self._marks[name].query())
+
     def seconds(self, start: str, end: str) -> float:
         """Gives the time between two marks, or 0 if either is missing."""
         if (first := self._marks.get(start)) is None or (last := self._marks.get(end)) is None:
