@@ -287,7 +287,11 @@ def train(prepare, room=None):
         loss, held = weighed(lambda: stack_loss(model, rows=2**13))
         if room and step in (4, 6):
             surprise = lambda *_: torch.empty(room, dtype=torch.uint8, device=GPU).numel() and None
-            surprise() if sys.argv[1] == "forward" else loss.register_hook(surprise)
+            if sys.argv[1] == "between backwards":
+                loss.backward(retain_graph=True)
+            loss.register_hook(surprise) if sys.argv[1] == "backward" else surprise()
+        elif step in (4, 6) and sys.argv[1] == "between backwards":
+            loss.backward(retain_graph=True)
         loss.backward()
     return joined(p.grad for p in model.parameters()), held
 
@@ -298,7 +302,47 @@ assert torch.equal(got, want) and torch.cuda.memory_stats()["num_ooms"]
 """
 
 
-@pytest.mark.parametrize("when", ["forward", "backward"])
+@pytest.mark.parametrize("when", ["forward", "backward", "between backwards"])
 def test_an_allocation_that_fails_in_the_users_own_code_is_made_again(when):
     result = python("-c", SURPRISE, when, timeout=120)
+    assert result.returncode == 0, result.stderr[-3000:]
+
+
+HOLES = """
+import sys, warnings, torch, relight
+from gpu_support import *
+from support import stack
+warnings.simplefilter("ignore")
+MIB, empty = 2**20, lambda nbytes: torch.empty(nbytes, dtype=torch.uint8, device=GPU)
+
+def break_up_free_memory(cap):
+    torch.cuda.empty_cache()
+    pieces, splinters = [], []
+    while (reserved := torch.cuda.memory_reserved()) + 20 * MIB <= cap:  # a segment's size
+        piece = empty(MIB + 512)
+        (splinters if torch.cuda.memory_reserved() > reserved else pieces).append(piece)
+    return splinters
+
+def train(prepare, cap=None):
+    torch.manual_seed(0)
+    prepare(model := stack(depth=24).to(GPU))
+    for step in range(6):
+        loss, held = weighed(lambda: stack_loss(model, rows=2**13))
+        loss = loss.expand(6 * MIB).exp().mean()  # its backward takes 24 MiB at once
+        if sys.argv[1] == "further":
+            loss.backward(retain_graph=True)
+        splinters = cap and step == 5 and break_up_free_memory(cap)
+        loss.backward()
+    return joined(p.grad for p in model.parameters()), held
+
+want, held = train(lambda model: None)
+with room_for(room := 3 * held):
+    got, _ = train(relight.enable, torch.cuda.memory_reserved() + room)
+assert torch.equal(got, want)
+"""
+
+
+@pytest.mark.parametrize("backward", ["first", "further"])
+def test_room_is_made_for_a_loss_whose_backward_fits_in_none_of_the_holes(backward):
+    result = python("-c", HOLES, backward, timeout=120)
     assert result.returncode == 0, result.stderr[-3000:]

@@ -62,7 +62,7 @@ class Intervals:
         self._late_bytes: dict[object, int] = {}
         self._interval: _Interval | None = None
         self._unread: _Interval | None = None  # the one before, if that ended with no reading
-        self._most_outside = 0
+        self._most_outside = self._for_the_loss = 0
         self._last_block = 0, 0  # the size of its input, and the first node after it
         self.highest, self.highest_at, self.highest_with_gradients = 0, Junction(""), 0
         self.is_new = False  # it has met a junction that was never measured
@@ -222,16 +222,15 @@ class Intervals:
             self._interval.learns = False
 
     def _look_at_the_loss(self, roots: Sequence[Any]) -> None:
-        """Makes more room as backward begins, if the loss holds more than ever before."""
-        ledger, gauge, (size, since) = self._ledger, self._gauge, self._last_block
+        """Makes more room as backward begins, if the card may have none for the loss's part."""
+        ledger, gauge, (size, _) = self._ledger, self._gauge, self._last_block
         held: list[Tensor] = []
         ledger.tidy_after_retry()
         with private.without_torch_function():
             if self._device.is_card:
                 nbytes = gauge.in_use_beside(ledger.counted)
             else:  # no counters, so what autograd holds after the last block stands in for them
-                saved = private.saved_on_the_way_to([x for x in roots if type(x) is Tensor], since)
-                by_storage = {x.untyped_storage(): x for x in tensors_in(saved) if not is_weight(x)}
+                by_storage = {x.untyped_storage(): x for x in self._saved_by_the_loss(roots)}
                 held = [x for key, x in by_storage.items() if not ledger.counts(key) and x.is_cpu]
                 nbytes = sum(each.untyped_storage().nbytes() for each in held)
             known = self._corrections.look_up(_SAVED_BY_THE_LOSS, size)
@@ -240,14 +239,31 @@ class Intervals:
                 self._books.lessons.steps_to_follow, gauge.follows = 2, True
                 gauge.follow_from_here(held, nbytes)
             # Nothing can make one of torch's own backward kernels again, if it runs out of memory.
-            if (is_surprise or known is None) and not self._device.has_room(
-                _BACKWARD_OF_A_LOSS * nbytes
-            ):
+            is_new = is_surprise or known is None
+            need = _BACKWARD_OF_A_LOSS * nbytes if is_new else ledger.unseen - nbytes
+            self._for_the_loss = need
+            if not self._device.has_room(need) and (is_new or self._holes_prevent(roots)):
                 self.end_early()
-                ledger.give_up_all()
+                ledger.give_up_all() if is_new else ledger.relieve()
                 self.book(0)
         if gauge.follows:
             self._corrections.fit(_SAVED_BY_THE_LOSS).learn(Sample(size, nbytes))
+
+    def look_again(self, roots: Sequence[Any]) -> None:
+        """Makes the same room as a further backward begins. The last one may have filled it."""
+        with private.without_torch_function():
+            if not self._device.has_room(self._for_the_loss) and self._holes_prevent(roots):
+                self._ledger.give_up_all()
+
+    def _saved_by_the_loss(self, roots: Sequence[Any]) -> list[Tensor]:
+        tensors = [each for each in roots if type(each) is Tensor]
+        saved = tensors_in(private.saved_on_the_way_to(tensors, self._last_block[1]))
+        return [each for each in saved if not is_weight(each)]
+
+    def _holes_prevent(self, roots: Sequence[Any]) -> bool:
+        """Whether the loss's gradients find no place. They are as large as what it has saved."""
+        largest = max([each.nbytes for each in self._saved_by_the_loss(roots)], default=0)
+        return not self._ledger.can_place(self._for_the_loss, largest)
 
     def _surprise(self, beside: int = 0) -> float:
         """Gives the excess that counts as a surprise. A card's counters also show rounding."""

@@ -45,6 +45,8 @@ class _Droppable(NamedTuple):
 
 
 _SURELY_FITS = 0.75  # of the card's free memory
+_NEARLY = 1.05  # so that a need which is measured a little low still counts its last piece
+_MOST_PIECES = 8
 _step_numbers = itertools.count(1)
 
 
@@ -217,6 +219,14 @@ class Ledger:
         with private.without_torch_function(), allocations.hidden(True):
             self.give_up_all()
             return not card.can_allocate(sizes)
+
+    def can_place(self, need: int, largest: int) -> bool:
+        """Whether the card has `need` bytes in pieces that large, found by allocating them."""
+        card = device_of(self.device)
+        assert isinstance(card, Card)
+        piece = max(largest, need // _MOST_PIECES, 1)
+        with allocations.hidden(True):
+            return card.can_allocate([piece] * int(_NEARLY * need / piece))
 
     def give_up_all(self) -> None:
         self.clear_out(0, -1)

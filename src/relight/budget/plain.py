@@ -141,7 +141,16 @@ class PlainBlock:
             ledger.forget(self)
             ledger.waiting.discard(self)
         elif self._step.offloads:
-            private.after_backward(partial(ledger.shipping.add, self))
+            self._take_back()
+            ledger.shipping.add(self)
+
+    def _take_back(self) -> None:
+        """Holds what was fetched as if it had never left, so that it can leave once more."""
+        for handle in [x for references in self._storages for each in references if (x := each())]:
+            if handle.on_host is not None:
+                with private.without_torch_function():
+                    handle.tensor = tensor = handle.on_host.as_saved(handle.geometry).detach()
+                handle.original, handle.version, handle.on_host = ref(tensor), tensor._version, None
 
 
 private.hide_from_dynamo(_unpack)

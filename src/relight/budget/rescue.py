@@ -1,4 +1,4 @@
-"""On a card, from a step's first block to its backward: the calls that no tape sees.
+"""On a card, from a step's first block to its last backward: the calls that no tape sees.
 
 If one of them runs out of memory, all that the step holds makes room, and it is made again. So the
 user's own code, such as a second loss or a teacher, has the memory that stock would have left it.
@@ -7,7 +7,7 @@ backward, unless the card is nearly full.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakMethod
@@ -29,6 +29,7 @@ class _Rescue(TorchFunctionMode):
 
     def __init__(self) -> None:
         self.relieve: WeakMethod[Callable[[BaseException], bool]] | None = None
+        self.waiting: Sized = ()  # whatever has a backward to come
         self.is_on = self.in_backward = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,18 +62,23 @@ class _Rescue(TorchFunctionMode):
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.mode = _Rescue()
+        self.were_on: list[bool] = []  # as each call of `backward` began
 
 
 _thread = _Thread()
 _passing: set[Any] = set()
 
 
-def stand_by(relieve: Callable[[BaseException], bool], in_backward: bool) -> None:
+def stand_by(relieve: Callable[[BaseException], bool], waiting: Sized, in_backward: bool) -> None:
     """Watches calls until `stand_down`. `relieve` takes an error, and says if memory is freed."""
     _patch()
     mode = _thread.mode
-    mode.relieve, mode.in_backward = WeakMethod(relieve), in_backward
-    if not (mode.is_on and mode in private.function_modes()):
+    mode.relieve, mode.waiting, mode.in_backward = WeakMethod(relieve), waiting, in_backward
+    _stand_up()
+
+
+def _stand_up() -> None:
+    if not ((mode := _thread.mode).is_on and mode in private.function_modes()):
         private.insert_lasting_mode(mode)
         mode.is_on = True
 
@@ -92,8 +98,7 @@ def stand_down(*_: Any) -> None:
 def _around_backward(_: Any) -> Iterator[None]:
     """Hooks and Functions make calls there. It keeps the modes that it begins with."""
     mode = _thread.mode
-    if watches := mode.in_backward and private.backward_id() < 0:
-        mode.in_backward = False
+    if watches := mode.in_backward and bool(mode.waiting) and private.backward_id() < 0:
         private.insert_lasting_mode(mode)
     try:
         yield
@@ -102,9 +107,20 @@ def _around_backward(_: Any) -> Iterator[None]:
             private.remove_mode(mode)
 
 
+def _before_backward(_: Any) -> None:
+    """Takes the mode off, since it cannot leave from inside its own call."""
+    _thread.were_on.append(_thread.mode.is_on)
+    stand_down()
+
+
+def _after_backward(_: Any) -> None:
+    if _thread.were_on.pop() and _thread.mode.waiting:  # a graph that stays, or another forward
+        _stand_up()
+
+
 @patching.once
 def _patch() -> None:
-    patches.announce_backward(stand_down)  # a mode cannot leave from inside its own call
+    patches.announce_backward(_before_backward, _after_backward)
     patches.intercept_backward(_around_backward)
     patches.hide_transparent_modes_from_fast_paths()
     patching.hook(register_optimizer_step_pre_hook, stand_down)

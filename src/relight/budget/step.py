@@ -164,7 +164,7 @@ class Step:
                 self.books.lessons.weights_move = True
             self.audited_tapes.clear()
         if self._reviewing != (backward := private.backward_id()) and backward >= 0:
-            self._reviewing, self.ledger.gauge.before_backward = backward, None
+            self._reviewing, self.ledger.gauge.before_backward = backward, self.intervals.look_again
             self.books.lessons.is_irregular |= private.backward_keeps_graph()
             # With create_graph, the work on its result belongs to the step too.
             self.ledger.gauge.goes_on = torch.is_grad_enabled()
@@ -217,7 +217,8 @@ class Step:
     def stand_by(self) -> None:
         """Gets ready to make room for any call outside a tape that runs out of memory."""
         if self.device.is_card:
-            rescue.stand_by(self.out_of_memory, self.ledger.counted > _WORTH_WATCHING * self._free)
+            is_full = self.ledger.counted > _WORTH_WATCHING * self._free
+            rescue.stand_by(self.out_of_memory, self.ledger.waiting, is_full)
 
     def out_of_memory(self, error: BaseException, freed: bool = False) -> bool:
         """Whether memory was freed, here or by the caller, so that a call is worth another try."""

@@ -159,8 +159,8 @@ def watch_stock_checkpoints(bypass: bool) -> Iterator[list[None]]:
         stock.CheckpointFunction, stock._checkpoint_without_reentrant_generator = reentrant, other
 
 
-def announce_backward(before: Callable[[Tensor], None]) -> None:
-    announce(Tensor, "backward", before)
+def announce_backward(before: Callable[[Tensor], None], after: Callable[[Tensor], None]) -> None:
+    announce(Tensor, "backward", before, after)
 
 
 def hide_transparent_modes_from_fast_paths() -> None:
