@@ -105,6 +105,16 @@ def test_the_report_times_a_step_and_foretells_stocks():
     assert relight.report(model).to_dict()["bound_by"] == "host"
 
 
+def test_a_compiled_step_foretells_stocks_time_also_with_another_models_code():
+    model = llama(4)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    stock = [step(model, 4096) for _ in range(2)][-1]
+    for _ in range(2):
+        model = relight.enable(llama(4), compile=True)
+        [step(model, 4096) for _ in range(6)]
+        assert relight.report(model).to_dict()["stock_seconds"] == pytest.approx(stock, rel=0.12)
+
+
 def test_tiles_are_long_and_attention_travels():
     model, length = relight.enable(llama(4), "3GiB", chunk_loss=True, tile=True), 32_000
     assert steady_peak(model, length) <= 3 * 2**30

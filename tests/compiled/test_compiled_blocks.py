@@ -118,6 +118,27 @@ def test_fast_leaves_a_call_eager_that_would_be_slower_compiled():
         assert ("compiled" in relight.report(model).to_dict()["rows"][0]["notes"]) == (rows > 8)
 
 
+def test_the_report_names_the_modules_of_a_forward_that_was_patched_in():
+    def forward(self, x):
+        return self.down(self.up(x).sin())
+
+    class Patched(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mlp = nn.Module()
+            self.mlp.up, self.mlp.down = nn.Linear(WIDTH, WIDE), nn.Linear(WIDE, WIDTH)
+            self.mlp.forward = forward.__get__(self.mlp)
+
+        def forward(self, x):
+            return x + self.mlp(x)
+
+    model = relight.enable(nn.Sequential(Patched(), Patched()), "1GiB", compile=True)
+    one_step(model)
+    one_step(model)
+    rows = str(relight.report(model).to_dict()["rows"])
+    assert "mlp.up" in rows and "__self__" not in rows
+
+
 def test_the_budget_holds_and_buys_compute():
     rows, model = 4096, dropping(depth=8)
     plain = peak(lambda: loss_of(model, rows).backward())

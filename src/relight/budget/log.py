@@ -39,6 +39,7 @@ class BlockLog:
     kind: int = -1  # of the block
     plain_bytes: int = 0  # that it holds, or would hold, with no tape
     work: int = 0  # that its backward takes on top of that
+    fused_bytes: float = 0  # that eager mode would write and read, and compiled code does not
     scale: float = 1.0  # with no tape, its layout is that of a batch this many times smaller
 
     def profile(self) -> Profile:

@@ -342,4 +342,11 @@ def module_of(node: fx.Node) -> str:
     """Within the block. The tracer names modules by the way to them, from a `partial`."""
     ways = [way for way, _ in node.meta.get("nn_module_stack", {}).values()]
     paths = [path for way in ways if (path := way.partition(".args[0].")[2])]
-    return ".".join(re.findall(r"\w+", paths[-1])) if paths else ""
+    path = re.sub(r"\w+\.__self__", "", paths[-1]) if paths else ""  # a patched-in method's owner
+    return ".".join(re.findall(r"\w+", path))
+
+
+def ends_a_call(node: fx.Node) -> bool:
+    """Whether its result leaves the call of torch's that it was made from, such as one `gelu`."""
+    own = node.meta.get("source_fn_stack")
+    return any(user.meta.get("source_fn_stack") != own for user in node.users)

@@ -29,9 +29,10 @@ class Attempt:
 
     name: str
     refusal: str  # why it must not be traced, if nothing that was compiled before will do
+    input_bytes: int = 0
     was_traced: bool = False
     has_begun: bool = False
-    work: Work | None = None  # if it was compiled just now
+    work: Work | None = None  # of the code that it has come to
     stops_early: bool = False  # as soon as there is compiled code for it
     has_copy: bool = False  # of its input, which needs a gradient where the input does not
 
@@ -150,9 +151,11 @@ def relight_whole(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..
         passes = simplify, unrepeatable
         compiled = inductor.compile_training(graph, examples, _build, *passes)
     if work := _thread.attempt.work:
-        _thread.attempt.work = work._replace(calls=sum("call" in x.op for x in graph.graph.nodes))
+        calls = sum("call" in each.op for each in graph.graph.nodes)
+        work = work._replace(calls=calls, input_bytes=_thread.attempt.input_bytes)
 
     def call(*args: Any) -> Any:
+        _thread.attempt.work = work
         if _thread.attempt.stops_early or (_thread.attempt.has_copy and shows_copy):
             raise _NotRun
         _thread.attempt.has_begun = True

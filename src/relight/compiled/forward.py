@@ -44,8 +44,9 @@ class Work(NamedTuple):
 
     nbytes: float = 0
     is_linear: bool = False  # in the batch's size. Attention that is written by hand is not
-    fused_bytes: float = 0  # of the values that never reach memory
+    fused_bytes: float = 0  # of the values that reach memory only in eager mode
     calls: int = 0  # that it would make eagerly
+    input_bytes: int = 0  # of the call that it was traced on, if that is known
 
 
 class Forward:
@@ -65,7 +66,10 @@ class Forward:
         nbytes = [as_traced(x.meta["val"].numel()) * x.meta["val"].itemsize for x in results]
         made = [x for x in module.graph.nodes if nodes.is_tensor(x) and role_of(x) is not Role.FREE]
         is_linear = all(inductor.is_linear(each.meta["val"].numel()) for each in made)
-        inner = [x.meta["val"] for x in made if role_of(x) is Role.FUSED and x not in results]
+        spared = [x for x in made if role_of(x) is Role.FUSED and x not in results]
+        inner = [
+            x.meta["val"] for x in spared if inductor.ends_a_call(x) and not nodes.is_opaque(x)
+        ]
         fused = sum(as_traced(each.numel()) * each.itemsize for each in inner)
         self.work = Work(sum(nbytes) + COMPILED_WORK * max(nbytes, default=0), is_linear, fused)
         self._code = inductor.compile_graph(whole)

@@ -59,7 +59,7 @@ class Compiler:
         self._compilations: Counter[type] = Counter()
         self._broken: dict[type, str] = {}  # why the compiler has failed on that class
         self._reasons: dict[type, list[str]] = {}
-        self._work: dict[type, tuple[Any, int]] = {}  # with the bytes of the input that showed it
+        self._work: dict[type, Any] = {}
         self.first_step = 0  # with the present settings
         self._known: Cache[bool] = Cache(_MOST_KNOWN)  # whether there is code for such a call
         self._lost: dict[type, float] = defaultdict(float)  # seconds, for want of that
@@ -75,6 +75,10 @@ class Compiler:
             return _LEAST_GAIN
         host = _SPARED_BY_A_CALL * work.calls * rates.per_call - _SECONDS_PER_BLOCK
         return float(host + _SPARED_PASSES * scale * work.fused_bytes / rates.bandwidth)
+
+    def fused_bytes(self, name: str, call: BlockCall, input_bytes: int) -> float:
+        work, scale = self._work_of(name, call, input_bytes)
+        return scale * work.fused_bytes if work else 0.0
 
     def is_worth_it(self, call: BlockCall, likeness: Hashable, step: int, gain: float) -> bool:
         """Whether to run this call compiled, which would save so many seconds.
@@ -108,9 +112,9 @@ class Compiler:
         kind = type(call.module)
         # With no weights, there may be no graph to stop at.
         if kind not in self._work and next(call.module.parameters(), None) is not None:
-            self._work[kind] = self._attempt(name, call, block.prepare)[0].work, input_bytes
-        work, then = self._work.get(kind, (None, 0))
-        return work, input_bytes / max(then, 1)
+            self._work[kind] = self._attempt(name, call, block.prepare, input_bytes)[0].work
+        work = self._work.get(kind)
+        return (work, input_bytes / work.input_bytes) if work and work.input_bytes else (None, 0)
 
     def run(self, name: str, call: BlockCall) -> Any:
         # Importing torch's compiler takes seconds.
@@ -129,13 +133,15 @@ class Compiler:
         )
         return result
 
-    def _attempt(self, name: str, call: BlockCall, action: Any) -> tuple[Any, Any, str]:
+    def _attempt(
+        self, name: str, call: BlockCall, action: Any, input_bytes: int = 0
+    ) -> tuple[Any, Any, str]:
         """Gives the attempt, the result of `action`, and why there is none."""
         from relight.compiled import block
         from relight.compiled.nodes import Unfit
 
         kind = type(call.module)
-        attempt = block.Attempt(name or "the model", self._refusal(kind))
+        attempt = block.Attempt(name or "the model", self._refusal(kind), input_bytes)
         if engines.gathers_by_hand(call.module):
             return attempt, None, _GATHERED
         try:

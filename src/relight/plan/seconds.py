@@ -14,7 +14,6 @@ _FUSED = 0.25  # of the time of pointwise work is left once it is compiled
 _BACKWARD = 1.5  # times the pointwise work of forward
 # The host's time for one call, in that of a bare call of torch's.
 _STOCK_FORWARD, _STOCK_BACKWARD = 3.0, 4.5
-_CALLS_IN_A_FUSED_ONE = 2
 
 
 class Seconds(NamedTuple):
@@ -49,18 +48,23 @@ def _calls_of(layout: Layout, rates: Rates) -> list[_Call]:
         elif flops:
             found.append(_Call(seconds, seconds * backward / flops, 0, 0, 0))
         else:
-            found.append(_Call(0, 0, seconds, seconds / (_FUSED if layout.is_compiled else 1), 0))
+            found.append(_Call(0, 0, seconds, seconds, 0))
     return found
 
 
 def of_block(
-    layout: Layout, programs: Sequence[Program] | None, rates: Rates, scale: float = 1.0
+    layout: Layout,
+    programs: Sequence[Program] | None,
+    rates: Rates,
+    scale: float = 1.0,
+    fused_bytes: float = 0,
 ) -> Seconds:
     """Estimates a block that replayed `programs`, on `scale` times the layout's batch."""
     calls, graph = _calls_of(layout, rates), layout.graph
     product, backward, pointwise, eager, repeated = (
         scale * sum(x) for x in zip(*calls, strict=True)
     )
+    eager += 2 * fused_bytes / rates.bandwidth * layout.is_compiled
     again = [
         calls[x.call] for each in programs or () for x in each.instructions if not x.stops_early
     ]
@@ -78,7 +82,7 @@ def of_block(
     # Stock stops its second run at the last tensor that is saved, before an MLP's last product.
     last = graph.saves[-1][0] - 1 if graph.saves and not layout.is_compiled else len(calls)
     skipped = scale * sum(each.product - each.repeated for each in calls[max(last, 0) :])
-    host = count * rates.per_call * (_CALLS_IN_A_FUSED_ONE if layout.is_compiled else 1)
+    host = count * rates.per_call
     in_backward = backward + product - skipped + (1 + _BACKWARD) * eager
     stock = costs.together(rates, _STOCK_FORWARD * host, product + eager)
     stock += costs.together(rates, _STOCK_BACKWARD * host, in_backward)

@@ -55,7 +55,9 @@ class Figures:
         rates = rates_of(layouts[0][1].device_type)
         own, kernels, ahead, stock, fast = seconds.total(
             [
-                seconds.of_block(layout, None if x.untaped else x.programs, rates, x.scale)
+                seconds.of_block(
+                    layout, None if x.untaped else x.programs, rates, x.scale, x.fused_bytes
+                )
                 for x, layout in layouts
                 if layout.calls
             ]
@@ -64,10 +66,9 @@ class Figures:
         blocks, forward = measured - outside, watch.seconds("begins", "head")
         # The step itself corrects the rates, unless an audit or the gauge has slowed it.
         scale, is_usual = blocks / (own or 1), not checks.is_due(self.log.number)
-        if rates.runs_ahead:
-            scale = max(
-                scale if is_usual and self.log.measured is None else min(scale, _NEAR), 1 / _NEAR
-            )
+        if rates.runs_ahead:  # the host's time around compiled calls says nothing of eager ones
+            is_usual &= self.log.measured is None and not layouts[-1][1].is_compiled
+            scale = max(scale if is_usual else min(scale, _NEAR), 1 / _NEAR)
         waits = rates.runs_ahead and (blocks > _NEAR * kernels or forward > _NEAR**2 * ahead)
         bound = "host" if waits else "device"
         if bound == "host" and _NEAR * self.offloaded_bytes > forward * self.log.link_rate > 0:
