@@ -5,9 +5,9 @@ from functools import cache, partial
 import pytest
 import torch
 import torch.nn.functional as F
-from gpu_support import GPU, assert_same_on_gpu, dropout_stack, stack_loss, weighed
+from gpu_support import GPU, assert_same_on_gpu, dropout_stack, joined, stack_loss, weighed
 from measure import MIB, peak_bytes
-from support import ROOT, WIDTH, python, stack
+from support import ROOT, WIDTH, Block, python, stack
 
 import relight
 from relight.budget import offload
@@ -223,6 +223,62 @@ def test_what_comes_back_is_not_read_again_after_a_backward_has_overwritten_it()
         loss.backward()
 
 
+def test_an_overwritten_tensor_fails_only_the_backward_that_reads_it():
+    model = trained(partial(stack, OverwritesWhatItSaved.apply, depth=2), "1GiB", steps=5)
+    loss = loss_of(model)
+    model[1].down.weight.register_hook(lambda _: ledger_of(GPU).give_up_all())
+    for inputs in (None, [model[1].down.weight]):
+        loss.backward(retain_graph=True, inputs=inputs)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("budget", ["3MiB", "1GiB"])
+def test_what_a_kept_graph_has_fetched_is_not_freed_under_a_side_stream_that_lags(budget):
+    class Branch(Block):
+        def forward(self, x):
+            h, beside = self.up(self.norm(x)), self.down(self.up(x).sin()).sin().tanh()
+            return x + beside + self.down(on_a_side_stream(h))
+
+    def gradients(prepare):
+        torch.manual_seed(0)
+        prepare(model := stack(depth=3, block=Branch).to(GPU))
+        for _ in range(5):
+            loss_of(model).backward()
+        loss = loss_of(model)
+        ledger_of(GPU).give_up_all()
+        loss.backward(retain_graph=True)
+        on_host = torch.empty(32 * MIB, dtype=torch.uint8, pin_memory=True)
+        with torch.cuda.stream(side_stream()):
+            target = torch.empty_like(on_host, device=GPU)
+            for _ in range(100):
+                target.copy_(on_host, non_blocking=True)
+        loss.backward()
+        return joined(each.grad for each in model.parameters())
+
+    assert torch.equal(gradients(partial(relight.enable, budget=budget)), gradients(id))
+
+
+def test_a_forward_may_be_dropped_while_its_copies_are_on_the_way():
+    model = relight.enable(stack(depth=12).to(GPU), "8MiB")
+    for rows in (512, 512, ROWS, ROWS, ROWS, ROWS):
+        stack_loss(model, rows=rows).backward()
+    loss_of(model).item()
+    assert any(each.offloaded_bytes for each in entries(model))
+    stack_loss(model, rows=256).backward()
+
+
+def test_blocks_may_lie_on_the_host_and_on_the_card():
+    def split():
+        (model := stack(depth=4))[2:].to(GPU)
+        model[2].register_forward_pre_hook(lambda _, args: args[0].to(GPU))
+        return model
+
+    assert_same_on_gpu(
+        split, partial(loss_of, device="cpu"), ["auto"], device=None, steps=5, offload=None
+    )
+
+
 def test_host_memory_that_was_taken_in_inference_mode_serves_training(monkeypatch):
     link = host.Link(device_of(GPU))
     monkeypatch.setattr(offload, "link_of", lambda _: link)
@@ -275,7 +331,7 @@ def test_no_mode_is_left_after_backward_and_fast_paths_do_not_see_it():
 
 
 SURPRISE = """
-import sys, warnings, torch, relight
+import contextlib, sys, warnings, torch, relight
 from gpu_support import *
 from support import stack
 warnings.simplefilter("ignore")
@@ -285,13 +341,14 @@ def train(prepare, room=None):
     prepare(model := stack(torch.nn.Dropout(0.1), depth=24).to(GPU))
     for step in range(7):
         loss, held = weighed(lambda: stack_loss(model, rows=2**13))
+        if sys.argv[1] == "between backwards" and step == 4:
+            loss.backward(retain_graph=True)
+        if sys.argv[1] == "between backwards" and step == 6:
+            with contextlib.suppress(RuntimeError):
+                loss.backward(torch.ones(2, device=GPU))
         if room and step in (4, 6):
             surprise = lambda *_: torch.empty(room, dtype=torch.uint8, device=GPU).numel() and None
-            if sys.argv[1] == "between backwards":
-                loss.backward(retain_graph=True)
             loss.register_hook(surprise) if sys.argv[1] == "backward" else surprise()
-        elif step in (4, 6) and sys.argv[1] == "between backwards":
-            loss.backward(retain_graph=True)
         loss.backward()
     return joined(p.grad for p in model.parameters()), held
 

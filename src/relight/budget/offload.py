@@ -92,7 +92,7 @@ class Shipping:
 
     def keep_pace_with(self, before: Stopwatch) -> None:
         """Sends less from now on if the last step's forward took less time than was estimated."""
-        if self._estimated_before and before.has_passed("head"):
+        if self._estimated_before and before.device is self._device and before.has_passed("head"):
             measured = before.seconds("begins", "head") / self._estimated_before
             self._share = (self._share + min(measured, _LINK_SHARE)) / 2
 
@@ -237,7 +237,7 @@ class Shipping:
             return
         own = {ref(each) for each in holder.copies()}
         self._arrived, self._on_the_way = (
-            deque(each for each in copies if each not in own and each())
+            deque(each for each in copies if each() and each not in own)
             for copies in (self._arrived, self._on_the_way)
         )
 

@@ -108,11 +108,13 @@ class PlainBlock:
         if 2 * least < self._least:
             self._take_over(least)
         for references in self._storages:
-            handles = [x for each in references if (x := each()) and x.tensor is not None]
+            handles = [x for each in references if (x := each())]
             tensors = [x.tensor for x in handles if x.tensor is not None and x.is_as_saved()]
             users = private.storage_users(tensors[0].untyped_storage()) if tensors else -1
             if users == len(tensors) == len(handles):
                 yield tensors[0], partial(self._has_sent, handles)
+            elif handles and (copy := handles[0].on_host) and (back := copy.idle()) is not None:
+                yield back, partial(self._has_sent, handles)
 
     def _has_sent(self, handles: list[_Handle], copy: HostCopy) -> None:
         for handle in handles:
@@ -141,16 +143,10 @@ class PlainBlock:
             ledger.forget(self)
             ledger.waiting.discard(self)
         elif self._step.offloads:
-            self._take_back()
+            with private.without_torch_function():
+                for copy in [each for each in self.copies() if each.on_device is not None]:
+                    copy.fetch()  # so that it can leave once more, even if nothing reads it now
             ledger.shipping.add(self)
-
-    def _take_back(self) -> None:
-        """Holds what was fetched as if it had never left, so that it can leave once more."""
-        for handle in [x for references in self._storages for each in references if (x := each())]:
-            if handle.on_host is not None:
-                with private.without_torch_function():
-                    handle.tensor = tensor = handle.on_host.as_saved(handle.geometry).detach()
-                handle.original, handle.version, handle.on_host = ref(tensor), tensor._version, None
 
 
 private.hide_from_dynamo(_unpack)

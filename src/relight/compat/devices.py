@@ -50,10 +50,10 @@ class Stopwatch:
     """By a device's own clock. Only reading it waits for the device."""
 
     def __init__(self, device: "Device") -> None:
-        self._device, self._marks = device, dict[str, Any]()
+        self.device, self._marks = device, dict[str, Any]()
 
     def mark(self, name: str) -> None:
-        self._marks[name] = self._device.now()
+        self._marks[name] = self.device.now()
 
     def has_passed(self, name: str) -> bool:
         """Whether a card has come to that mark, so that reading it would not wait."""

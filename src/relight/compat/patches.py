@@ -160,7 +160,7 @@ def watch_stock_checkpoints(bypass: bool) -> Iterator[list[None]]:
 
 
 def announce_backward(before: Callable[[Tensor], None], after: Callable[[Tensor], None]) -> None:
-    announce(Tensor, "backward", before, after)
+    announce(Tensor, "backward", before, at_last=after)
 
 
 def hide_transparent_modes_from_fast_paths() -> None:

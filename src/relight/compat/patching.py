@@ -47,15 +47,24 @@ def replace(owner: Any, name: str, new: Any) -> None:
     _undos.append(undo)
 
 
-def announce(owner: Any, name: str, before: Any = None, after: Any = None) -> None:
-    """Calls `before` and `after` around each call of that function, with its first argument."""
+def announce(
+    owner: Any, name: str, before: Any = None, after: Any = None, at_last: Any = None
+) -> None:
+    """Calls these around each call of that function, with its first argument.
+
+    `after` needs the call to succeed, and `at_last` does not.
+    """
     function = getattr(owner, name)
 
     @wraps(function)
     def announced(*args: Any, **kwargs: Any) -> Any:
         if before is not None and not is_dynamo_compiling():
             before(*args[:1])
-        result = function(*args, **kwargs)
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            if at_last is not None and not is_dynamo_compiling():
+                at_last(*args[:1])
         if after is not None and not is_dynamo_compiling():
             after(*args[:1])
         return result

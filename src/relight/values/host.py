@@ -187,6 +187,13 @@ class HostCopy:
             checks.settle([Doubt(differs, _OTHER_BYTES)], "offloading")
         return whole
 
+    def idle(self) -> Tensor | None:
+        """Gives its bytes if they were fetched, and nobody has written them or holds them now."""
+        if (whole := self.on_device) is None or not self.is_fetched:
+            return None
+        is_alone = private.storage_users(whole.untyped_storage()) == 1
+        return whole if is_alone and self._version in (None, whole._version) else None
+
     def as_saved(self, geometry: Geometry) -> Tensor:
         """Gives a view for autograd, and raises if a backward has overwritten an earlier one."""
         whole, (size, stride, offset, dtype) = self.fetch(), geometry
