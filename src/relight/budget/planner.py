@@ -98,7 +98,8 @@ def plan_for(step: Step, outlook: Outlook) -> Plan:
             count, can_leave = min(count, max(0, room) // plain), False
     if is_plain := count >= blocks - 0.01:
         held, rung = blocks * plain, None
-    elif can_leave and count and (is_plain := step.takes_turn(count / blocks)):
+    # One is kept for the last block, whose replay would come on top of all that is held.
+    elif can_leave and count > 1 and (is_plain := step.takes_turn((count - 1) / (blocks - 1))):
         held, rung = capacity + bonus * (blocks - count), None
     else:
         count = 0 if blocks > own else min(int(count), int(own) - 1)

@@ -36,6 +36,7 @@ class Counters(NamedTuple):
     holes: int = 0  # free parts of segments that are in use, which cannot be given back
     retries: int = 0  # allocations that had to empty the cache first
     segments: int = 0  # that it has ever taken from the driver
+    reserved: int = 0
 
 
 # Blocks that are too small to measure on, and forecasts, go by these.
@@ -134,20 +135,21 @@ class Card(Device):
             return Counters()
         allocated, holes = stats["allocated_bytes"]["all"], stats["inactive_split_bytes"]["all"]
         retries, segments = stats["num_alloc_retries"], stats["num_device_alloc"]
+        reserved = stats["reserved_bytes"]["all"]["current"]
         return Counters(
-            allocated["current"], allocated["peak"], holes["current"], retries, segments
+            allocated["current"], allocated["peak"], holes["current"], retries, segments, reserved
         )
 
     def free_bytes(self) -> int:
         """What this process could still allocate, holes included."""
-        (free, total), allocated = torch.cuda.mem_get_info(self.place), self.counters().allocated
+        (free, total), found = torch.cuda.mem_get_info(self.place), self.counters()
         # Not from the total: torch still counts a pool that a sleeping vLLM has unmapped.
-        room = min(free + torch.cuda.memory_reserved(self.place) - allocated, total)
+        room = min(free + found.reserved - found.allocated, total)
         share = torch.cuda.get_per_process_memory_fraction(self.place)
-        return room if share >= 1 else min(room, int(share * total) - allocated)
+        return room if share >= 1 else min(room, int(share * total) - found.allocated)
 
     def has_room(self, nbytes: float) -> bool:
-        return nbytes <= self.free_bytes() - self.counters().holes
+        return nbytes <= 0 or nbytes <= self.free_bytes() - self.counters().holes
 
     def can_allocate(self, sizes: Iterable[int]) -> bool:
         try:

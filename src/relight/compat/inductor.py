@@ -51,6 +51,7 @@ _PARTITIONING = {
     "force_non_lazy_backward_lowering": True,  # so that a failure comes while there is a way out
     "activation_memory_budget": 1.0,
     "backward_pass_autocast": "off",  # as in eager training, where backward is called outside it
+    "recompute_views": True,  # free there, whereas forward would make each by a call of its own
     # Backward redoes all pointwise work, so that little more than products' results is saved.
     "ban_recompute_used_far_apart": False,
     "ban_recompute_long_fusible_chains": False,

@@ -73,6 +73,7 @@ class Forward:
         fused = sum(as_traced(each.numel()) * each.itemsize for each in inner)
         self.work = Work(sum(nbytes) + COMPILED_WORK * max(nbytes, default=0), is_linear, fused)
         self._code = inductor.compile_graph(whole)
+        self._rescued = _WHOLE if _count_of_draws(whole) else Op(_NAME, draws=False)
         self._refills = None if self._kernel else Refills(module, self._inputs, results)
 
     def __call__(self, arguments: list[Any]) -> Sequence[Any]:
@@ -83,7 +84,7 @@ class Forward:
             made = self._taped(present.writer, sizes, tuple(tensors))
         elif self._kernel is None:
             shared = [(x, data_address(x)) for x in tensors if private.is_copy_on_write(x)]
-            made = rescue.call(_WHOLE, partial(self._run, sizes), tensors)
+            made = rescue.call(self._rescued, partial(self._run, sizes), tensors)
             for tensor in [x for x, address in shared if address != data_address(x)]:
                 snapshots.has_no_pointers(tensor.untyped_storage())
         else:
