@@ -45,6 +45,22 @@ def test_a_surprise_is_told_once_with_its_figure_and_cause_and_does_not_come_aga
     assert relight.report(model).to_dict()["steps_over_budget"] == 1
 
 
+def test_a_tensor_that_was_given_another_storage_does_not_hold_a_later_one():
+    def churn(gradient):
+        aliases = []
+        for _ in range(16):
+            aliases.append(torch.empty(0).set_(gradient.untyped_storage()))
+            torch.ones(2**20)
+
+    def step():
+        (hidden := model(batch(ROWS))).register_hook(churn)
+        hidden.square().mean().backward()
+
+    model = relight.enable(warmed_up(stack()), "min")
+    real = peak(step)
+    assert relight.report(model).to_dict()["worst_peak_bytes"] == pytest.approx(real, rel=0.1)
+
+
 def test_it_measures_under_the_users_own_profiler():
     model = relight.enable(warmed_up(stack()), 2**21)
     with profile(profile_memory=True):

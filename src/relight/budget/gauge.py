@@ -50,6 +50,11 @@ class _Allocation:
         self.nbytes = 0
         self.owners: dict[int, ReferenceType[Any]] = {}  # by id
 
+    def is_of(self, key: int) -> bool:
+        """Whether any owner still has that storage. `set_` frees its number for another."""
+        owners = [each() for each in list(self.owners.values())]
+        return any(each is not None and storage_identity(each) == key for each in owners)
+
 
 class Gauge:
     def __init__(self, device: torch.device, ledger: Counted) -> None:
@@ -105,6 +110,9 @@ class Gauge:
         key = storage_identity(tensor)
         if (line := self._allocations.get(key)) is None and not is_new:
             return
+        if line and is_new and not line.is_of(key):
+            self._release(key)
+            line = None
         owner: Any = tensor if may_be_gradient else tensor.untyped_storage()
         nbytes = (
             max(line.nbytes if line else 0, _spanned(tensor)) if may_be_gradient else owner.nbytes()

@@ -18,9 +18,9 @@ def below_floor(budget: int, log: StepLog, advice: str) -> str:
 
 def went_over(budget: int, peak: int, place: str) -> str:
     return (
-        f"a step took {format_size(peak)} as measured, over its budget of {format_size(budget)}. "
-        f"The cause is {place}, which took more than on any step before. Later steps make room "
-        "for it."
+        f"a step took {format_size(peak)} as measured, over its budget of {format_size(budget)} "
+        f"by {format_size(peak - budget)}. The cause is {place}, which took more than on any step "
+        "before. Later steps make room for it."
     )
 
 

@@ -85,7 +85,7 @@ class Verdict:
             if not books.warner.has_said("floor"):  # the advice takes a plan of its own
                 advice = messages.advice(log, books.options, self._is_card)
                 books.warner.once("floor", messages.below_floor(budget, log, advice))
-        elif budget and not log.floor and peak * policy.MARGIN > budget:  # or the two read alike
+        elif budget and not log.floor and peak * policy.MARGIN > budget:  # more than rounding
             books.warner.once("over", messages.went_over(budget, peak, self._place()))
 
     def _place(self) -> str:
