@@ -10,6 +10,7 @@ from relight.ir.layout import Layout
 from relight.ir.records import OUTSIDE, Cause
 from relight.plan.frontier import Link
 from relight.plan.profile import Profile, profile_of
+from relight.plan.seconds import Fused
 
 _WORTH_TILING = 4  # times a block's input
 _ALIKE = 0.05  # estimated peaks this close, on one shape, belong to the same plan
@@ -39,7 +40,7 @@ class BlockLog:
     kind: int = -1  # of the block
     plain_bytes: int = 0  # that it holds, or would hold, with no tape
     work: int = 0  # that its backward takes on top of that
-    fused_bytes: float = 0  # that eager mode would write and read, and compiled code does not
+    fused: Fused = field(default_factory=Fused)
     scale: float = 1.0  # with no tape, its layout is that of a batch this many times smaller
 
     def profile(self) -> Profile:

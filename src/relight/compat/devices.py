@@ -48,27 +48,35 @@ def rates_of(device_type: str) -> Rates:
 
 
 class Stopwatch:
-    """By a device's own clock. Only reading it waits for the device."""
+    """Notes when the device, and when the host, came to some marks. Only reading it waits."""
 
     def __init__(self, device: "Device") -> None:
-        self.device, self._marks = device, dict[str, Any]()
+        self.device, self._marks = device, dict[str, tuple[Any, Any]]()
 
     def mark(self, name: str) -> None:
         self._marks[name] = self.device.now()
 
     def has_passed(self, name: str) -> bool:
         """Whether a card has come to that mark, so that reading it would not wait."""
-        return name in self._marks and bool(self._marks[name].query())
+        return name in self._marks and bool(self._marks[name][0].query())
 
-    def seconds(self, start: str, end: str) -> float:
+    def seconds(self, start: str, end: str, on_the_host: bool = False) -> float:
         """Gives the time between two marks, or 0 if either is missing."""
-        if (first := self._marks.get(start)) is None or (last := self._marks.get(end)) is None:
+        if start not in self._marks or end not in self._marks:
             return 0.0
-        if isinstance(last, float):
-            return max(0.0, float(last - first))
-        first.synchronize()
-        last.synchronize()
-        return max(0.0, float(first.elapsed_time(last)) / 1e3)
+        return _between(self._marks[start][on_the_host], self._marks[end][on_the_host])
+
+    def lead(self, name: str) -> float:
+        """Gives the seconds by which the host was ahead of the device at that mark."""
+        return _between(*self._marks[name][::-1]) if name in self._marks else 0.0
+
+
+def _between(first: Any, last: Any) -> float:
+    if isinstance(last, float):
+        return max(0.0, float(last - first))
+    first.synchronize()
+    last.synchronize()
+    return max(0.0, float(first.elapsed_time(last)) / 1e3)
 
 
 class Device:
@@ -100,9 +108,9 @@ class Device:
         """One that passes when the work so far is done. None if it is already."""
         return None
 
-    def now(self) -> Any:
-        """The moment at which the work so far is done."""
-        return time.perf_counter()
+    def now(self) -> tuple[Any, Any]:
+        """Gives the moment at which the work so far is done, and the host's present one."""
+        return (moment := time.perf_counter()), moment
 
     def switch_to(self, stream: Any, stack: ExitStack) -> None:
         """Until `stack` closes, work goes to `stream`, in order with the caller's."""
@@ -125,6 +133,7 @@ class Card(Device):
         self._properties = torch.cuda.get_device_properties(place)
         self.has_own_memory = not self._properties.is_integrated
         self._default = torch.cuda.default_stream(place).cuda_stream
+        self._idle = torch.cuda.Stream(place)
 
     def total_bytes(self) -> int:
         return int(self._properties.total_memory)
@@ -174,8 +183,10 @@ class Card(Device):
     def event(self) -> Any:
         return self.current_stream().record_event()
 
-    def now(self) -> Any:
-        return self.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+    def now(self) -> tuple[Any, Any]:
+        # On a stream with no work an event passes at once, so it puts the host on the card's clock.
+        done, present = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        return self.current_stream().record_event(done), self._idle.record_event(present)
 
     def switch_to(self, stream: Any, stack: ExitStack) -> None:
         if private.cuda_stream_id() == (stream.device_index, stream.cuda_stream):

@@ -215,7 +215,7 @@ class BlockVisit(Visit):
         gain = compiler.gain(self.name, call, self.log.input_bytes, rates)
         if gain < 0 and self.manager.options.fast:
             return False
-        self.log.fused_bytes = compiler.fused_bytes(self.name, call, self.log.input_bytes)
+        self.log.fused = compiler.fused(self.name, call, self.log.input_bytes)
         form, shapes = form_and_shapes(self.module, self.args, self.kwargs, compiles=True)
         likeness = self.history.kind, form, private.any_autocast(), *shapes
         return compiler.is_worth_it(call, likeness, self.step.log.number, gain)
@@ -285,7 +285,7 @@ class BlockVisit(Visit):
         log = BlockLog(self.name, layout, modules, nbytes, pinned, last.chained, untaped=PLAIN.why)
         log.kind, log.scale, log.beside = self.history.kind, self._scale, last.beside
         log.plain_bytes, log.work = log.profile().plain_bytes, log.profile().backward_work
-        log.fused_bytes = self.log.fused_bytes
+        log.fused = self.log.fused
         return log
 
     def run_taped(self) -> Any:

@@ -11,12 +11,12 @@ from torch import nn
 
 from relight.cache import Cache
 from relight.compat.devices import Rates
+from relight.plan.seconds import FUSED_PASSES, Fused
 from relight.values import engines
 
 SECONDS_TO_COMPILE = 30.0
 _SECONDS_PER_BLOCK = 4e-4  # for the host: the guards, and the wrappers of both graphs
 _SPARED_BY_A_CALL = 1.5  # bare calls of torch's, in forward and backward
-_SPARED_PASSES = 3  # over each fused value
 _LEAST_GAIN = 1e-3  # seconds, so that a call which comes often enough is compiled in the end
 _WARM_UP = 4  # steps
 _MOST_KNOWN = 1024
@@ -74,11 +74,11 @@ class Compiler:
         if work is None:
             return _LEAST_GAIN
         host = _SPARED_BY_A_CALL * work.calls * rates.per_call - _SECONDS_PER_BLOCK
-        return float(host + _SPARED_PASSES * scale * work.fused_bytes / rates.bandwidth)
+        return float(host + FUSED_PASSES * scale * work.fused_bytes / rates.bandwidth)
 
-    def fused_bytes(self, name: str, call: BlockCall, input_bytes: int) -> float:
+    def fused(self, name: str, call: BlockCall, input_bytes: int) -> Fused:
         work, scale = self._work_of(name, call, input_bytes)
-        return scale * work.fused_bytes if work else 0.0
+        return Fused(work.calls, scale * work.fused_bytes) if work else Fused()
 
     def is_worth_it(self, call: BlockCall, likeness: Hashable, step: int, gain: float) -> bool:
         """Whether to run this call compiled, which would save so many seconds.

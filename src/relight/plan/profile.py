@@ -45,6 +45,7 @@ class Profile:
         self._growth = self.saved_bytes / self._pricing.saved_bytes
         self._rates = rates_of(layout.device_type)
         self.wanted, self.held_casts = self._pricing.wanted, self._pricing.held_casts
+        self.of_weights = self._pricing.of_weights
         # Whatever the rung.
         self.repeated_flops = sum(each.repeated_flops for each in layout.summaries.values())
         self._backward_peaks: dict[tuple[frozenset[int], bool], int] = {}

@@ -110,7 +110,7 @@ def _fit(answer: Answer, estimator: Estimator, state_bytes: int) -> None:
 
 def _add_speed(answer: Answer, speed: Speed) -> None:
     """Adds one device's tokens a second. Extra time follows the FLOPs that are made again."""
-    asked, (plain, stock, travelling) = answer.question, speed
+    asked, (plain, taped, stock, travelling) = answer.question, speed
     count = asked.rows * asked.batch * (asked.tokens if answer.counts_tokens else 1)
     for each in filter(None, (answer.stock, answer.stock_in_trl)):
         each.tokens_per_second = round(count / stock)
@@ -118,7 +118,7 @@ def _add_speed(answer: Answer, speed: Speed) -> None:
         has_room = answer.budget_bytes > 2 * answer.floor_peak_bytes  # to fetch into
         extra = answer.extra_at(answer.budget_bytes + travelling * has_room)
         share = extra / (answer.stock.extra_compute or 1)
-        answer.tokens_per_second = round(count / (plain + share * (stock - plain)))
+        answer.tokens_per_second = round(count / (plain + share * (taped - plain)))
 
 
 def _add_host_memory(answer: Answer, skeleton: Skeleton) -> None:

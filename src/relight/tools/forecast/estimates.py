@@ -17,16 +17,23 @@ from relight.tools.forecast.question import Question
 from relight.tools.forecast.state import packed_weights, shards_weights
 
 _NORM_BYTES = 6 * 4  # for each element, in the backward of a norm that is written out in float32
-
-
 _BYTES_MOVED_PER_LOGIT = 40
-_MOST_SINGLE_FLOPS, _SECONDS_PER_CALL = 5e13, 1.3e-5
+_MOST_SINGLE_FLOPS, _SECONDS_PER_CALL = 5e13, 1.55e-5
+# The host's work outside the blocks, and that with a chunked loss for a frozen or a trained head.
+_CALLS_OUTSIDE, _CALLS_WITH_CHUNKS = 100, (400, 750)
+_PLAIN_HOST, _TAPED_HOST = 1.08, 1.2  # relight's host time, over plain training's and over stock's
+# How often a step moves the bytes of a quantised layer, a float32 head and a gradient.
+_UNPACKING_PASSES, _CAST_PASSES, _GRADIENT_PASSES = 1.3, 1.5, 3
+_CHUNKED_PASSES = 34  # over the head's gradient, to which each of four chunks adds in float32
 _LINK_RATE = 2e10  # bytes a second, over PCIe 4
 
 
 class Speed(NamedTuple):
-    plain_seconds: float
-    stock_seconds: float
+    """A step's seconds."""
+
+    plain: float  # with the chunked loss, as relight runs it in ample memory
+    taped: float  # with every block replayed
+    stock: float
     travelling_bytes: int  # that can go to the host during forward, and cost no time
 
 
@@ -36,6 +43,9 @@ class Estimator:
         # A quantised layer unpacks its weight for each product.
         packed = packed_weights(skeleton, question.quantize)
         self._unpacked = max((each.nbytes for each in packed), default=0)
+        self._packed_bytes = sum(each.nbytes for each in packed)
+        self._trained_bytes = sum(map(_gradient_bytes, skeleton.model.parameters()))
+        self._packed_in_a_block = len(packed) // len(skeleton.blocks)
         head, embedding = (x.weight if x else None for x in (skeleton.head, skeleton.embedding))
         self._head_gradient, self._embedding_gradient = map(_gradient_bytes, (head, embedding))
         # A tied head's gradient waits for the embedding's, all through backward.
@@ -82,17 +92,36 @@ class Estimator:
         single = flops / 5 if is_old else min(flops / 3, _MOST_SINGLE_FLOPS)
         half = single if is_old and self.skeleton.dtype is torch.bfloat16 else flops
         rates = Rates(half, single, bandwidth, _SECONDS_PER_CALL, runs_ahead=True)
-        blocks = seconds.total(
-            [seconds.of_block(x, None, rates) for x in shapes.layouts if x.calls]
+        blocks = [each for each in shapes.layouts if each.calls]
+        plain, stock, _ = seconds.total(
+            seconds.of_block(each, (), rates, more_raw=self._packed_in_a_block) for each in blocks
         )
+        unpacking = _UNPACKING_PASSES * self._packed_bytes / bandwidth
+        adding = _GRADIENT_PASSES * self._trained_bytes / bandwidth
+        plain = plain.with_kernels(unpacking, unpacking + adding)
+        stock = stock.with_kernels(unpacking, 2 * unpacking + adding)
         logits, products = shapes.rows * self._width, 2 + bool(self._head_gradient)
         width = self.skeleton.head.weight.shape[1] if self.skeleton.head else 0
-        head = logits * (2 * products * width / half + _BYTES_MOVED_PER_LOGIT / bandwidth)
-        travelling = int(blocks.forward_kernels * _LINK_RATE) * self._offloads
-        return Speed(head + blocks.own, head + blocks.stock, travelling)
+        moved = logits * _BYTES_MOVED_PER_LOGIT + _CAST_PASSES * self._head_cast
+        whole = 2 * products * width * logits / half + moved / bandwidth
+        loss = whole, _CALLS_OUTSIDE * rates.per_call
+        chunked = (
+            whole + _CHUNKED_PASSES * self._head_gradient / bandwidth,
+            _CALLS_WITH_CHUNKS[bool(self._head_gradient)] * rates.per_call,
+        )
+        own = chunked if self.skeleton.chunks_loss else loss
+        return Speed(
+            plain.scaled(host=_PLAIN_HOST).step_seconds(rates, *own),
+            stock.scaled(host=_TAPED_HOST).step_seconds(rates, *own),
+            stock.step_seconds(rates, *loss),
+            int(plain.forward * _LINK_RATE) * self._offloads,
+        )
 
     def _links(self, shapes: Shapes) -> list[Link]:
-        return [x._replace(chained=x.chained and self._drops_inputs) for x in shapes.links]
+        return [
+            each._replace(chained=each.chained and self._drops_inputs, beside=self._unpacked)
+            for each in shapes.links
+        ]
 
     def _whole_head(self, shapes: Shapes) -> int:
         logits = shapes.rows * self._width
@@ -106,20 +135,14 @@ class Estimator:
         chunk = least_chunk_bytes(shapes.rows, per_row, shapes.links[-1].profile.least_forward_peak)
         # The chunks' gradients are summed in float32, and then rounded.
         summed = 2 * self._head_gradient * (self.skeleton.dtype.itemsize < 4)
-        loss = (
-            chunk
-            + self._head_gradient
-            + summed
-            + 5 * self._head_cast // 4
-            + shapes.hidden_bytes
-            - self._waiting
-        )
+        loss = chunk + self._head_gradient + summed + self._head_cast
+        loss += shapes.hidden_bytes - self._waiting
         is_tiled = shapes.layouts[-1].summaries  # and so is the last norm
         return max(loss, shapes.rows * self._last_norm * (not is_tiled) - 2 * shapes.hidden_bytes)
 
     def _finish(self, point: Point) -> Point:
         at_the_end = self._embedding_gradient + 2 * self._waiting
-        peak = max(point.peak_bytes + self._waiting + self._unpacked, at_the_end)
+        peak = max(point.peak_bytes + self._waiting, at_the_end)
         return point._replace(peak_bytes=peak)
 
 

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 from relight.budget.log import StepLog
 from relight.budget.loss_room import LOSS_BYTES_PER_LOGIT
-from relight.compat.devices import rates_of
+from relight.compat.devices import Stopwatch, rates_of
 from relight.plan import frontier, peers, seconds
 from relight.plan.frontier import Point
 from relight.plan.profile import profile_of
-from relight.values import checks
 
 _NEAR = 1.15  # times what a clock accounts for, up to which it is the one that bounds a step
 
@@ -49,31 +48,37 @@ class Figures:
     @cached_property
     def time(self) -> Time | None:
         """Gives the step's times, after waiting for the device. None before its backward."""
-        layouts = [(entry, entry.layout) for entry in self.entries if entry.layout]
+        layouts = [(x, x.layout) for x in self.entries if x.layout and x.layout.calls]
         if (watch := self.log.stopwatch) is None or not layouts:
             return None
         rates = rates_of(layouts[0][1].device_type)
-        own, kernels, ahead, stock, fast = seconds.total(
-            [
-                seconds.of_block(
-                    layout, None if x.untaped else x.programs, rates, x.scale, x.fused_bytes
-                )
-                for x, layout in layouts
-                if layout.calls
-            ]
+        own, *others = seconds.total(
+            seconds.of_block(layout, x.programs, rates, x.scale, x.fused) for x, layout in layouts
         )
-        measured, outside = watch.seconds("begins", "ends"), watch.seconds("head", "backward")
-        blocks, forward = measured - outside, watch.seconds("begins", "head")
-        # The step itself corrects the rates, unless an audit or the gauge has slowed it.
-        scale, is_usual = blocks / (own or 1), not checks.is_due(self.log.number)
-        if rates.runs_ahead:  # the host's time around compiled calls says nothing of eager ones
-            is_usual &= self.log.measured is None and not layouts[-1][1].is_compiled
-            scale = max(scale if is_usual else min(scale, _NEAR), 1 / _NEAR)
-        waits = rates.runs_ahead and (blocks > _NEAR * kernels or forward > _NEAR**2 * ahead)
-        bound = "host" if waits else "device"
-        if bound == "host" and _NEAR * self.offloaded_bytes > forward * self.log.link_rate > 0:
-            bound = "link"
-        return Time(measured, outside + scale * stock, outside + scale * fast, bound)
+        measured, loss = watch.seconds("begins", "ends"), watch.seconds("head", "backward")
+        # The step itself corrects the rates, as far as it shows them.
+        if rates.runs_ahead:
+            host, (bound, device) = 1.0, self._bound_and_slowness(watch, own)
+        else:
+            bound, host = "device", (device := (measured - loss) / (sum(own) or 1))
+        given = rates, loss, watch.seconds("head", "backward", on_the_host=True)
+        stock, fast = (each.scaled(host, device).step_seconds(*given) for each in others)
+        return Time(measured, stock, fast, bound)
+
+    def _bound_and_slowness(self, watch: Stopwatch, own: seconds.Clocks) -> tuple[str, float]:
+        """Gives what a card has waited for, and its kernels' real time over their estimate."""
+        phases = ("begins", "head", own.forward), ("backward", "ends", own.backward)
+        bound, busy, estimated, most = "device", 0.0, 0.0, 1.0
+        for start, end, kernels in phases:
+            real = watch.seconds(start, end)
+            most, has_waited = min(most, real / (kernels or 1)), real > _NEAR * kernels
+            if has_waited and _NEAR * self.offloaded_bytes > real * self.log.link_rate > 0:
+                bound = "link"
+            elif watch.lead(end) * len(self.entries) > real:  # the host was over a block ahead
+                busy, estimated = busy + real, estimated + kernels
+            elif has_waited and bound == "device":
+                bound = "host"
+        return bound, busy / estimated if estimated else most
 
     @cached_property
     def whole_loss_bytes(self) -> int:
