@@ -27,15 +27,20 @@ def llama_8b(is_quantised, device="cuda"):
     config = transformers.LlamaConfig(use_cache=False, **LLAMA_8B)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    if not is_quantised:
-        return model
+    return quantised(model) if is_quantised else model
+
+
+def quantised(model):
+    """Gives a copy on the card, with its linear layers in 4 bits."""
+    import transformers
+
     packing = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=torch.bfloat16,
     )
-    given = {"config": config, "state_dict": model.state_dict(), "device_map": {"": 0}}
+    given = {"config": model.config, "state_dict": model.state_dict(), "device_map": {"": 0}}
     return model.from_pretrained(None, quantization_config=packing, dtype=torch.bfloat16, **given)
 
 

@@ -6,11 +6,13 @@ import os
 import sys
 import warnings
 
+import peft
 import pytest
 import torch
 import transformers
 from measure import peak_bytes
 from support import with_lora
+from workloads import quantised
 
 import relight
 from relight.tools.cli import main
@@ -76,6 +78,14 @@ def test_a_plan_is_within_a_tenth(lora, plan):
     assert answer["tokens_per_second"] == pytest.approx(8192 / seconds, rel=0.15)
 
 
+def test_a_plan_for_qlora_counts_the_unpacked_weight_beside_a_block_alone(plan):
+    model = quantised(llama(3, lora=False))
+    answer = plan(model, "--tokens", 1024, "--lora", 4, "--quantize", "4bit")
+    model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+    model = relight.enable(with_lora(model, lora_dropout=0.0).train(), "min", chunk_loss=True)
+    assert answer["floor_peak_bytes"] == pytest.approx(steady_peak(model, 1024), rel=0.1)
+
+
 def test_the_longest_sequence_of_a_plan_runs_with_the_host_memory_that_it_names(plan):
     model = llama(3)
     longest = plan(model, "--lora", 4, "--tile")["longest_sequence"]
@@ -101,8 +111,18 @@ def test_the_report_times_a_step_and_foretells_stocks():
     assert facts["stock_seconds"] == pytest.approx(stock, rel=0.1)
     assert facts["bound_by"] == "device" and facts["fast_seconds"] < own < stock
     assert "went to the host" in relight.report(model).summary()
-    [step(model, 32) for _ in range(3)]
-    assert relight.report(model).to_dict()["bound_by"] == "host"
+
+
+@pytest.mark.parametrize("budget", ["min", "auto"])
+def test_the_report_foretells_stocks_time_where_the_host_is_the_limit(budget):
+    model = llama(12, 1024, 4096, lora=False)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    stock = min(step(model, 256) for _ in range(6))
+    relight.enable(model, budget)
+    found = [(step(model, 256), relight.report(model).to_dict()) for _ in range(7)]
+    _, facts = min(found[4:], key=lambda each: each[0])
+    assert facts["bound_by"] == "host"
+    assert facts["stock_seconds"] == pytest.approx(stock, rel=0.3)  # the host's time is noisy
 
 
 def test_a_compiled_step_foretells_stocks_time_also_with_another_models_code():

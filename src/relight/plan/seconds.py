@@ -14,9 +14,10 @@ _FUSED = 0.25  # of the time of pointwise work is left once it is compiled
 _BACKWARD = 1.5  # times the pointwise work of forward
 FUSED_PASSES = 3  # that eager mode makes over each value that compiled code leaves in registers
 # The host's time in forward and in backward, in that of one call. Fitted to 17 kinds of model.
-_CALL, _TRAINED_WEIGHT, _RAW_KERNEL = (1.0, 0.9), (1.2, 2.2), (9.5, 6.0)
-_FUSED_CALL, _VIEW = 0.42, 0.3  # for what an outline's calls leave out, both ways
-_COMPILED_HOST = 0.45  # of plain training's
+_CALL, _TRAINED_WEIGHT, _RAW_KERNEL = (1.1, 1.0), (1.35, 2.45), (10.6, 6.7)
+_FUSED_CALL, _VIEW = 0.5, 0.35  # for what an outline's calls leave out, both ways
+_HOOKS, _REPLAYED_CALL, _OFFLOADING = 1.1, 1.2, 100  # for a saved tensor, a call, and a block
+_OWN_HOST, _TAPING_HOST, _COMPILED_HOST = 1.13, 1.4, 0.45  # of plain training's
 
 
 class Fused(NamedTuple):
@@ -53,7 +54,7 @@ class Clocks(NamedTuple):
 
 
 class Estimates(NamedTuple):
-    own: Clocks  # the device's as it ran, and the host's as in plain training
+    own: Clocks
     stock: Clocks
     fast: Clocks  # with the same replay, compiled
 
@@ -100,19 +101,21 @@ def _host_calls(layout: Layout, eager_calls: int, more_raw: int) -> list[float]:
     trained = layout.weights & {x.value for call in calls for x in call.reads if x.requires_grad}
     raw = more_raw + sum(x.op.raw or x.op.is_foreign for x in calls if not x.op.summary)
     prices = zip(_CALL, _TRAINED_WEIGHT, _RAW_KERNEL, strict=True)
-    return [*[a * count + b * len(trained) + c * raw for a, b, c in prices], saved]
+    return [*[a * count + b * len(trained) + c * raw for a, b, c in prices], _HOOKS * saved]
 
 
 def of_block(
     layout: Layout,
-    programs: Sequence[Program],
+    programs: Sequence[Program] | None,
     rates: Rates,
     scale: float = 1.0,
     fused: Fused = Fused(),  # noqa: B008
+    offloads: bool = False,
     more_raw: int = 0,
 ) -> Estimates:
     """Estimates a block that replayed `programs`, on `scale` times the layout's batch.
 
+    `programs` is None if it had no tape.
     `more_raw` of its calls stand for kernels that Python launches, as a quantised layer's does.
     """
     calls, graph = _calls_of(layout, rates), layout.graph
@@ -120,7 +123,8 @@ def of_block(
         scale * sum(x) for x in zip(*calls, strict=True)
     )
     eager += FUSED_PASSES * fused.nbytes / rates.bandwidth * layout.is_compiled
-    again = [calls[x.call] for each in programs for x in each.instructions if not x.stops_early]
+    steps = [x for each in programs or () for x in each.instructions]
+    again = [calls[each.call] for each in steps if not each.stops_early]
     repeated += scale * sum(each.product for each in again)
     replayed = scale * sum(each.pointwise + (each.repeated > 0) * each.pointwise for each in again)
     # Stock stops its second run at the last tensor that is saved, before an MLP's last product.
@@ -130,8 +134,10 @@ def of_block(
     own = product + pointwise, backward + repeated + _BACKWARD * pointwise + replayed
     stock = product + eager, backward + second + (1 + _BACKWARD) * eager
     fast = product + _FUSED * eager, backward + repeated + _FUSED * (_BACKWARD * eager + replayed)
+    recording = (_OWN_HOST + _TAPING_HOST * (programs is not None)) * ahead
+    more = (_REPLAYED_CALL * len(steps) + _OFFLOADING * offloads) * rates.per_call
     return Estimates(
-        Clocks(ahead, back, *own),
+        Clocks(recording, _OWN_HOST * back + more, *own),
         Clocks(ahead + hooks, ahead + hooks + back, *stock),
         Clocks(ahead, back, *fast).scaled(host=_COMPILED_HOST),
     )

@@ -89,5 +89,5 @@ def find_card(typed: str) -> Card:
     # GeForce cards reach their data sheet's rate. The others run into their power limit first.
     share = 0.95 if re.match(r"RTX \d0[6-9]0", name) else 0.5 if name in ("T4", "L4") else 0.7
     return Card(
-        f"{name} {size}GB", int(sizes[size] * _GIB), share * tflops * 1e12, 0.8e12 * terabytes
+        f"{name} {size}GB", int(sizes[size] * _GIB), share * tflops * 1e12, 0.85e12 * terabytes
     )

@@ -18,10 +18,10 @@ from relight.tools.forecast.state import packed_weights, shards_weights
 
 _NORM_BYTES = 6 * 4  # for each element, in the backward of a norm that is written out in float32
 _BYTES_MOVED_PER_LOGIT = 40
-_MOST_SINGLE_FLOPS, _SECONDS_PER_CALL = 5e13, 1.55e-5
+_MOST_SINGLE_FLOPS, _SECONDS_PER_CALL = 5e13, 1.8e-5
 # The host's work outside the blocks, and that with a chunked loss for a frozen or a trained head.
-_CALLS_OUTSIDE, _CALLS_WITH_CHUNKS = 100, (400, 750)
-_PLAIN_HOST, _TAPED_HOST = 1.08, 1.2  # relight's host time, over plain training's and over stock's
+_CALLS_OUTSIDE, _CALLS_WITH_CHUNKS = 150, (350, 550)
+_TAPED_HOST = 1.2  # relight's host time with every block replayed, over stock's
 # How often a step moves the bytes of a quantised layer, a float32 head and a gradient.
 _UNPACKING_PASSES, _CAST_PASSES, _GRADIENT_PASSES = 1.3, 1.5, 3
 _CHUNKED_PASSES = 34  # over the head's gradient, to which each of four chunks adds in float32
@@ -94,7 +94,7 @@ class Estimator:
         rates = Rates(half, single, bandwidth, _SECONDS_PER_CALL, runs_ahead=True)
         blocks = [each for each in shapes.layouts if each.calls]
         plain, stock, _ = seconds.total(
-            seconds.of_block(each, (), rates, more_raw=self._packed_in_a_block) for each in blocks
+            seconds.of_block(each, None, rates, more_raw=self._packed_in_a_block) for each in blocks
         )
         unpacking = _UNPACKING_PASSES * self._packed_bytes / bandwidth
         adding = _GRADIENT_PASSES * self._trained_bytes / bandwidth
@@ -111,7 +111,7 @@ class Estimator:
         )
         own = chunked if self.skeleton.chunks_loss else loss
         return Speed(
-            plain.scaled(host=_PLAIN_HOST).step_seconds(rates, *own),
+            plain.step_seconds(rates, *own),
             stock.scaled(host=_TAPED_HOST).step_seconds(rates, *own),
             stock.step_seconds(rates, *loss),
             int(plain.forward * _LINK_RATE) * self._offloads,

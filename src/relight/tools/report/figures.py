@@ -9,6 +9,7 @@ from relight.compat.devices import Stopwatch, rates_of
 from relight.plan import frontier, peers, seconds
 from relight.plan.frontier import Point
 from relight.plan.profile import profile_of
+from relight.values import checks
 
 _NEAR = 1.15  # times what a clock accounts for, up to which it is the one that bounds a step
 
@@ -53,16 +54,29 @@ class Figures:
             return None
         rates = rates_of(layouts[0][1].device_type)
         own, *others = seconds.total(
-            seconds.of_block(layout, x.programs, rates, x.scale, x.fused) for x, layout in layouts
+            seconds.of_block(
+                layout,
+                None if x.untaped else x.programs,
+                rates,
+                x.scale,
+                x.fused,
+                offloads=x.offloaded_bytes > 0,
+            )
+            for x, layout in layouts
         )
         measured, loss = watch.seconds("begins", "ends"), watch.seconds("head", "backward")
+        host_loss = watch.seconds("head", "backward", on_the_host=True)
         # The step itself corrects the rates, as far as it shows them.
         if rates.runs_ahead:
-            host, (bound, device) = 1.0, self._bound_and_slowness(watch, own)
+            bound, device = self._bound_and_slowness(watch, own)
+            host = (watch.seconds("begins", "ends", on_the_host=True) - host_loss) / sum(own[:2])
+            if any(layout.is_compiled for _, layout in layouts):
+                host = 1.0  # the time around compiled calls says nothing of eager ones
+            elif bound != "host" or self.log.measured or checks.is_due(self.log.number):
+                host = min(host, 1.0)  # it has waited for the device, or audited
         else:
             bound, host = "device", (device := (measured - loss) / (sum(own) or 1))
-        given = rates, loss, watch.seconds("head", "backward", on_the_host=True)
-        stock, fast = (each.scaled(host, device).step_seconds(*given) for each in others)
+        stock, fast = (x.scaled(host, device).step_seconds(rates, loss, host_loss) for x in others)
         return Time(measured, stock, fast, bound)
 
     def _bound_and_slowness(self, watch: Stopwatch, own: seconds.Clocks) -> tuple[str, float]:
