@@ -19,7 +19,7 @@ def product(inputs: Sizes, result: torch.Size) -> float:
 
 
 def product_of_the_rest(inputs: Sizes, result: torch.Size) -> float:
-    """The first argument is a bias, or the right factor."""
+    """Counts a product whose first argument is a bias, or the right factor."""
     return product(inputs[1:], result)
 
 
@@ -55,7 +55,7 @@ def einsum(inputs: Sizes, result: torch.Size, equation: str = "") -> float:
 
 
 def _axes(term: str, size: torch.Size) -> dict[str, int]:
-    """Those of an ellipsis are numbered from its end. One that is broadcast costs nothing."""
+    """Gives the lengths of an einsum term's axes, by name, but for those that are broadcast."""
     before, _, after = term.partition("...")
     unnamed = [f".{n}" for n in reversed(range(len(size) - len(before) - len(after)))]
     return {a: n for a, n in zip([*before, *unnamed, *after], size, strict=True) if n != 1}
@@ -86,7 +86,7 @@ def cell(inputs: Sizes, result: torch.Size) -> float:
 
 
 def attention(inputs: Sizes, result: torch.Size, causal: bool = False) -> float:
-    """With heads before tokens."""
+    """Counts attention whose tensors have heads before tokens."""
     *heads, queries, value_width = result
     return _attention(prod(heads), queries, inputs[1][-2], inputs[0][-1], value_width, causal)
 
@@ -94,7 +94,7 @@ def attention(inputs: Sizes, result: torch.Size, causal: bool = False) -> float:
 def flash_attention(
     inputs: Sizes, result: torch.Size, causal: bool = False, tensors: int = 3, varlen: bool = False
 ) -> float:
-    """With tokens before heads, and query, key and value packed into that many `tensors`.
+    """Counts attention with tokens before heads, and its inputs packed into so many `tensors`.
 
     The lengths of a `varlen` batch are data, so its sequences are taken to be equally long.
     """
@@ -121,7 +121,7 @@ def _attention(
 
 
 def causality_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Constants:
-    """In all of these signatures, that is the first flag after the rate of dropout."""
+    """Finds whether attention is causal: the first flag after the rate of dropout says so."""
     rate = next((place for place, each in enumerate(args) if type(each) in (float, int)), len(args))
     first = next((each for each in args[rate:] if type(each) is bool), False)
     return {"causal": bool(kwargs.get("is_causal", first))}

@@ -38,7 +38,7 @@ def of_index_copy(args: Arguments, kwargs: Keywords) -> Tensor | None:
 
 
 def of_scatter(args: Arguments, kwargs: Keywords) -> Tensor | None:
-    """One scalar gives the same result in any order."""
+    """Checks a scatter's index, unless it writes one scalar, for which order does not matter."""
     if reduces(args, kwargs) or not isinstance(_given(args, kwargs, 3, "src"), Tensor):
         return None
     return _twice_along(_given(args, kwargs, 2, "index"), _given(args, kwargs, 1, "dim"))
@@ -72,7 +72,7 @@ def of_assignment(args: Arguments, _: Keywords) -> Tensor | None:
 
 
 def _twice_in(target: Tensor, index: list[Any]) -> Tensor | None:
-    """Slices and masks name no place twice, so the whole numbers decide."""
+    """Checks an index by its whole numbers, since slices and masks name no place twice."""
     if all(type(each) in BASIC_INDICES for each in index):
         return None
     items = [x if type(x) in BASIC_INDICES else torch.as_tensor(x) for x in index]

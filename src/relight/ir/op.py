@@ -103,7 +103,7 @@ class Op:
     summary: Summary | None = None
 
     def as_called(self, args: Sequence[Any], kwargs: dict[str, Any]) -> "Op":
-        """With the constants that its price depends on, which a trace does not hold."""
+        """Gives this op with the constants that its price depends on, which no trace holds."""
         return _with_constants(self, **self.priced_by(args, kwargs)) if self.priced_by else self
 
     def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:

@@ -22,7 +22,7 @@ class Form(Enum):
 
     @property
     def can_be_put_off(self) -> bool:
-        """The others only end a chunked loss."""
+        """Whether such a call can give a lazy tensor. The others only end a chunked loss."""
         return self not in (Form.PICKS, Form.LOSS)
 
 

@@ -50,7 +50,7 @@ class Unsure:
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """Compared by identity, so that it costs nothing to look up what belongs to it."""
+    """A block's calls and their dataflow. It is compared by identity, so look-ups are cheap."""
 
     wiring: Wiring
     graph: Graph
@@ -79,13 +79,13 @@ class Trace:
 
     @cached_property
     def lone_weights(self) -> frozenset[int]:
-        """Those that are read just once."""
+        """The weights that are read just once."""
         reads = Counter(read.value for call in self.wiring.calls for read in call.reads)
         return frozenset(value for value in self.wiring.weights if reads[value] == 1)
 
     @cached_property
     def round_trips(self) -> dict[int, int]:
-        """By the place of each conversion whose result only autocast reads, what that makes.
+        """Maps each conversion that only autocast reads, by place, to autocast's result.
 
         No kernel may get its input to overwrite, since replay lets the two share their memory.
         """
@@ -113,12 +113,12 @@ class Trace:
 
     @cached_property
     def is_compiled(self) -> bool:
-        """Then autograd sees one call, which saves all at its end and has one backward."""
+        """Whether it outlines a compiled block, which autograd sees as one call."""
         return any(call.op.gradients is not None for call in self.wiring.calls)
 
     @cached_property
     def summaries(self) -> dict[int, Summary]:
-        """By the place of each call that stands for many."""
+        """The figures of each call that stands for many, by its place."""
         return {at: call.op.summary for at, call in enumerate(self.wiring.calls) if call.op.summary}
 
 

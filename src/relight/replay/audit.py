@@ -44,7 +44,7 @@ class Schedule:
 
 
 class Audit:
-    """Of one tape's values, as forward made them and as replay makes them again."""
+    """Compares one tape's values as replay makes them with digests from forward."""
 
     def __init__(self, like_it: int, findings: Findings) -> None:
         """`like_it` tapes of the same graph have been audited in this step."""
@@ -52,15 +52,10 @@ class Audit:
         self._findings = findings
         self.forward: dict[int, Digest] = {}
         self._count = like_it  # so that they look at different values
-        self._with_gaps: set[int] = set()
 
     def note(self, call: Call, args: Sequence[Any], result: Any) -> None:
-        op, reads, makes = call
-        gaps = self._with_gaps
-        # Memory that a kernel leaves uninitialised differs between runs, and is no fault.
-        if op.leaves_gaps or (gaps and any(read.value in gaps for read in reads)):
-            gaps.update(make.value for make in makes)
-            return
+        """Takes digests of what a call in forward has made."""
+        op, _, makes = call
         # A difference spreads, so among many calls it is enough to look now and then.
         self._count += 1
         if self._count > self._always and self._count % _SOMETIMES and not op.raw:

@@ -47,7 +47,7 @@ def run(
     audit: Audit | None = None,
     shares_casts: bool = True,
 ) -> None:
-    """Turn `values` from the program's inputs into the values that it was sliced for.
+    """Turns `values` from the program's inputs into the values that it was sliced for.
 
     No value requires a gradient. A call whose kernel may depend on that, or whose saved tensors
     are wanted, gets arguments that do as in forward. The graph that this builds is thrown away.

@@ -22,7 +22,7 @@ class Findings:
         self._has_writes = False
 
     def add(self, differs: Flag, what: str) -> None:
-        """Gaps held other bytes in forward, and so may all that is made of them."""
+        """Notes a comparison, which counts unless replay has met uninitialised memory before."""
         self.doubts.append(Doubt(differs if self.gaps is False else differs > self.gaps, what))
 
     def settle(self, block: str) -> None:

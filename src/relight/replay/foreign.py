@@ -21,7 +21,10 @@ def made_by(result: Any, written: Sequence[Tensor], saved: Sequence[Tensor]) -> 
 
 
 class Replay:
-    """It takes the tensors of its function, and then what stands in for those that it `reached`."""
+    """Runs a kernel with no rule again, and compares its results with forward's.
+
+    It is called with the kernel's tensors, and then the old values of those that it `reached`.
+    """
 
     def __init__(self, name: str, func: Positional, states: list[State], reached: list[Tensor]):
         self.name, self._func, self._states, self._reached = name, func, states, reached

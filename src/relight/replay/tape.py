@@ -64,7 +64,7 @@ class Compiled(Protocol):
     def plan(
         self, tape: "Tape", wanted: frozenset[int], is_exact: bool
     ) -> tuple[Program, Callable[[Any], None]]:
-        """What it will replay, and a function that turns that program's inputs into `wanted`.
+        """Gives what it will replay, and a function that turns its inputs into `wanted`.
 
         Those have forward's very bits if it `is_exact`, and may otherwise be rounded anew.
         """
@@ -180,7 +180,7 @@ class Tape:
             self.backward = None
 
     def supply(self, saved: SavedStorage) -> Tensor:
-        """Fill `saved`, and the others of its stage."""
+        """Replays the stage that `saved` belongs to, and gives its tensor."""
         with self.store.lock, private.without_torch_function():
             if saved.value in self.store.weights:
                 return self.store.read(saved.value, self.name)

@@ -36,7 +36,7 @@ class Buffers:
         self._noted: dict[int, _Buffer] = {}  # by the order in which it asked
 
     def noting(self, func: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        """Makes the call just as it is."""
+        """Makes the call, and notes the empty tensors that it asks for."""
 
         def note(_: object, make: Callable[[], Tensor]) -> Tensor:
             made = make()
@@ -65,7 +65,7 @@ class Buffers:
 
 
 class Trial:
-    """It is made before the real call, and may run after it: it copies what that may overwrite."""
+    """Copies what a call may overwrite, so that it can be tried before or after the real one."""
 
     def __init__(
         self, tensors: Sequence[Tensor], copied: Iterable[Tensor], own: Sequence[torch.Generator]

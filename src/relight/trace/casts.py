@@ -74,7 +74,7 @@ def _enter() -> None:
 
 
 def settle(wish: Casts) -> Casts:
-    """What a block under autocast must do with the casts of its weights."""
+    """Gives the way to cast weights that is nearest `wish` and suits this autocast context."""
     _enter()
     _context.choice = _context.choice or wish
     if (_context.choice is Casts.OWN) is (wish is Casts.OWN):

@@ -98,7 +98,7 @@ def _share_copies(tracker: Tracker) -> None:
 def _settle_storages(
     tracker: Tracker, outputs: list[Tracked], returned: dict[StorageRef, Tensor]
 ) -> dict[int, UntypedStorage]:
-    """Tell the store what autograd has saved, and deal with storages that outlive the block."""
+    """Tells the store what autograd has saved. Gives the outputs that replay could rebuild."""
     store, outliving, exports = tracker.store, tracker.tape.outliving, {}
     for key, tracked in tracker.storages.items():
         state, value, saved = tracked.state, tracked.value, tracked.saved

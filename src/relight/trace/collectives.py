@@ -40,7 +40,7 @@ def note(tracker: SavingTracker, pending: Pending, written: Iterable[Tracked]) -
 
 
 def book(tracker: SavingTracker, saves: tuple[tuple[int, int], ...]) -> tuple[tuple[int, int], ...]:
-    """Makes the tape want those that are to be replayed. Gives `saves` with them."""
+    """Marks the collectives that backward must replay as saved, and adds them to `saves`."""
     # A tensor whose graph is gone does not count: it may come from the logging of one rank.
     tracker.saved_inputs.clear()
     count = max((before for before, saved in tracker.late_saves if saved()), default=0)

@@ -70,7 +70,7 @@ class Follower:
         self.sums = not self.shares
 
     def begin(self) -> bool:
-        """Whether a segment starts at the next call."""
+        """Starts following the segment that begins at the next call. False if there is none."""
         tracker = self.tracker
         if (segment := self._guide.segment_at(len(tracker.calls))) is None:
             return False
@@ -201,7 +201,7 @@ class Follower:
         return MISS
 
     def _packed(self) -> Pending:
-        """Ends the call. Nothing leads to its graph, so the line's own handles do not matter."""
+        """Abandons the present call, and gives what it saved beyond the line's own handles."""
         writer = self.writer
         pending, writer.pending, writer.handles, writer.packed = writer.pending, None, [], None
         return pending or []
@@ -215,7 +215,7 @@ class Follower:
         return MISS
 
     def captures(self, result: Tensor, value: int, given: Tensor | None = None) -> bool:
-        """Whether it is a new tensor, and no view of the one that was `given`."""
+        """Notes the shape of `result` as that of `value`. False if it is a view of `given`."""
         try:
             geometry, nbytes = geometry_of(result), result.untyped_storage().nbytes()
         except RuntimeError:
@@ -229,7 +229,7 @@ class Follower:
         self.saved_views[key] = geometry_of(tensor)
 
     def takes(self, tensor: Any, value: int) -> bool:
-        """Whether it is a new value. If so, it is armed."""
+        """Arms `tensor` and notes it as `value`. False if it is not a new, dense tensor."""
         is_new = (
             type(tensor) is Tensor
             and is_dense(tensor)

@@ -60,7 +60,7 @@ def call(
 
 
 class _Call:
-    """One call in forward.
+    """Makes one call of a kernel with no rule in forward, and prepares the checks of its replay.
 
     It may turn out to communicate. So what could differ between ranks only pins its results, and
     never keeps it off the tape.
@@ -97,7 +97,7 @@ class _Call:
         self._why = self._why or why
 
     def _look_at_state(self) -> list[Tensor]:
-        """Gives the tensors that it can reach besides its arguments, and that replay must bring."""
+        """Notes the kernel's Python state. Gives the tensors in it that replay must bring."""
         tensors, kernel = self._splitter.tensors, self._kernel
         hung = [(x, each) for x in tensors for each in vars(x).values()]
         objects = self._objects = self._splitter.objects + [
@@ -172,7 +172,7 @@ class _Call:
         return result
 
     def _checksums(self) -> dict[int, Any]:
-        """Sums what the kernel may read. It disarms all that, so only sums can show a write."""
+        """Takes checksums of the kernel's inputs, since its raw pointers end their arming."""
         tensors, sources = self._reading.tensors, self._reading.sources
         self._watched = list(tensors_in(self._watched))
         if not checks.can_read(
@@ -190,7 +190,7 @@ class _Call:
         }
 
     def _find_writes(self, before: dict[int, Any], result: Any) -> bool:
-        """Whether the answer for some argument is left until the tape's backward."""
+        """Notes which tensors the kernel has written. True if some answer comes in backward."""
         (given, _, sources, _), tracker, kernel = self._reading, self._tracker, self._kernel
         tensors, is_suspect = (*given, *self._watched), False
         may_wait = not (self._is_audited or self._why or tracker.request.audits or tracker.sent)
@@ -244,7 +244,7 @@ class _Call:
                 self._pin(_STILL_RUNNING)
 
     def _owns(self, result: Any) -> bool:
-        """Whether its results are new memory. A trial would overwrite a CUDA graph's pool."""
+        """Whether the results are new memory. A trial would overwrite a CUDA graph's pool."""
         given = set(storages_in(self._reading.tensors))
         new = [each for each in tensors_in(result) if each.untyped_storage() not in given]
         return all((known := self._tracker.check(each)) and known.state == MADE for each in new)
@@ -279,7 +279,7 @@ class _Call:
         return True
 
     def _expect(self, made: list[Tensor], before: dict[int, Any]) -> None:
-        """Notes what replay must give."""
+        """Takes the digests that replay's results must match."""
         replay, way, tracker = self._replay, self._way, self._tracker
         replay.findings = tracker.tape.findings
         if self._device.type == "meta" or self._why is _STILL_RUNNING:

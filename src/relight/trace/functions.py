@@ -92,7 +92,7 @@ class Facts:
 
 
 class RawWatch:
-    """Over one call of a Function that is recorded by the calls inside it."""
+    """Watches one call of a Function for raw code: work that its torch calls do not explain."""
 
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
@@ -100,7 +100,7 @@ class RawWatch:
         self._count = groups.count()
 
     def has_found_raw_code(self, given: list[Tensor]) -> bool:
-        """Whether it should be replayed whole from now on. A trifle is not worth its Python."""
+        """Whether the Function has run so much raw code that it should be replayed whole."""
         tracker, (nbytes, collectives, pins) = self._tracker, self._before
         unseen = tracker.unseen_bytes - nbytes
         if tracker.unreplayed_collectives != collectives and groups.count() == self._count:

@@ -20,7 +20,7 @@ _MOST_ITEMS = 5_000  # of state, beyond which checking would cost too much
 
 @dataclass
 class Way:
-    """Its calls with one kind of arguments."""
+    """What is known of a kernel's calls with one set of dtypes and flags."""
 
     op: Op
     calls: int = 0
@@ -64,14 +64,14 @@ class Kernel:
         return state
 
     def state_of_library(self, objects: list[Any]) -> State | None:
-        """Gives that state through all modules of its library, or None if it is too large."""
+        """Gives the state that it can reach in its whole library, or None if that is too much."""
         self._state, library = None, self._home.partition(".")[0]
         state = StateOfCode([*self._code(), *objects], (), _MOST_ITEMS, library)
         return state if state.can_mend else None
 
 
 class _Operator(Kernel):
-    """Only the dispatcher holds a kernel that `Library.impl` was given. Its first call shows it."""
+    """A custom operator. If only the dispatcher holds its Python, the first call finds that."""
 
     def __init__(self, name: str) -> None:
         self._functions = private.custom_operator_kernels(name)

@@ -57,7 +57,7 @@ def note_permutation(tracker: Tracker, result: Any) -> None:
 
 
 def _is_one_permutation(tracker: Tracker, args: Any) -> bool:
-    """Whether that is the only index, as it was made. It follows the target and perhaps an axis."""
+    """Whether a write's only index is an unchanged result of `sort` or the like."""
     index: Any = next((each for each in args[1:3] if type(each) is not int), None)
     if type(index) is tuple and len(index) == 1:
         (index,) = index
@@ -85,7 +85,7 @@ def steady(tracker: Tracker, name: str, arguments: Any) -> None:
 
 
 def may_flip(tracker: Tracker, op: Op, reads: tuple[Read, ...], result: Any) -> bool:
-    """Whether it makes a discrete choice from values that replay may round in another way."""
+    """Whether a call makes a discrete choice from values that replay may round otherwise."""
     wobbling = tracker.unsure.after(tracker.calls).wobbling
     if not (wobbling and any(read.value in wobbling for read in reads)):
         return False

@@ -60,7 +60,7 @@ def record(
     function: Callable[[], Any],
     kind: Callable[[Request, torch.device], "Recorder"] | None = None,
 ) -> Any:
-    """Call `function`, and hand its tape to `request`. The caller is `guarded`."""
+    """Calls `function`, and hands its tape to `request`. The caller is `guarded`."""
     intercept()
     recorder = (kind or Recorder)(request, device)
     debt = guard.owe(recorder.stop_listening)
@@ -89,7 +89,7 @@ def _interrupted() -> None:
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """Leave these calls off the tape. What they make is pinned if anything needs it."""
+    """Leaves these calls off the tape. What they make is pinned if anything needs it."""
     recorder = current.recorder
     if recorder is None or not recorder.listening():
         yield
@@ -150,7 +150,7 @@ class Recorder(TorchFunctionMode):
         tracker.breaks.add(len(tracker.calls))
 
     def catch_up(self) -> None:
-        """Does what it has put off, before anything else looks at the tape or at its tensors."""
+        """Brings the tape and its tensors up to date, before other code looks at them."""
         self.take_over()
 
     def ends(self) -> None:
@@ -191,7 +191,7 @@ class Recorder(TorchFunctionMode):
                         tensor.grad_fn.register_prehook(_Entrance(tape))
 
     def cut(self) -> None:
-        """End the tape here and go on with a new one: a backward inside the block needs it."""
+        """Ends the tape here and begins a new one, for a backward inside the block."""
         self.finish()
         self._start()
 
@@ -465,7 +465,7 @@ class _Entrance:
 
 
 def _if_view(func: Any, args: Arguments, kwargs: Keywords) -> Any:
-    """Tries a conversion that no line expects as a view. If it copies, it runs again."""
+    """Makes a conversion that no line expects. Gives its result if a view, and else `MISS`."""
     if type(given := args[0]) not in (Tensor, Parameter) or not is_dense(given):
         return MISS
     try:

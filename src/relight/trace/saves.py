@@ -26,7 +26,7 @@ _OTHER = Saving(SavedAs.OTHER)
 
 class SavingTracker(Tracker):
     def save(self, saved: Saved, tensor: Tensor, result: Any = None) -> None:
-        """Make `saved` let go of `tensor`, wherever it can be found again."""
+        """Makes `saved` let go of `tensor`, wherever it can be found again."""
         if not is_dense(tensor):
             self._save_in_parts(saved, tensor)
             return
@@ -89,7 +89,7 @@ class SavingTracker(Tracker):
             self._save_dense(part, inner, splitter.owners.get(place))
 
     def _save_dense(self, saved: Saved, tensor: Tensor, owner: Tensor | None = None) -> None:
-        """Point `saved` at whatever its storage holds when the block ends, as autograd would."""
+        """Points `saved` at whatever its storage holds when the block ends, as autograd would."""
         key = ref(tensor.untyped_storage())
         tracked = self.storages.get(key)
         saved.geometry = geometry = geometry_of(tensor)

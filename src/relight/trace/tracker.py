@@ -130,39 +130,39 @@ class Tracker:
 
     def made(self, tensor: Tensor) -> bool:
         """Numbers a call's dense result as a new value, if it is one. Tells whether it was."""
-        storage = tensor.untyped_storage()
-        if (key := ref(storage)) in self.storages:
+        if (key := ref(tensor.untyped_storage())) in self.storages:
             return False
         try:
             lazy_clone(tensor)  # arms it
         except RuntimeError:
-            if not arm(tensor):  # which is slower, and knows more kinds
-                self.lose(tensor, "a call", "torch does not own its result's memory")
+            if not self._arm_result(tensor):  # which is slower, and knows more kinds
                 return False
-        value, geometry = len(self.sizes), geometry_of(tensor)
-        made = self.storages[key] = self.results[id(tensor)] = Tracked(MADE, value, geometry)
-        made.result, made.version = ref(tensor), tensor._version
-        self.sizes.append(storage.nbytes())
-        self.geometries.append(geometry)
-        if self.keeps and value in self.keeps:
-            self.keep(value, tensor, self.sizes[value])
+        tracked = self.storages[key] = Tracked(MADE, -1, None)
+        self._take_as_new(tensor, tracked)
         return True
 
     def written(self, tensor: Tensor, tracked: Tracked) -> bool:
         """Numbers what a call has written into this storage. False if that must be pinned."""
-        if not arm(tensor):
-            self.lose(tensor, "a call", "torch does not own its result's memory")
+        if not self._arm_result(tensor):
             return False
         self._retire(tracked, tensor)
-        tracked.state, tracked.geometry = MADE, geometry_of(tensor)
-        tracked.value = self._number(tensor.untyped_storage().nbytes(), tracked.geometry)
         if tracked.saved is not None:
             tracked.saved.empty()
+        self._take_as_new(tensor, tracked)
+        return True
+
+    def _arm_result(self, tensor: Tensor) -> bool:
+        if not (is_armed := arm(tensor)):
+            self.lose(tensor, "a call", "torch does not own its result's memory")
+        return is_armed
+
+    def _take_as_new(self, tensor: Tensor, tracked: Tracked) -> None:
+        tracked.state, tracked.geometry = MADE, geometry_of(tensor)
+        tracked.value = self._number(tensor.untyped_storage().nbytes(), tracked.geometry)
         tracked.result, tracked.version = ref(tensor), tensor._version
         self.results[id(tensor)] = tracked
         if self.keeps and tracked.value in self.keeps:
             self.keep(tracked.value, tensor, self.sizes[tracked.value])
-        return True
 
     def communicated(self) -> Make:
         """Numbers the empty value that stands for a call's having talked to other ranks."""
@@ -175,7 +175,7 @@ class Tracker:
             self.store.keep(value, tensor)
 
     def keep_nothing(self) -> bool:
-        """Whether that frees anything."""
+        """Drops all kept values and keeps no more. Tells whether that has freed anything."""
         kept, self.keeps = list(self.store.kept), frozenset()
         self.store.drop(kept)
         return bool(kept)
@@ -247,7 +247,7 @@ class Tracker:
         ]
 
     def distrust_last(self, op: Op, reason: str) -> None:
-        """Pin what the last call made, if that was `op`."""
+        """Pins what the last call made, if that was `op`."""
         if self.calls and self.calls[-1].op.name == op.name:
             made = {make.value for make in self.calls[-1].makes}
             for key, each in list(self.storages.items()):
@@ -339,7 +339,7 @@ class Tracker:
             tracked.touch(tensor)
 
     def about_to_write(self, tensor: Tensor) -> Tracked | None:
-        """Prepare for a declared write. Gives the storage, if a tape can replay such a write."""
+        """Prepares for a declared write. Gives the storage, if a tape can replay such a write."""
         storage = tensor.untyped_storage()
         tracked = self.storages.get(ref(storage))
         if tracked is None or tracked.state != MADE:

@@ -79,7 +79,7 @@ class Writer:
         self.follower: Any = None  # while one is at work, the tracker lacks what its calls make
 
     def call(self, op: Op, func: Any, args: Arguments, kwargs: Keywords) -> Any:
-        """Record a call that may be replayable."""
+        """Makes and records a call that may be replayable."""
         if op.compares:
             races.steady(self.tracker, op.name, (args, kwargs))
         template, places = list(args), []
@@ -151,7 +151,7 @@ class Writer:
         return result
 
     def pinned_call(self, op: Op, func: Any, args: Arguments, kwargs: Keywords, why: str) -> Any:
-        """Make a call that is never replayed. What it makes is pinned if anything needs it."""
+        """Makes a call that is never replayed. What it makes is pinned if anything needs it."""
         targets = list(tensors_in(list(op.written(args, kwargs))))
         tensors = list(tensors_in((args, kwargs)))
         for tensor in targets:
@@ -207,7 +207,7 @@ class Writer:
                 self.pending = None
 
     def recover(self, error: BaseException, pending: Pending) -> bool:
-        """Tidy up after a call that failed. Whether it lacked memory, and some has been freed."""
+        """Tidies up after a failed call. True if it lacked memory, and some has been freed."""
         tracker = self.tracker
         if self.follower:
             self.follower.hand_over()
@@ -288,8 +288,10 @@ class Writer:
         tracker.tape.invocations.append(invocation)
         if op.permutes:
             races.note_permutation(tracker, result)
-        if tracker.tape.audit:
-            tracker.tape.audit.note(call, reading.tensors, result)
+        # Memory that a kernel leaves uninitialised differs between runs, and is no fault.
+        audit = tracker.tape.audit
+        if audit and makes[0].value not in tracker.unsure.after(tracker.calls).with_gaps:
+            audit.note(call, reading.tensors, result)
         if tracker.request.labels:
             tracker.modules.append(tracker.request.locate())
         return result
@@ -298,7 +300,7 @@ class Writer:
         return self.stream == private.cuda_stream_id()
 
     def pin_afterwards(self, op: Op, why: str, args: Any, outcome: Outcome) -> Any:
-        """Give up on replaying a call that has been made. Gives its result."""
+        """Pins the results of a call that has been made already, and gives them."""
         tracker, tensors = self.tracker, list(tensors_in(args))
         inputs = {tensor.untyped_storage() for tensor in tensors}
         tracker.breaks.add(len(tracker.calls))

@@ -68,7 +68,7 @@ def watch_again(tensor: Tensor, key: StorageRef, old: Watch) -> tuple[Watch | No
 
 
 def can_watch(tensor: Tensor, storage: UntypedStorage) -> bool:
-    """Arms it, if so. A numpy array may point into a storage that is not resizable."""
+    """Arms the storage. False if an earlier pointer, such as numpy's, may write it unseen."""
     is_reachable = not storage.resizable() or (_exposed and ref(storage) in _exposed)
     return not is_reachable and (is_copy_on_write(tensor) or arm(tensor))
 

@@ -30,7 +30,7 @@ class Answers:
         self._arrival = device_of(flags[0].device).event()
 
     def read(self) -> list[bool]:
-        """Waits only for the work that came before them."""
+        """Gives the flags, after waiting only for the work that came before them."""
         if self._arrival is not None:
             self._arrival.synchronize()
         return self._flags.tolist()
@@ -40,7 +40,7 @@ _unread: deque[tuple[Answers, list[str], str]] = deque()  # with each doubt, and
 
 
 def is_due(count: int) -> bool:
-    """Runs 1, 2, 4, 8 and so on: LoRA's zero matrices hide faults at first."""
+    """Whether to audit this run: 1, 2, 4, 8 and so on, as LoRA's zeros hide faults at first."""
     return count & (count - 1) == 0
 
 
@@ -66,7 +66,7 @@ def settle(doubts: list[Doubt], block: str) -> None:
 
 
 def read() -> None:
-    """Waits only until the last check is done, so the device still has that block's backward."""
+    """Raises for any fault that was left unread. It waits only until the last check is done."""
     while _unread:
         answers, doubts, block = _unread.popleft()
         if True in (faults := answers.read()):

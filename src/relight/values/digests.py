@@ -46,7 +46,7 @@ def checksum_of(tensor: Tensor, extent: range | None = None) -> Any:
 
 
 def differ(first: Any, second: Any) -> Flag:
-    """Whether two checksums do."""
+    """Whether two checksums differ."""
     if not isinstance(first, Tensor):
         return bool(first != second)
     differs: Flag = first.shape != second.shape or (first != second).any()
@@ -78,8 +78,9 @@ def rounding_of(dtype: torch.dtype) -> float:
 
 
 class Digest:
-    """Of each row: its sum, its norm, and the sum of every other element, which shows their order.
+    """A small summary of a tensor, by which a later one can be compared with it.
 
+    Each row has its sum, its norm, and the sum of every other element, which shows their order.
     If it `is_exact`, it has a checksum too.
     """
 
@@ -113,7 +114,7 @@ class Digest:
             return torch.stack([x.sum(axes, dtype=dtype), norms, some.sum(axes, dtype=dtype)])
 
     def differs_from(self, tensor: Tensor, tolerance: float, gaps: Tensor | None = None) -> Flag:
-        """Rows with any element among the `gaps` are left out."""
+        """Whether `tensor` differs beyond `tolerance`. Rows with any of the `gaps` are left out."""
         if tensor.shape != self._shape:
             return True
         if self._checksum is not None and (gaps is None or not gaps.any()):

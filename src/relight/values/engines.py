@@ -50,7 +50,10 @@ def may_leave(tensor: Tensor) -> bool:
 
 
 def plain_form(function: type, args: tuple[Any, ...]) -> Callable[..., Any] | None:
-    """For weights that are held, on every rank alike: it gives gradients in another order."""
+    """Gives the torch function that an engine's Function stands for, if its weights are held.
+
+    Every rank must choose alike, since the two give their gradients in different orders.
+    """
     for engine in gathering:
         if (plain := engine.plain_forms.get(function.__name__)) is not None:
             weights = [each for each in args if hasattr(each, engine.marker)]

@@ -106,7 +106,7 @@ class Link:
         return not at or self._owners[at - 1] == stream.cuda_stream
 
     def copy(self, pairs: list[tuple[Tensor, Tensor]], after: Any) -> Any:
-        """Takes targets and sources, and starts after that stream's work. Gives its end's event."""
+        """Copies each source to its target, after that stream's work. Gives the closing event."""
         self.stream.wait_stream(after)
         with ExitStack() as stack:
             private.use_cuda_stream(self.stream, stack)

@@ -74,7 +74,7 @@ def _of_generator(generator: torch.Generator) -> _Place:
 
 
 class State:
-    """All that `roots` reach, but the tensors' values."""
+    """Notes the Python state that `roots` reach, but for tensors' values, to put it back."""
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class State:
         self._walk([(root, self._own | _packages_of(type(root))) for root in roots], left_out)
 
     def with_generators(self, of_torch: bool = True) -> "State":
-        """Adds those that everybody shares."""
+        """Adds the global random generators."""
         for generator in generators.default_generators() if of_torch else ():
             self._add(_of_generator(generator))
         self._add(_by_value(random.getstate, random.setstate))
@@ -148,7 +148,7 @@ class State:
         return list(held)
 
     def _note(self, item: Any, packages: frozenset[str]) -> list[Any]:
-        """Gives what `item` holds."""
+        """Notes the state of `item`, and gives the objects that it holds."""
         held = self._note_contents(item)
         return held + self._note_attributes(item) if _is_entered(item, packages) else held
 
@@ -309,7 +309,7 @@ def _reset_class(kind: type, contents: list[Any]) -> None:
 
 
 def _is_entered(item: Any, packages: frozenset[str]) -> bool:
-    """Objects of the user's code, and of the `packages` that define their holders.
+    """Whether the walk enters `item`: it does for the user's classes, and those of `packages`.
 
     Any other library's object may be a logger's client or an inference engine, with threads and
     memory of its own, and to roll that back would break it.

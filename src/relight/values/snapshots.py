@@ -31,10 +31,10 @@ class Source(Protocol):
     depth: int  # how many tapes lie before it in a chain of such
 
     def feed(self, snapshot: "Snapshot") -> bool:
-        """Take on a later tape's input, unless it is too late for that."""
+        """Takes on a later tape's input, unless it is too late for that."""
 
     def rebuild(self) -> None:
-        """Bring back all inputs that it has taken on, and that were dropped."""
+        """Brings back all inputs that it has taken on, and that were dropped."""
 
     def inputs(self) -> Iterable["Snapshot"]: ...
 
@@ -96,12 +96,6 @@ class Snapshot:
         if self.shares and self.tensor is not None:
             self.tensor, self.shares = copy_of_storage(self.tensor), False
 
-    def part(self) -> bool:
-        """Stops later readers from sharing this snapshot, if it is a copy. Tells whether it is."""
-        if self.watch is not None:
-            self.watch.ended = True
-        return not self.shares
-
     def restore(self, tensor: Tensor) -> None:
         """Takes back its values, which were rebuilt or have come from the host."""
         self.tensor, self.is_copy = view(tensor, self.geometry), True
@@ -117,7 +111,7 @@ class Snapshot:
         return self.tensor
 
     def retake(self, tensor: Tensor) -> None:
-        """Share `tensor`'s memory again, after a kernel that is known only to read it."""
+        """Shares `tensor`'s memory again, after a kernel that is known only to read it."""
         self.tensor = lazy_clone(view(tensor.detach(), self.geometry))
 
     def rejoin(self, tensor: Tensor) -> bool:
@@ -191,5 +185,5 @@ def before_write(storage: UntypedStorage) -> None:
 
 
 def export(storage: UntypedStorage, source: Source, value: int) -> None:
-    """Note that `source` can rebuild this armed storage, for the block that reads it next."""
+    """Notes that `source` can rebuild this armed storage, for the block that reads it next."""
     _exports[storage] = _Export(ref(source), value)

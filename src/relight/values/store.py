@@ -118,14 +118,14 @@ class Store:
     # When memory is short.
 
     def drop(self, values: Iterable[int]) -> None:
-        """Let go of optional values."""
+        """Lets go of values that could be replayed."""
         with self.lock:
             for value in list(values):
                 if self._kept.pop(value, None) is None and value not in self._causes:
                     self._snapshots.pop(value, None)
 
     def drop_input(self, value: int, on_host: HostCopy | None = None) -> None:
-        """Let go of an input that an earlier tape can rebuild, or of a pin that is on the host."""
+        """Lets go of an input that an earlier tape can rebuild, or of a pin that is on the host."""
         with self.lock:
             snapshot = self._snapshots[value]
             if saved := self.saved(value):
@@ -211,7 +211,7 @@ class Store:
         return found
 
     def hand_over(self, still_read: Set[int], still_wanted: Set[int]) -> dict[int, Tensor]:
-        """Give up what no later replay reads, so that backward frees it as it goes."""
+        """Gives up what no later replay reads, so that backward frees it as it goes."""
         given = {value: self._kept.pop(value) for value in self._kept.keys() - still_read}
         # What autograd is handed now must not be emptied when this backward ends.
         self._saved = {value: self._saved[value] for value in still_wanted}
@@ -220,7 +220,7 @@ class Store:
         return given
 
     def end_backward(self, replayed: Iterable[int]) -> None:
-        """Let go of all that another backward could get again."""
+        """Lets go of all that another backward could get again."""
         self._gathered.clear()
         for value in replayed:
             if saved := self.saved(value):

@@ -136,7 +136,7 @@ class Weight:
                 self._take_checksum()
 
     def is_untouched(self) -> bool:
-        """Whether it is known at no cost to hold what forward read."""
+        """Whether its version and arming alone prove that it holds what forward read."""
         if self.version is not None and self.version != self.parameter._version:
             return False
         if self.span is None or self.tensor is None:
@@ -196,7 +196,7 @@ class Weight:
             self.version = self.span = self.checksum = self.watch = self.twin = None
 
     def rejoin(self) -> None:
-        """Let go of a copy, or of an old place, if the parameter has the same values again."""
+        """Lets go of a copy, or of an old place, if the parameter has the same values again."""
         parameter, held = self.parameter, self.tensor
         is_apart = held is not None and is_dense(parameter) and self.is_repointed()
         if held is None or not is_apart or parameter.device != held.device:
