@@ -8,16 +8,12 @@ import torch
 from relight.budget.auto import AutoBudget
 from relight.budget.books import Books
 from relight.budget.gauge import can_follow
-from relight.budget.inventory import Inventory
 from relight.budget.ledger import Ledger, ledger_of
-from relight.budget.lessons import Lessons
-from relight.budget.log import Logbook
 from relight.budget.memory import share_of, too_large
 from relight.budget.options import Options
 from relight.budget.step import Step
 from relight.compat import private
 from relight.compat.devices import device_of
-from relight.errors import Warner
 from relight.sizes import share_in
 
 _STEPS_BETWEEN_INVENTORIES = 256
@@ -29,7 +25,7 @@ _CANNOT_MEASURE = (
 
 class Account:
     def __init__(self, options: Options) -> None:
-        self.books = Books(options, Inventory(), Lessons(), Logbook(), Warner())
+        self.books = Books(options)
         self.on_step: dict[str, Callable[[], None]] = {}  # by who asked to be told
         self._first: object = None  # the caller that its first step began with
         self._auto: AutoBudget | None = None
@@ -80,7 +76,7 @@ class Account:
         budget = self.books.options.budget
         if not (can_follow() or device_of(ledger.device).is_card) and budget != "min":
             self.books.warner.once("gauge", _CANNOT_MEASURE)
-        self._auto = self._auto or AutoBudget(self.books.inventory.trained, self.books.lessons)
+        self._auto = self._auto or AutoBudget(self.books)
         if budget == "auto":
             return self._auto.budget(ledger.device, ledger.used)
         if (share := share_in(budget)) is not None:

@@ -1,16 +1,14 @@
 """The arithmetic of budget="auto"."""
 
 import threading
-from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from relight.budget import memory, policy
-from relight.budget.lessons import Lessons
+from relight.budget.books import Books
 from relight.compat import groups, patching
 from relight.compat.devices import device_of
 
@@ -23,8 +21,8 @@ _lock = threading.RLock()
 class AutoBudget:
     """One model's claims on memory that it does not hold yet."""
 
-    def __init__(self, trained: Callable[[], list[Tensor]], lessons: Lessons) -> None:
-        self._trained, self._lessons = trained, lessons
+    def __init__(self, books: Books) -> None:
+        self._trained, self._lessons = books.inventory.trained, books.lessons
         self._stepped, self._thread = False, threading.get_ident()
         self._trust: dict[torch.device, tuple[float, int]] = {}  # with the retries seen so far
         self._claims: dict[torch.device, int] = {}  # as its own thread last found them

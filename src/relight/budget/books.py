@@ -1,30 +1,49 @@
 """What the steps of one model share."""
 
-from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from collections import Counter, defaultdict
+from typing import Any, NamedTuple
 
 import torch
 
+from relight.budget.corrections import Corrections
 from relight.budget.inventory import Inventory
-from relight.budget.lessons import Lessons
 from relight.budget.log import Logbook
 from relight.budget.options import Options
 from relight.errors import Warner
+from relight.values.arming import StorageRef
 
 
-@dataclass(slots=True)
+class Gradients(NamedTuple):
+    """Those that a step made, and that were still there at its end."""
+
+    nbytes: int
+    weights: int  # how many were trained
+    storages: list[StorageRef]
+
+
+class Lessons:
+    """What a model's earlier steps have shown about its memory."""
+
+    def __init__(self) -> None:
+        self.by_device: defaultdict[torch.device, Corrections] = defaultdict(Corrections)
+        self.gradients: dict[torch.device, Gradients] = {}
+        self.steps_to_follow = 1
+        self.most_forwards = 1  # before one backward
+        self.largest_pass = 0, 0  # without gradients: its input's elements, and its peak
+        self.is_irregular = False  # a graph has outlived a backward, or a block has run one
+        self.weights_move = False  # between forward and backward, as when blocks are swapped
+        self.plain_blocks_stay = False  # on the device, although there is a host to go to
+
+
 class Books:
-    options: Options
-    inventory: Inventory
-    lessons: Lessons
-    logbook: Logbook
-    warner: Warner
-    block_count: int = 0
-    priced_for: str = ""  # the type of device that `relight plan` answers for
-    steps: dict[torch.device, Any] = field(default_factory=dict)  # the present `Step` of each
-    devices: dict[str, torch.device] = field(default_factory=dict)  # where each block last ran
-    _counts: Counter[torch.device] = field(default_factory=Counter)
+    def __init__(self, options: Options) -> None:
+        self.options, self.warner = options, Warner()
+        self.inventory, self.lessons, self.logbook = Inventory(), Lessons(), Logbook()
+        self.block_count = 0
+        self.priced_for = ""  # the type of device that `relight plan` answers for
+        self.steps: dict[torch.device, Any] = {}  # the present `Step` of each
+        self.devices: dict[str, torch.device] = {}  # where each block last ran
+        self._counts: Counter[torch.device] = Counter()
 
     def left_out(self, topic: str, message: str) -> None:
         """Warns of an option that does not apply, unless `fast` has left that choice to relight."""

@@ -5,12 +5,14 @@ few samples bound it at every size: by their chord between two, and by a + cn² 
 """
 
 import bisect
+from collections import defaultdict
 from typing import NamedTuple
 
 _NEAR = 1.1  # a sample this close leaves nothing to measure
 _APART = 1.15  # two samples must be, for their slope to mean anything
 _FAR = 2  # times the largest batch so far. Beyond, that bound would leave no room for anything
 _FIRST_DOUBT = 8  # per byte of input, that a step above the floor may take on top
+_UNSEEN, _RISE = 1, 2  # fields of a `Sample`, which are bounded alike
 
 
 class Junction(NamedTuple):
@@ -38,42 +40,47 @@ class Bound(NamedTuple):
     doubt: int = 0  # by how much measuring could change their sum
 
 
-def _between(low: Sample, high: Sample, size: int) -> tuple[float, float, float]:
-    """The most unseen, the most rise, and by how much both may be too high."""
+class LateWork(NamedTuple):
+    """The interval outside the blocks that took the most, such as the loss."""
+
+    junction: Junction
+    size: int
+    sizes: dict[str, int]  # of each block's input at that time
+
+
+def _bound(samples: list[Sample], place: int, size: int, field: int) -> tuple[float, float]:
+    """Gives the most that a field can be at `size`, and by how much that may be too high.
+
+    `place` is where that size lies among the samples.
+    """
+    if place == 0:
+        share, value = (size / samples[0].size) ** 2, samples[0][field]
+        return max(value, share * value), (1 - share) * abs(value)
+    if place == len(samples):
+        return _beyond(samples, size, field)
+    low, high = samples[place - 1], samples[place]
     linear = (size - low.size) / (high.size - low.size)
     square = (size * size - low.size**2) / (high.size**2 - low.size**2)
-    unseen, rise = high.unseen - low.unseen, high.rise - low.rise
-    return (
-        low.unseen + unseen * (linear if unseen > 0 else square),
-        low.rise + rise * (linear if rise > 0 else square),
-        (linear - square) * (abs(unseen) + abs(rise)),
-    )
+    more = high[field] - low[field]
+    return low[field] + more * (linear if more > 0 else square), (linear - square) * abs(more)
 
 
-def _below(least: Sample, size: int) -> tuple[float, float, float]:
-    share, (_, unseen, rise, _) = (size / least.size) ** 2, least
-    return unseen, max(rise, share * rise), (1 - share) * (unseen + abs(rise))
-
-
-def _beyond(before: Sample | None, last: Sample, size: int) -> tuple[float, float, float]:
-    squares = [max(last.unseen, 0.0), max(last.rise, 0.0)]  # the most of each that may grow so
-    if before is not None and last.size >= _APART * before.size:
-        gap, grown = 1 - (before.size / last.size) ** 2, (last[1] - before[1], last[2] - before[2])
-        squares = [min(most, max(more, 0) / gap) for most, more in zip(squares, grown, strict=True)]
-    unseen, rise = (each * ((size / last.size) ** 2 - 1) for each in squares)
-    return last.unseen + unseen, last.rise + rise, unseen + rise
-
-
-def _curved(low: Sample, middle: Sample, high: Sample, size: int) -> tuple[float, float]:
-    """The unseen and the rise on the curve through three samples, with a tenth to spare."""
-
-    def at(field: int) -> float:
-        early = (middle[field] - low[field]) / (middle.size - low.size)
-        late = (high[field] - middle[field]) / (high.size - middle.size)
-        bend = max(0, late - early) / (high.size - low.size)
-        return high[field] + 1.1 * (size - high.size) * (max(late, 0) + bend * (size - middle.size))
-
-    return at(1), at(2)
+def _beyond(samples: list[Sample], size: int, field: int) -> tuple[float, float]:
+    """Like `_bound`, for a size above all the samples."""
+    last = samples[-1]
+    quadratic: float = max(last[field], 0)  # the most of it that may grow with the square
+    if len(samples) > 1 and last.size >= _APART * (before := samples[-2]).size:
+        gap = 1 - (before.size / last.size) ** 2
+        quadratic = min(quadratic, max(last[field] - before[field], 0) / gap)
+    more = doubt = quadratic * ((size / last.size) ** 2 - 1)
+    if size > _FAR * last.size and len(samples) > 2:
+        # Follow the parabola through three samples, with a tenth to spare.
+        first, middle = samples[0], samples[(len(samples) - 1) // 2]
+        early = (middle[field] - first[field]) / (middle.size - first.size)
+        late = (last[field] - middle[field]) / (last.size - middle.size)
+        bend = max(0, late - early) / (last.size - first.size)
+        more = min(more, 1.1 * (size - last.size) * (max(late, 0) + bend * (size - middle.size)))
+    return last[field] + more, doubt
 
 
 def _at_least(sample: Sample, other: Sample) -> Sample:
@@ -87,6 +94,8 @@ def _at_least(sample: Sample, other: Sample) -> Sample:
 
 
 class Fit:
+    """The samples of one junction."""
+
     def __init__(self) -> None:
         self._samples: list[Sample] = []  # in order of size
 
@@ -97,18 +106,11 @@ class Fit:
     def at(self, size: int) -> Bound:
         samples, size = self._samples, size or 1
         place = bisect.bisect_left(samples, (size,))
-        if place == 0:
-            unseen, rise, doubt = _below(near := samples[0], size)
-        elif place < len(samples):
-            low, high = samples[place - 1], samples[place]
-            unseen, rise, doubt = _between(low, high, size)
-            near = low if size * size < low.size * high.size else high
-        else:
-            near, before = samples[-1], samples[-2] if place > 1 else None
-            unseen, rise, doubt = _beyond(before, near, size)
-            if size > _FAR * near.size and place > 2:
-                most = _curved(samples[0], samples[(place - 1) // 2], near, size)
-                unseen, rise = min(unseen, most[0]), min(rise, most[1])
+        unseen, doubt = _bound(samples, place, size, _UNSEEN)
+        rise, more_doubt = _bound(samples, place, size, _RISE)
+        doubt += more_doubt
+        low, high = samples[max(place - 1, 0)], samples[min(place, len(samples) - 1)]
+        near = low if size * size < low.size * high.size else high
         if near.is_first:
             doubt += unseen + rise + _FIRST_DOUBT * size
         elif size <= _NEAR * near.size and near.size <= _NEAR * size:
@@ -134,8 +136,14 @@ class Fit:
 
 
 class Corrections:
+    """All that a model's steps have shown on one device."""
+
     def __init__(self) -> None:
-        self._fits: dict[Junction, Fit] = {}
+        self.fits: defaultdict[Junction, Fit] = defaultdict(Fit)
+        self.late_work: LateWork | None = None
+        self.unavoidable = 0  # a peak at the floor that was set by work outside the blocks
+        self.first_block, self.input_bytes = "", 0  # of the last step
+        self.bytes_per_item = 0.0  # of that input, for each element of what the step began with
         self._most_unseen = 0, 1  # and at which size
         # The bytes of a step's new gradients, at the start and at the end of an interval.
         self.gradients: dict[Junction, tuple[int, int]] = {}
@@ -145,24 +153,17 @@ class Corrections:
         nbytes, then = self._most_unseen
         return nbytes * max(size, then) // then
 
-    def largest(self, junction: Junction) -> int:
-        fit = self._fits.get(junction)
-        return fit.largest if fit else 0
-
     def look_up(self, junction: Junction, size: int) -> Bound | None:
-        fit = self._fits.get(junction)
-        if fit and (found := fit.at(size)):
-            return found
+        if fit := self.fits.get(junction):
+            return fit.at(size)
         # A step that adds to its gradients takes what one that makes them does, less those.
-        other = self._fits.get(junction._replace(makes_gradients=not junction.makes_gradients))
-        if not (other and (found := other.at(size))):
+        other = self.fits.get(junction._replace(makes_gradients=not junction.makes_gradients))
+        if other is None:
             return None
+        found = other.at(size)
         before, after = self.gradients.get(junction, (0, 0))
         return Bound(found.unseen, found.rise + after - before, found.doubt + after - before)
 
     def learn(self, junction: Junction, sample: Sample) -> None:
         self._most_unseen = max(self._most_unseen, (sample.unseen, max(sample.size, 1)))
-        self.fit(junction).learn(sample)
-
-    def fit(self, junction: Junction) -> Fit:
-        return self._fits.get(junction) or self._fits.setdefault(junction, Fit())
+        self.fits[junction].learn(sample)

@@ -14,9 +14,8 @@ from torch import Tensor
 
 from relight.budget import policy
 from relight.budget.books import Books
-from relight.budget.corrections import Bound, Junction, Sample
+from relight.budget.corrections import Bound, Junction, LateWork, Sample
 from relight.budget.ledger import Ledger
-from relight.budget.lessons import DeviceLessons, LateWork
 from relight.compat import private
 from relight.compat.devices import device_of
 from relight.values.kinds import tensors_in
@@ -55,8 +54,7 @@ class Intervals:
         self._books, self._ledger, self._gauge = books, ledger, ledger.gauge
         self._log, self._budget, self._items = books.logbook.last, budget, items
         lessons, trained = books.lessons, books.inventory.trained()
-        self.known = lessons.by_device.setdefault(ledger.device, DeviceLessons())
-        self._corrections, self._device = self.known.corrections, device_of(ledger.device)
+        self.known, self._device = lessons.by_device[ledger.device], device_of(ledger.device)
         self._turns: dict[tuple[str, str], int] = {}
         self._sizes: dict[str, int] = {}
         self._late_bytes: dict[object, int] = {}
@@ -89,14 +87,15 @@ class Intervals:
         if not (size := round(self._items * self.known.bytes_per_item)):
             return False
         first = Junction(FORWARD, self.known.first_block, makes_gradients=self.makes_gradients)
+        fits = self.known.fits
         kinds = [
             first._replace(tiles=tiles, makes_gradients=makes)
             for tiles in (False, True)
             for makes in (False, True)
         ]
-        if size > _MUCH_LARGER * max(map(self._corrections.largest, kinds)):
+        if size > _MUCH_LARGER * max([fits[x].largest for x in kinds if x in fits], default=0):
             return True
-        bounds = self._corrections.look_up(first, size), self._late(self.known.first_block, size)
+        bounds = self.known.look_up(first, size), self._late(self.known.first_block, size)
         return any(each and self._is_worth_measuring(each) for each in bounds)
 
     def _is_worth_measuring(self, bound: Bound) -> bool:
@@ -111,11 +110,11 @@ class Intervals:
     # What earlier steps have shown.
 
     def most_unseen(self, size: int) -> int:
-        return self._corrections.most_unseen(size)
+        return self.known.most_unseen(size)
 
     def beside_a_backward(self, size: int) -> int | None:
         """Gives the most that any block's backward has taken beyond its estimate."""
-        found = self._corrections.look_up(_ANY_BACKWARD, size)
+        found = self.known.look_up(_ANY_BACKWARD, size)
         return found and max(found.unseen, self.most_unseen(size))
 
     def late_bytes(self, name: str, size: int) -> int:
@@ -131,7 +130,7 @@ class Intervals:
         if (late := self.known.late_work) is None or not (then := late.sizes.get(name)):
             return None
         junction = late.junction._replace(makes_gradients=self.makes_gradients)
-        return self._corrections.look_up(junction, late.size * size // then)
+        return self.known.look_up(junction, late.size * size // then)
 
     # Junctions.
 
@@ -156,7 +155,7 @@ class Intervals:
         tiles, makes = may_tile or self._log.is_tiled, self.makes_gradients
         turn, forwards = min(turn, _MOST_TURNS), min(forwards, _MOST_TURNS)
         junction = Junction(phase, name, turn, forwards, tiles, makes, ledger.has_made_graph)
-        if (found := self._corrections.look_up(junction, size)) is None and learns:
+        if (found := self.known.look_up(junction, size)) is None and learns:
             self.is_new, self._books.lessons.steps_to_follow = True, 2
         # The gauge cannot see what plain blocks free in their backward, so a bound stands then.
         is_in_doubt = found is None or (self._is_worth_measuring(found) and not ledger.plain_bytes)
@@ -166,7 +165,7 @@ class Intervals:
         found = found or Bound()
         if self.gradient_room:
             unknown = (self.gradient_room if ledger.backward_seen else 0,)
-            self.room = self.gradient_room - self._corrections.gradients.get(junction, unknown)[0]
+            self.room = self.gradient_room - self.known.gradients.get(junction, unknown)[0]
         # The gauge may show what is in use now. Otherwise that is as it was on earlier steps.
         if not (self.is_whole or (has_counters and phase is not BACKWARD and not is_brief)):
             unseen = max(unseen, found.unseen)
@@ -233,7 +232,7 @@ class Intervals:
                 by_storage = {x.untyped_storage(): x for x in self._saved_by_the_loss(roots)}
                 held = [x for key, x in by_storage.items() if not ledger.counts(key) and x.is_cpu]
                 nbytes = sum(each.untyped_storage().nbytes() for each in held)
-            known = self._corrections.look_up(_SAVED_BY_THE_LOSS, size)
+            known = self.known.look_up(_SAVED_BY_THE_LOSS, size)
             is_surprise = known is not None and nbytes > known.unseen + self._surprise(nbytes)
             if is_surprise and not gauge.follows:
                 self._books.lessons.steps_to_follow, gauge.follows = 2, True
@@ -247,7 +246,7 @@ class Intervals:
                 ledger.give_up_all() if is_new else ledger.relieve()
                 self.book(0)
         if gauge.follows:
-            self._corrections.fit(_SAVED_BY_THE_LOSS).learn(Sample(size, nbytes))
+            self.known.fits[_SAVED_BY_THE_LOSS].learn(Sample(size, nbytes))
 
     def look_again(self, roots: Sequence[Any]) -> None:
         """Makes the same room as a further backward begins. The last one may have filled it."""
@@ -309,7 +308,7 @@ class Intervals:
             self.highest_at = interval.junction if interval else self.highest_at
 
     def _learn(self, interval: _Interval) -> None:
-        junction, size, corrections = interval.junction, interval.size, self._corrections
+        junction, size, corrections = interval.junction, interval.size, self.known
         is_first, rise, gauge = self.is_new, interval.excess - interval.unseen, self._gauge
         if is_first or not self.is_whole:  # estimates have more to spare, or the gauge saw less
             rise = max(rise, 0)
@@ -322,7 +321,7 @@ class Intervals:
                     entry.beside = max(entry.beside, interval.excess - self.room)
             own = gauge.gradient_bytes - interval.gradients
             beyond = Sample(size, max(0, interval.unseen + rise - own), 0, is_first)
-            corrections.fit(_ANY_BACKWARD).learn(beyond)
+            corrections.fits[_ANY_BACKWARD].learn(beyond)
         # A surprise is learnt by itself, so it must be compared with what other steps have shown.
         known = 0 if interval.is_followed else self.late_bytes(junction.name, size)
         if junction.phase is OUTSIDE_BLOCKS and rise > max(known, self._most_outside):

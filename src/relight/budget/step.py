@@ -121,7 +121,7 @@ class Step:
     def gradients_after(self, name: str) -> int:
         """Gives the bytes of new gradients that exist by the end of this block's backward."""
         room, junction = self.intervals.gradient_room, Junction(BACKWARD, name, 0, 1, False, True)
-        return room and self.intervals.known.corrections.gradients.get(junction, (0, room))[1]
+        return room and self.intervals.known.gradients.get(junction, (0, room))[1]
 
     def expect(self, size: int) -> None:
         """Turns offloading on if the next block's input, of that size, is worth sending."""

@@ -1,11 +1,10 @@
 """After a step's backward: its peak, whether its budget held, and what to say if not."""
 
 from relight.budget import messages, policy
-from relight.budget.books import Books
+from relight.budget.books import Books, Gradients
 from relight.budget.gauge import can_follow
 from relight.budget.intervals import BACKWARD, FORWARD, OUTSIDE_BLOCKS, Intervals
 from relight.budget.ledger import Ledger
-from relight.budget.lessons import Gradients
 from relight.compat.devices import device_of
 
 
