@@ -7,7 +7,7 @@ import torch
 
 from relight.budget import policy
 from relight.budget.ledger import Ledger
-from relight.budget.policy import Offer, Option
+from relight.budget.policy import Option
 
 
 class Holder:
@@ -18,8 +18,8 @@ class Holder:
         ledger.counted += 10 * len(prices)
         ledger.offer(self)
 
-    def offer(self, age):
-        return Offer(self.prices[-1], 10, age) if self.prices else None
+    def price(self):
+        return self.prices[-1] if self.prices else None
 
     def step_down(self):
         self.gone.append((self.name, self.prices.pop()))

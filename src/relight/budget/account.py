@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import torch
 
+from relight.budget import memory
 from relight.budget.auto import AutoBudget
 from relight.budget.books import Books
 from relight.budget.gauge import can_follow
 from relight.budget.ledger import Ledger, ledger_of
-from relight.budget.memory import share_of, too_large
 from relight.budget.options import Options
 from relight.budget.step import Step
 from relight.compat import private
-from relight.compat.devices import device_of
-from relight.sizes import share_in
+from relight.compat.devices import Card, device_of
+from relight.sizes import format_size, share_in
 
 _STEPS_BETWEEN_INVENTORIES = 256
 _CANNOT_MEASURE = (
@@ -73,20 +73,33 @@ class Account:
         return step
 
     def _budget(self, ledger: Ledger) -> int:
-        budget = self.books.options.budget
-        if not (can_follow() or device_of(ledger.device).is_card) and budget != "min":
+        budget, device = self.books.options.budget, device_of(ledger.device)
+        if not (can_follow() or device.is_card) and budget != "min":
             self.books.warner.once("gauge", _CANNOT_MEASURE)
         self._auto = self._auto or AutoBudget(self.books)
         if budget == "auto":
             return self._auto.budget(ledger.device, ledger.used)
         if (share := share_in(budget)) is not None:
+            wanted = int(share * device.total_bytes())
             claimed = self._auto.still_to_come(ledger.device) - ledger.used
-            return share_of(device_of(ledger.device), share, claimed)
+            free = memory.usable(device) - claimed if device.is_card else wanted
+            return max(0, min(wanted, free))
         if self.books.lessons.steps_to_follow:  # as after every change of the settings
             self.warn_if_too_large(ledger.device)
         return budget if isinstance(budget, int) else 0
 
-    def warn_if_too_large(self, device: torch.device) -> None:
-        budget = self.books.options.budget
-        if isinstance(budget, int) and (message := too_large(budget, device_of(device))):
-            self.books.warner.once(f"larger than the device: {budget}", message)
+    def warn_if_too_large(self, place: torch.device) -> None:
+        """Warns of a budget in bytes that the device could never give."""
+        budget, device = self.books.options.budget, device_of(place)
+        if not (isinstance(budget, int) and place.type in ("cpu", "cuda")):
+            return
+        total, found = device.total_bytes(), device.counters()
+        if budget > total - (found.allocated if found else 0):
+            free = device.free_bytes() if isinstance(device, Card) else memory.free_on_host()
+            self.books.warner.once(
+                f"larger than the device: {budget}",
+                f"a budget of {format_size(budget)} is more than {place} can give: it has "
+                f"{format_size(total)}, of which {format_size(free)} is free. A budget is not the "
+                "card's size, but what a step may take beyond weights, gradients and optimizer "
+                "state. Leave it out to use what is free.",
+            )

@@ -7,7 +7,7 @@ from weakref import WeakSet
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from relight.budget import memory, policy
+from relight.budget import memory
 from relight.budget.books import Books
 from relight.compat import groups, patching
 from relight.compat.devices import device_of
@@ -63,9 +63,10 @@ class AutoBudget:
         claims = sum(each.still_to_come(device) for each in _every_model())
         retries = found.retries if (found := device_of(device).counters()) else 0
         trust, before = self._trust.get(device, (1.0, retries))
-        trust = policy.trust_after_step(trust, retries > before)
+        # Trust falls when the allocator has had to retry, and comes back in about 100 steps.
+        trust = max(0.5, 0.9 * trust) if retries > before else min(1.0, trust + 0.001)
         self._trust[device] = trust, retries
-        return policy.auto_budget(memory.usable(device_of(device)), held, claims, trust)
+        return max(0, int(trust * (memory.usable(device_of(device)) + held - claims)))
 
 
 def _every_model() -> list[AutoBudget]:

@@ -8,11 +8,11 @@ from relight.budget import policy
 from relight.budget.intervals import BACKWARD
 from relight.budget.log import BlockLog
 from relight.budget.offload import Cargo
-from relight.budget.policy import Offer
 from relight.budget.step import Step
 from relight.compat.private import storage_users
 from relight.ir.graph import Program, Stages
 from relight.ir.records import OUTSIDE, Cause
+from relight.plan import chain
 from relight.plan.profile import profile_of
 from relight.replay.tape import Owner, Tape
 from relight.values.arming import StorageRef
@@ -38,7 +38,7 @@ class Booking(Owner):
             top = len(self.profile.rungs) - 1
             self.rung = top if rung is None else min(rung, top)
             self._drop(tape, optional - self.profile.rungs[self.rung].keeps)
-        log.kept, log.rung = tape.store.optional(), self.rung
+        log.kept = tape.store.optional()
         self._count(tape)
         self.ledger.waiting.add(self)
         if step.offloads:
@@ -74,23 +74,22 @@ class Booking(Owner):
     def _note_pin(self, value: int, snapshot: Snapshot, cause: Cause, is_new: bool) -> None:
         self.log.pins.append((cause, snapshot.nbytes))
         if snapshot.source:
-            self.log.chained = True
-            if policy.may_drop_input(snapshot.source.depth + 1, self.step.books.block_count):
+            self.log.chained, blocks = True, self.step.books.block_count
+            if (snapshot.source.depth + 1) % blocks in chain.droppable(blocks):
                 self.ledger.offer_input(self, value)
         if cause is OUTSIDE and snapshot.nbytes == self.log.input_bytes and self._input is None:
             self._input = value
         elif is_new:
             self.log.pinned_bytes += snapshot.nbytes
 
-    def offer(self, age: int) -> Offer | None:
+    def price(self) -> float | None:
         if self.rung <= self.lowest or self.in_backward:
             return None
-        below, rung = self.profile.rungs[self.rung - 1 : self.rung + 1]
-        return Offer(rung.price, rung.nbytes - below.nbytes, age)
+        return self.profile.rungs[self.rung].price
 
     def step_down(self) -> None:
         rungs = self.profile.rungs
-        self.rung = self.log.rung = self.rung - 1
+        self.rung -= 1
         going = rungs[self.rung + 1].keeps - rungs[self.rung].keeps
         self.log.kept -= going
         if (tape := self.tape()) is not None:

@@ -12,12 +12,11 @@ from typing import Any
 
 from torch import Tensor
 
-from relight.budget import policy
 from relight.budget.books import Books
 from relight.budget.corrections import Bound, Junction, LateWork, Sample
 from relight.budget.ledger import Ledger
-from relight.compat import private
-from relight.compat.devices import device_of
+from relight.compat import allocations, private
+from relight.compat.devices import Card, device_of
 from relight.values.kinds import tensors_in
 from relight.values.weights import is_weight
 
@@ -29,6 +28,10 @@ _MOST_TURNS = 15
 _SURPRISE = 0.01  # of the budget
 _MUCH_LARGER = 1.15  # a run is sized by its largest batch, so that one is measured
 _BACKWARD_OF_A_LOSS = 4  # times what its forward has left in use, at the most
+_DOUBT = 0.04  # of the budget may go unused for want of a measurement
+_LEAST_LOOKED_AT = 2**14  # bytes of a block's input; below, a walk through the loss's graph shows
+_NEARLY = 1.05  # so that a need which is measured a little low still counts its last piece
+_MOST_PIECES = 8
 
 
 @dataclass(slots=True)
@@ -100,7 +103,7 @@ class Intervals:
 
     def _is_worth_measuring(self, bound: Bound) -> bool:
         """Whether following this step pays. On a card, it costs more than a bound can gain."""
-        return not self._device.is_card and policy.is_worth_measuring(bound.doubt, self._budget)
+        return not self._device.is_card and 0 < _DOUBT * self._budget < bound.doubt
 
     def _follow(self) -> None:
         self._gauge.follows = True
@@ -195,7 +198,7 @@ class Intervals:
         self._sizes[name] = size
         self.arrive(OUTSIDE_BLOCKS, name, size, is_brief=not is_last)
         self._gauge.trifle = max(size // 4, 1)
-        if self._device.is_card or policy.looks_at_every_loss(size):
+        if self._device.is_card or size >= _LEAST_LOOKED_AT:
             self._last_block = size, private.next_node_number()
             self._gauge.before_backward = self._look_at_the_loss
 
@@ -260,9 +263,15 @@ class Intervals:
         return [each for each in saved if not is_weight(each)]
 
     def _holes_prevent(self, roots: Sequence[Any]) -> bool:
-        """Whether the loss's gradients find no place. They are as large as what it has saved."""
-        largest = max([each.nbytes for each in self._saved_by_the_loss(roots)], default=0)
-        return not self._ledger.can_place(self._for_the_loss, largest)
+        """Whether the allocator's holes are too small for the loss's gradients, found by trying.
+
+        Each is as large as the largest tensor that the loss has saved.
+        """
+        assert isinstance(self._device, Card)
+        saved, need = self._saved_by_the_loss(roots), self._for_the_loss
+        piece = max(need // _MOST_PIECES, 1, *[each.nbytes for each in saved])
+        with allocations.hidden(True):
+            return not self._device.can_allocate([piece] * int(_NEARLY * need / piece))
 
     def _surprise(self, beside: int = 0) -> float:
         """Gives the excess that counts as a surprise. A card's counters also show rounding."""

@@ -16,37 +16,32 @@ from weakref import ReferenceType, WeakMethod, WeakSet, ref
 import torch
 from torch import Tensor
 
-from relight.budget import policy
 from relight.budget.gauge import Gauge
 from relight.budget.offload import Shipping
-from relight.budget.policy import Offer, Option
+from relight.budget.policy import Option
 from relight.compat import allocations, private
 from relight.compat.devices import Card, device_of
 from relight.values.snapshots import Snapshot
 
 
 class Evictable(Protocol):
-    def offer(self, age: int) -> Offer | None:
-        """Offers the next memory that this holder could give up, if there is any."""
+    def price(self) -> float | None:
+        """Gives the seconds per byte that its next step down costs, or None if it has none."""
 
     def step_down(self) -> None: ...
 
 
 class _Queued(NamedTuple):
-    key: tuple[float, ...]
-    age: int  # so that two holders are never compared
+    """In the order of eviction. Among equal prices, the earliest replays when memory is free."""
+
     price: float
+    age: int  # counts up as tapes are recorded and step down
     holder: ReferenceType[Evictable]
 
 
-class _Droppable(NamedTuple):
-    holder: ReferenceType[Any]
-    value: int
-
-
+_AFTER_A_FAILURE = 0.8  # of what the step had reached is aimed at
+_STEPS_TO_FORGET_A_FAILURE = 100
 _SURELY_FITS = 0.75  # of the card's free memory
-_NEARLY = 1.05  # so that a need which is measured a little low still counts its last piece
-_MOST_PIECES = 8
 _step_numbers = itertools.count(1)
 
 
@@ -65,12 +60,10 @@ class Ledger:
         self.gauge = Gauge(device, self)
         self.shipping = Shipping(device_of(device), _weakly(self.count_storage))
         self.plain_bytes = 0  # that this step's blocks with no tape have come to hold
-        self.end_interval: Callable[[bool], int] | None = (
-            None  # of the step that last read the gauge
-        )
+        self.end_interval: Callable[[bool], int] | None = None  # of the gauge's last reader
         self._lines: dict[ReferenceType[Any], int] = {}
         self._optional: list[_Queued] = []
-        self._inputs: deque[_Droppable] = deque()
+        self._inputs: deque[tuple[ReferenceType[Any], int]] = deque()  # holders and values
         self._order = itertools.count()
         self._steps_since_failure = self._retries = 0
 
@@ -94,10 +87,10 @@ class Ledger:
         self.counted = sum(self._lines.values())  # the last step may have been interrupted
         self._optional = [entry for entry in self._optional if entry.holder() is not None]
         heapq.heapify(self._optional)
-        self._inputs = deque(entry for entry in self._inputs if entry.holder() is not None)
+        self._inputs = deque((holder, value) for holder, value in self._inputs if holder())
         self.tidy_after_retry()
         self._steps_since_failure += 1
-        if self._steps_since_failure > policy.STEPS_TO_FORGET_A_FAILURE:
+        if self._steps_since_failure > _STEPS_TO_FORGET_A_FAILURE:
             self.ceiling = math.inf
         return True
 
@@ -136,13 +129,12 @@ class Ledger:
         self.counted -= self._lines.pop(line, 0)
 
     def offer(self, holder: Evictable) -> None:
-        if (offer := holder.offer(next(self._order))) is not None:
-            queued = _Queued(policy.eviction_key(offer), offer.age, offer.price, ref(holder))
-            heapq.heappush(self._optional, queued)
+        if (price := holder.price()) is not None:
+            heapq.heappush(self._optional, _Queued(price, next(self._order), ref(holder)))
 
     def offer_input(self, holder: Any, value: int) -> None:
         """Offers a block's input as a last resort. `holder.drop_input(value)` lets go of it."""
-        self._inputs.append(_Droppable(ref(holder), value))
+        self._inputs.append((ref(holder), value))
 
     def evict(self, need: float, limit: float, dearest: float = math.inf) -> bool:
         """Frees what costs least time, until `need` more bytes fit. Whether they do.
@@ -159,7 +151,7 @@ class Ledger:
                 sending = sending if shipping.wait_for(shortage) else math.inf
             elif not self._optional or price > dearest:
                 return False
-            elif (holder := heapq.heappop(self._optional).holder()) and holder.offer(0):
+            elif (holder := heapq.heappop(self._optional).holder()) and holder.price() is not None:
                 holder.step_down()
                 self.offer(holder)
         return True
@@ -177,22 +169,17 @@ class Ledger:
 
     def clear_out(self, need: float, limit: float) -> bool:
         """Like `evict`, but drops block inputs too if it has to."""
-        if not self.evict(need, limit):
-            while self._inputs and self.used + need > limit:
-                entry = self._inputs.popleft()
-                if (holder := entry.holder()) is not None:
-                    holder.drop_input(entry.value)
+        self.evict(need, limit)
+        while self._inputs and self.used + need > limit:
+            reference, value = self._inputs.popleft()
+            if (holder := reference()) is not None:
+                holder.drop_input(value)
         return self.used + need <= limit
-
-    def make_room(self, need: float, limit: float, drops_inputs: bool = True) -> None:
-        """Frees memory for an allocation that will be made whether it fits or not."""
-        (self.clear_out if drops_inputs else self.evict)(need, limit)
-        self.peak = max(self.peak, int(self.used + need))
 
     def relieve(self) -> bool:
         """After a failed allocation: drop all that can go, and aim lower. Whether anything went."""
         before, self._steps_since_failure = self.counted, 0
-        self.ceiling = policy.ceiling_after_failure(self.ceiling, max(self.peak, self.used))
+        self.ceiling = _AFTER_A_FAILURE * min(self.ceiling, max(self.peak, self.used))
         self.give_up_all()
         return self.counted < before
 
@@ -219,14 +206,6 @@ class Ledger:
         with private.without_torch_function(), allocations.hidden(True):
             self.give_up_all()
             return not card.can_allocate(sizes)
-
-    def can_place(self, need: int, largest: int) -> bool:
-        """Whether the card has `need` bytes in pieces that large, found by allocating them."""
-        card = device_of(self.device)
-        assert isinstance(card, Card)
-        piece = max(largest, need // _MOST_PIECES, 1)
-        with allocations.hidden(True):
-            return card.can_allocate([piece] * int(_NEARLY * need / piece))
 
     def give_up_all(self) -> None:
         self.clear_out(0, -1)

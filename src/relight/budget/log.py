@@ -27,7 +27,6 @@ class BlockLog:
     pinned_bytes: int = 0  # besides its input, and what an earlier block pinned too
     chained: bool = False  # the block before it can rebuild its input
     kept: frozenset[int] = frozenset()
-    rung: int = 0  # the lowest that it came to
     pins: list[tuple[Cause, int]] = field(default_factory=list)  # with their bytes
     programs: list[Program] = field(default_factory=list)
     staged: bool = False

@@ -85,7 +85,7 @@ class LossRoom(Room):
 
     def fits_whole(self, logits: int) -> bool:
         """Whether a loss over this many whole logits would push nothing out."""
-        return policy.any_loss_fits(self.step.memory, 4 * logits)
+        return self.step.memory.fits(policy.WHOLE_COPIES * 4 * logits)
 
     def goes_whole(self, logits: int, itemsize: int, cause: str) -> None:
         step = self.step

@@ -1,4 +1,4 @@
-"""Every decision about memory: numbers in, a decision out.
+"""Decisions about memory that need no state: numbers in, a decision out.
 
 A decision that may push out kept values is a list of options, best first. The ledger takes the
 first for which it can make room at the option's price.
@@ -12,18 +12,14 @@ from relight.plan import chain
 
 MARGIN = 0.99  # of the budget is planned with; the rest is for scalars, indices and rounding
 CUDA_SHARE = 0.9  # of the free memory; the rest is for workspaces and collectives
-STEPS_TO_FORGET_A_FAILURE = 100
+WHOLE_COPIES = 8  # more than any loss makes of unchunked logits
 
-_HOLES = 1.2  # what a step needs of CUDA's default allocator, per byte of its peak
-_LEAST_LOOKED_AT = 2**14  # bytes of a block's input; below, looking would show in a step's time
-_DOUBT = 0.04  # of the budget may go unused for want of a measurement
 _CAST_SHARE = 0.125
 _UNKNOWN_BLOCK = 64  # working memory per byte of input, for a block that has never run
 _MOSTLY = 0.8
 _PLAIN_SHARE = 2 / 3
 _FEWEST_CHUNKS, _MOST_CHUNKS = 4, 256
 _TRIFLE = 2**18  # bytes of logits, on which a chunk's calls cost more than its memory could
-_WHOLE_COPIES = 8  # more than any loss makes of unchunked logits
 _LAST_RESORT = 2
 
 
@@ -41,53 +37,13 @@ class Option(NamedTuple):
     dearest: float = math.inf  # the highest price, in seconds per byte, of what may go for it
 
 
-class Offer(NamedTuple):
-    """The next step down of one tape."""
-
-    price: float  # seconds that it costs, per byte that it frees
-    nbytes: int
-    age: int  # counts up as tapes are recorded and step down
-
-
-def eviction_key(offer: Offer) -> tuple[float, ...]:
-    """Orders offers, cheapest first. Among equals the earliest replays when memory is free."""
-    return offer.price, offer.age
-
-
 def limit_of(budget: int, ceiling: float, gradient_room: int = 0) -> float:
     return min(MARGIN * budget + gradient_room, MARGIN * ceiling)
-
-
-def ceiling_after_failure(ceiling: float, reached: int) -> float:
-    return 0.8 * min(ceiling, reached)
-
-
-def usable_on_gpu(free: int, holes: int, leaves_holes: bool) -> int:
-    """Holes between weights or optimizer state are too small for a step's large tensors."""
-    return int(CUDA_SHARE * ((free - holes) / _HOLES if leaves_holes else free))
-
-
-def trust_after_step(trust: float, had_to_retry: bool) -> float:
-    """Lowers trust after the allocator had to retry. It comes back in about 100 steps."""
-    return max(0.5, 0.9 * trust) if had_to_retry else min(1.0, trust + 0.001)
-
-
-def auto_budget(free: int, held: int, still_to_come: int, trust: float) -> int:
-    return max(0, int(trust * (free + held - still_to_come)))
 
 
 def is_set_outside(peak: int, beside_a_block: int) -> bool:
     """Whether work outside the blocks sets the peak, so that more replay saves nothing."""
     return beside_a_block > _MOSTLY * peak
-
-
-def is_worth_measuring(doubt: int, budget: int) -> bool:
-    return 0 < _DOUBT * budget < doubt
-
-
-def looks_at_every_loss(input_bytes: int) -> bool:
-    """Whether a CPU step is large enough to pay for a walk through its loss's graph."""
-    return input_bytes >= _LEAST_LOOKED_AT
 
 
 def holds_casts(nbytes: int, least: float, budget: float, gradient_room: int) -> bool:
@@ -111,23 +67,11 @@ def rungs_to_aim_at(
     return (Option(at, growth * peaks[at], prices[at]) for at in reversed(range(len(peaks))))
 
 
-def backward_limit(memory: Memory, estimated_peak: int, measured_peak: int) -> float:
-    """Gives backward's limit. Below the floor that is the step's peak, not the budget.
-
-    An estimate of that peak may be too high. `measured_peak` is an earlier step's, or 0.
-    """
-    return max(memory.limit, min(estimated_peak, measured_peak or estimated_peak))
-
-
 def whole_or_staged(whole: int, staged: int, extra_seconds: float) -> list[Option]:
     """Lists the options of replaying a block whole (False) or in stages (True)."""
     if staged >= whole:
         return [Option(False, whole)]
     return [Option(False, whole, extra_seconds / (whole - staged)), Option(True, staged, 0)]
-
-
-def may_drop_input(depth: int, blocks: int) -> bool:
-    return depth % blocks in chain.droppable(blocks)
 
 
 def inputs_at_the_floor(blocks: int, drops_inputs: bool) -> int:
@@ -136,15 +80,11 @@ def inputs_at_the_floor(blocks: int, drops_inputs: bool) -> int:
 
 def leaves_logits_whole(memory: Memory, logits_bytes: int) -> bool:
     """Whether they are a trifle, for which there is ample room."""
-    return logits_bytes <= _TRIFLE and memory.fits(_WHOLE_COPIES * logits_bytes, 0.5)
+    return logits_bytes <= _TRIFLE and memory.fits(WHOLE_COPIES * logits_bytes, 0.5)
 
 
 def keeps_logits_without_gradients(logits_bytes: int, cost_of_lazy_ones: int) -> bool:
     return logits_bytes <= max(_TRIFLE, cost_of_lazy_ones)
-
-
-def any_loss_fits(memory: Memory, logits_bytes: int) -> bool:
-    return memory.fits(_WHOLE_COPIES * logits_bytes)
 
 
 def least_chunk_bytes(rows: int, row_bytes: int, block_peak: int) -> int:

@@ -69,10 +69,10 @@ class Step:
 
     @property
     def backward_limit(self) -> float:
-        measured, room = self.books.logbook.measured.peak, self.intervals.room
-        return policy.backward_limit(
-            self.memory, self.log.peak + room, measured and measured + room
-        )
+        """Gives backward's limit. Below the floor that is the step's peak, not the budget."""
+        # The estimate of that peak may be too high, which an earlier step's measurement shows.
+        peak = min(self.log.peak, self.books.logbook.measured.peak or self.log.peak)
+        return max(self.limit, peak + self.intervals.room)
 
     @property
     def beside(self) -> int:
@@ -189,7 +189,8 @@ class Step:
             # Below the floor, to wait for the link would not lower the peak that backward sets.
             ledger.evict(need, limit, ledger.shipping.price() / 2)
             limit = max(limit, self.backward_limit * ledger.backward_seen, self.log.least_peak)
-        ledger.make_room(need, limit, drops_inputs)
+        (ledger.clear_out if drops_inputs else ledger.evict)(need, limit)
+        ledger.peak = max(ledger.peak, int(ledger.used + need))
         self.log.peak = max(self.log.peak, int(ledger.used + need - self.intervals.room))
         self.intervals.book(need)
 
