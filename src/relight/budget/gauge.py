@@ -8,7 +8,7 @@ The user's peak is only read.
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 from weakref import ReferenceType, WeakSet, ref
 
 import torch
@@ -22,6 +22,7 @@ from relight.compat.private import backward_id, dispatch_modes, storage_identity
 from relight.replay.executor import never_unpacked
 from relight.values.arming import StorageRef
 from relight.values.kinds import storages_in, tensors_in
+from relight.values.views import extent_of, geometry_of
 
 # No reading may ever come, as after a forward whose loss is only stored.
 _MOST_KERNELS_UNREAD = 20_000
@@ -34,11 +35,6 @@ class Counted(Protocol):
     def is_idle(self) -> bool: ...
 
     def counts(self, owner: Any) -> bool: ...
-
-
-class Measurement(NamedTuple):
-    unseen: int  # in use beyond the ledger's count and the gradients
-    high: int  # the most in all since the last reading, this step's new gradients included
 
 
 class _Allocation:
@@ -113,18 +109,15 @@ class Gauge:
         if line and is_new and not line.is_of(key):
             self._release(key)
             line = None
-        owner: Any = tensor if may_be_gradient else tensor.untyped_storage()
-        nbytes = (
-            max(line.nbytes if line else 0, _spanned(tensor)) if may_be_gradient else owner.nbytes()
-        )
-        self._note(key, owner, nbytes)
+        if may_be_gradient:
+            spanned = extent_of(geometry_of(tensor)).stop
+            self._note(key, tensor, max(line.nbytes if line else 0, spanned))
+        else:
+            self._note(key, storage := tensor.untyped_storage(), storage.nbytes())
 
     def resized(self, storage: UntypedStorage) -> None:
-        if (
-            storage.device == self.device
-            and (ledger := self._ledger())
-            and not ledger.counts(storage)
-        ):
+        ledger = self._ledger()
+        if ledger and storage.device == self.device and not ledger.counts(storage):
             self._note(storage_identity(storage), storage, storage.nbytes())
 
     def _note(self, key: int, owner: Any, nbytes: int) -> None:
@@ -178,17 +171,21 @@ class Gauge:
         self._high = max(most, self._high + missing * bool(self._high))
         self._gone.clear()
 
-    def read(self, counted: int, with_counters: bool) -> Measurement:
+    def read(self, counted: int) -> tuple[int, int]:
+        """Gives the bytes in use beyond `counted` and the gradients, and the interval's peak.
+
+        That peak is of all that the step holds, its new gradients included.
+        """
         unseen, high = self._followed, max([self._high, *[high for _, high in self._gone]])
         self._gone.clear()
         self._high = self._kernels = self._trifles = self._unknown = 0
-        if with_counters and self._counters and (found := device_of(self.device).counters()):
+        if self._counters and (found := device_of(self.device).counters()):
             start = self._counters.allocated
             unseen = max(unseen, found.allocated - start - self.gradient_bytes - counted)
             if found.peak > self._last_peak:  # only then is it known to be of this interval
                 high = max(high, found.peak - start)
             self._last_peak = found.peak
-        return Measurement(unseen, high)
+        return unseen, high
 
     def in_use_beside(self, counted: int) -> int:
         """By a card's counters, in forward: what the step holds beyond the ledger's count."""
@@ -212,18 +209,8 @@ class Gauge:
         return (ledger := self._ledger()) is None or ledger.is_idle()
 
 
-def _spanned(tensor: Tensor) -> int:
-    if tensor.is_contiguous():
-        return int(tensor.storage_offset()) * tensor.element_size() + tensor.nbytes
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = sum((length - 1) * stride for length, stride in steps)
-    return (int(tensor.storage_offset()) + last + 1) * tensor.element_size()
-
-
-def _gradient_storages(parameters: Iterable[Tensor]) -> list[UntypedStorage]:
-    return list(
-        storages_in([grad for p in parameters if p.is_leaf and (grad := p.grad) is not None])
-    )
+def _gradient_storages(parameters: Iterable[Tensor]) -> Iterator[UntypedStorage]:
+    return storages_in([grad for p in parameters if p.is_leaf and (grad := p.grad) is not None])
 
 
 _listening: set[Gauge] = set()

@@ -179,10 +179,9 @@ class Intervals:
         )
         ledger.end_interval, ledger.after_block = self.end, phase is not FORWARD
 
-    def pass_by(self, name: str, *phases: str) -> None:
-        """Junctions that are left out still count, so that later turns keep their numbers."""
-        for phase in phases:
-            self._turns[phase, name] = self._turns.get((phase, name), 0) + 1
+    def pass_by(self, name: str, phase: str) -> None:
+        """Counts a junction that is left out, so that later turns keep their numbers."""
+        self._turns[phase, name] = self._turns.get((phase, name), 0) + 1
 
     def block_begins(self, name: str, size: int, may_tile: bool) -> None:
         if not self._sizes:
@@ -298,7 +297,7 @@ class Intervals:
             interval = unread  # the peak is of both, and more likely that one's
         if ledger.backward_seen:
             gauge.leave_out_gradients(self._books.inventory.trained(), ledger)
-        unseen, high = gauge.read(ledger.counted, True)
+        unseen, high = gauge.read(ledger.counted)
         self.note_high(high, interval)
         if interval is None or not interval.learns:
             return unseen

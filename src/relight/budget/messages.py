@@ -5,8 +5,6 @@ from relight.budget.log import StepLog
 from relight.budget.options import Options
 from relight.sizes import format_size
 
-_LOGITS_IN_A_LOSS = 8  # more copies than any loss makes
-
 
 def below_floor(budget: int, log: StepLog, advice: str) -> str:
     return (
@@ -22,10 +20,6 @@ def went_over(budget: int, peak: int, place: str) -> str:
         f"by {format_size(peak - budget)}. The cause is {place}, which took more than on any step "
         "before. Later steps make room for it."
     )
-
-
-def pass_went_over(budget: int, log: StepLog, options: Options) -> str:
-    return f"a step went over its budget of {format_size(budget)}. {about_pass(log, options)}"
 
 
 def about_pass(log: StepLog, options: Options) -> str:
@@ -59,21 +53,19 @@ def no_fit(log: StepLog, weights: int, held: int, advice: str) -> str:
 
 
 def advice(log: StepLog, options: Options, is_gpu: bool) -> str:
-    outside = format_size(log.head_bytes)
+    """Names what sets a step's floor, and the change that would lower it."""
     if cause := cause_outside(log):
         return cause
-    if has_large_logits(log) and 2 * log.head_bytes > log.peak and not options.chunk_loss:
+    outside, is_mostly_outside = format_size(log.head_bytes), 2 * log.head_bytes > log.peak
+    # The work after the blocks may be the head's gradient instead, which chunks do not lower.
+    is_by_logits = policy.WHOLE_COPIES * log.logits_bytes > log.head_bytes
+    if is_mostly_outside and is_by_logits and not options.chunk_loss:
         return f"The logits take {outside} of it: try chunk_loss=True."
-    if not options.tile and 2 * log.head_bytes <= log.peak and log.has_rows():
+    if not (is_mostly_outside or options.tile) and log.has_rows():
         return "One block's own work sets it: try tile=True (--tile)."
-    first = f"Work outside the blocks takes {outside} of it. " * (2 * log.head_bytes > log.peak)
+    first = f"Work outside the blocks takes {outside} of it. " * is_mostly_outside
     offload = ", or leave out offload=False" * (is_gpu and options.offload is False)
     return f"{first}Try a smaller or shorter batch{offload}."
-
-
-def has_large_logits(log: StepLog) -> bool:
-    """Whether they explain the work after the blocks, which may be the head's gradient instead."""
-    return _LOGITS_IN_A_LOSS * log.logits_bytes > log.head_bytes
 
 
 def cause_outside(log: StepLog) -> str:

@@ -8,21 +8,11 @@ from typing import Any
 import torch
 
 from relight.budget.books import Books
-from relight.budget.gauge import Gauge
+from relight.budget.ledger import Ledger
 from relight.compat import guard
 
 _MUCH_LARGER = 1.15
 _thread = threading.local()  # .is_inside: of a pass, which covers those of the model's parts
-
-
-class _NoLedger:
-    counted = 0
-
-    def is_idle(self) -> bool:
-        return False
-
-    def counts(self, _: Any) -> bool:
-        return False
 
 
 def run(books: Books, device: torch.device, items: int, forward: Callable[[], Any]) -> Any:
@@ -47,15 +37,17 @@ def _run(books: Books, device: torch.device, items: int, forward: Callable[[], A
             step.pass_begins()
         held = step.ledger.counted
     if items > _MUCH_LARGER * then:
-        gauge = Gauge(device, alive := _NoLedger())
-        gauge.begin_step(alive.counted, ())
+        empty = Ledger(device)  # counts nothing, so its gauge sees all that the pass takes
+        gauge = empty.gauge
+        gauge.begin_step(0, ())
         debt = guard.owe(gauge.pause)
         gauge.resume()
         try:
             result = forward()
         finally:
             guard.repay(debt)
-        books.lessons.largest_pass = _, nbytes = items, gauge.read(0, True).high
+        _, nbytes = gauge.read(0)
+        books.lessons.largest_pass = items, nbytes
     else:
         result = forward()
     books.logbook.pass_peak = max(books.logbook.pass_peak, held + nbytes)

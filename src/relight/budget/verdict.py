@@ -6,6 +6,7 @@ from relight.budget.gauge import can_follow
 from relight.budget.intervals import BACKWARD, FORWARD, OUTSIDE_BLOCKS, Intervals
 from relight.budget.ledger import Ledger
 from relight.compat.devices import device_of
+from relight.sizes import format_size
 
 
 class Verdict:
@@ -23,7 +24,7 @@ class Verdict:
             intervals.end_early()
         elif self._is_card:
             gauge.leave_out_gradients(books.inventory.trained(), ledger)
-            intervals.note_high(gauge.read(ledger.counted, True).high)
+            intervals.note_high(gauge.read(ledger.counted)[1])
         highest = self._beyond_gradients()
         if intervals.is_whole and can_follow():
             log.measured = highest
@@ -51,9 +52,7 @@ class Verdict:
         have_stayed = all(each() is not None for each in gauge.gradients)
         if intervals.is_whole:
             nbytes, weights = gauge.gradient_bytes * have_stayed, len(books.inventory.trained())
-            books.lessons.gradients[gauge.device] = Gradients(
-                nbytes, weights, list(gauge.gradients)
-            )
+            books.lessons.gradients[gauge.device] = Gradients(nbytes, weights, gauge.gradients[:])
         if not have_stayed:
             return intervals.highest
         if not (intervals.is_whole or self._is_card):
@@ -76,7 +75,8 @@ class Verdict:
         books.lessons.plain_blocks_stay |= bool(self._ledger.plain_bytes) and log.peak > budget
         if log.pass_peak:
             if budget:
-                books.warner.once("pass", messages.pass_went_over(budget, log, books.options))
+                over = f"a step went over its budget of {format_size(budget)}."
+                books.warner.once("pass", f"{over} {messages.about_pass(log, books.options)}")
             return
         if log.floor and intervals.highest_at.phase in (FORWARD, BACKWARD):
             log.peak_in_blocks = peak
