@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from relight.plan import chain
@@ -28,40 +29,30 @@ def plain_flops(links: Sequence[Link]) -> float:
     return max(sum(link.profile.plain_flops for link in links), 1.0)
 
 
-def floor(links: Sequence[Link], head_bytes: int) -> Point:
-    """Nothing kept, replay in stages where it counts, and all inputs dropped that may be."""
+def floor(links: Sequence[Link], head_bytes: int, offloads: bool = False) -> Point:
+    """Estimates a step that keeps nothing, and drops the inputs that it may, or `offloads` all."""
     droppable = chain.droppable(len(links))
     held = run = peak = 0
     flops = 0.0
     for place, link in enumerate(links):
         profile, graph = link.profile, link.profile.graph
         flops += profile.flops_of(graph.program(graph.saved)) + profile.repeated_flops
-        if link.chained and place in droppable:
+        held += link.pinned_bytes
+        if offloads:
+            run = link.input_bytes
+        elif link.chained and place in droppable:
             earlier = links[place - 1].profile
             flops += earlier.flops_of(earlier.graph.program(frozenset(earlier.graph.outputs)))
-            held, run = held + link.pinned_bytes, run + link.input_bytes
+            run += link.input_bytes
         else:
-            held, run = held + link.pinned_bytes + link.input_bytes, 0
-        peak = max(peak, held + run + _work_at_the_floor(link) + link.beside)
+            held, run = held + link.input_bytes, 0
+        work = profile.backward_peak(staged=True) if graph.saved else profile.least_forward_peak
+        peak = max(peak, held + run + work + link.beside)
     output = links[-1].input_bytes
     return Point(max(peak, held + 2 * output + head_bytes), flops / plain_flops(links))
 
 
-def offloaded_floor(links: Sequence[Link], head_bytes: int) -> Point:
-    """The inputs wait on the host."""
-    pins = peak = 0
-    for link in links:
-        pins += link.pinned_bytes
-        peak = max(peak, pins + link.input_bytes + _work_at_the_floor(link) + link.beside)
-    at_the_head = pins + 2 * links[-1].input_bytes + head_bytes
-    extra = floor([each._replace(chained=False) for each in links], head_bytes).extra_compute
-    return Point(max(peak, at_the_head), extra)
-
-
-def _work_at_the_floor(link: Link) -> int:
-    """Gives a block's memory in backward at the floor: its replay, and gradients."""
-    profile = link.profile
-    return profile.backward_peak(staged=True) if profile.graph.saved else profile.least_forward_peak
+offloaded_floor = partial(floor, offloads=True)
 
 
 def frontier(
@@ -79,19 +70,14 @@ def frontier(
 
     def flops(place: int) -> float:
         profile = links[place].profile
-        return (
-            profile.flops_of(profile.graph.program(profile.wanted, keeps(place)))
-            + profile.repeated_flops
-        )
-
-    def keeps(place: int) -> frozenset[int]:
-        return links[place].profile.rungs[rungs[place]].keeps
+        program = profile.graph.program(profile.wanted, profile.rungs[rungs[place]].keeps)
+        return profile.flops_of(program) + profile.repeated_flops
 
     def point(price: float = math.inf) -> Point:
         last = links[-1]
         head = max([head_bytes, *[nbytes for worth, nbytes in larger_heads if worth >= price]])
-        own = last.profile.rungs[rungs[-1]].nbytes
-        work = last.profile.backward_peak(keeps(-1)) - own + last.beside
+        rung = last.profile.rungs[rungs[-1]]
+        work = last.profile.backward_peak(rung.keeps) - rung.nbytes + last.beside
         on_top = max(work, 2 * last.input_bytes + head)
         return Point(max(held + on_top, beside), max(replayed, 0.0) / total)
 

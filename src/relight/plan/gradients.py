@@ -72,9 +72,7 @@ def _backward_of(
         elif (earlier := gradients.get(value)) is None:
             gradients[value] = buffer
         elif value in splits and (so_far := earlier.nbytes + buffer.nbytes) < sizes[value]:
-            gradients[value] = _Buffer(
-                layout, value, so_far
-            )  # the parts wait, to be joined at once
+            gradients[value] = _Buffer(layout, value, so_far)  # the parts wait to be joined
             changes += [*_leave([earlier, buffer]), gradients[value].term]
         else:
             gradients[value] = _Buffer(layout, value, sizes[value])
@@ -97,9 +95,7 @@ def _temporaries(
     elif op.kind is Kind.ATTENTION and (scores := saved_scores(layout, call)) is not None:
         found.append((scores, 1))  # the gradient of each such tensor comes as the one after it goes
     elif op.kind is Kind.ATTENTION and layout.device_type == "cuda" and largest:
-        found.append(
-            largest.times(4)
-        )  # the queries' gradient in float32, and one for each key head
+        found.append(largest.times(4))  # the queries' gradient in float32, and one per key head
     elif op.backward is Backward.SCRATCH or (op.backward is Backward.DIVIDES and gradients > 1):
         found += [largest.times(2)] if largest else []
     elif result and not op.converts and any(0 < buffer.nbytes < result.nbytes for buffer in fresh):

@@ -5,6 +5,7 @@ Each rung keeps all that the one below keeps, so a tape can step down at any mom
 
 import math
 from collections.abc import Iterator, Sequence, Set
+from functools import partial
 
 from relight.ir.graph import Graph
 from relight.ir.layout import Layout
@@ -21,12 +22,8 @@ _COMPILED_RUNGS, _EVEN_STEPS = 6, 1.0
 
 
 def build_ladder(graph: Graph, sizes: Sequence[int], costs: Sequence[Cost]) -> Ladder:
-    wanted = graph.worth_keeping
-    short = len(graph.nodes) <= _MOST_CALLS_TO_CUT
-    rungs = [frozenset[int]()]
-    for step in (_by_cuts if short else _by_worth)(graph, sizes, costs, wanted):
-        rungs.append(rungs[-1] | step)
-    return tuple(rungs)
+    rungs = _by_cuts if len(graph.nodes) <= _MOST_CALLS_TO_CUT else _by_worth
+    return frozenset(), *rungs(graph, sizes, costs)
 
 
 def few_of(ladder: Ladder, layout: Layout, costs: Sequence[Cost]) -> Ladder:
@@ -58,12 +55,15 @@ def _worth(graph: Graph, sizes: Sequence[int], costs: Sequence[Cost], value: int
     return costs[graph.producer[value]].seconds / max(sizes[value], 1)
 
 
-def _by_cuts(
-    graph: Graph, sizes: Sequence[int], costs: Sequence[Cost], wanted: frozenset[int]
-) -> Iterator[frozenset[int]]:
-    """Lowers the price of memory step by step, and cuts what is still replayed."""
-    kept: frozenset[int] = frozenset()
-    price = math.inf
+def _by_cuts(graph: Graph, sizes: Sequence[int], costs: Sequence[Cost]) -> Iterator[frozenset[int]]:
+    """Gives rungs by lowering the price of memory, and cutting what is still replayed."""
+    wanted, kept, price = graph.worth_keeping, frozenset[int](), math.inf
+
+    def gain(now: float, values: Set[int]) -> float:
+        """Gives the seconds per byte that keeping these too saves of a replay of `now`."""
+        saved = now - seconds_of(graph.slice(wanted, kept | values), costs)
+        return saved / max(sum(sizes[value] for value in values), 1)
+
     while missing := wanted - kept:
         # Above this price, next to nothing that is still replayed pays for its bytes.
         stored = [v for each in graph.slice(wanted, kept).instructions for v in each.stores]
@@ -75,48 +75,26 @@ def _by_cuts(
                 step = missing
                 break
             price /= _PRICE_STEP
-        yield from _in_order(graph, sizes, costs, wanted, kept, step)
-        kept |= step
-
-
-def _in_order(
-    graph: Graph,
-    sizes: Sequence[int],
-    costs: Sequence[Cost],
-    wanted: frozenset[int],
-    kept: Set[int],
-    step: frozenset[int],
-) -> Iterator[frozenset[int]]:
-    """Splits a step into the results of single calls, best first: small steps fill a budget."""
-    by_call: dict[int, frozenset[int]] = {}
-    for value in sorted(step):
-        call = graph.producer[value]
-        by_call[call] = by_call.get(call, frozenset()) | {value}
-    groups = list(by_call.values())
-    while 1 < len(groups) <= _MOST_TO_ORDER:
-        now = seconds_of(graph.slice(wanted, kept), costs)
-        gains = [
-            (now - seconds_of(graph.slice(wanted, kept | group), costs))
-            / max(sum(sizes[value] for value in group), 1)
-            for group in groups
-        ]
-        best = groups.pop(gains.index(max(gains)))
-        kept = kept | best
-        yield best
-    yield frozenset().union(*groups)
+        # Small steps fill a budget, so each call's results get a rung of their own, best first.
+        by_call: dict[int, set[int]] = {}
+        for value in sorted(step):
+            by_call.setdefault(graph.producer[value], set()).add(value)
+        groups = list(by_call.values())
+        while 1 < len(groups) <= _MOST_TO_ORDER:
+            now = seconds_of(graph.slice(wanted, kept), costs)
+            groups.remove(best_group := max(groups, key=partial(gain, now)))
+            yield (kept := kept | best_group)
+        yield (kept := kept | step)
 
 
 def _by_worth(
-    graph: Graph, sizes: Sequence[int], costs: Sequence[Cost], wanted: frozenset[int]
+    graph: Graph, sizes: Sequence[int], costs: Sequence[Cost]
 ) -> Iterator[frozenset[int]]:
-    """For a recurrent block of thousands of calls, where a cut would grow faster than the tape."""
-    share = sum(sizes[value] for value in wanted) / _LONG_TAPE_RUNGS
-    step, nbytes = [], 0
-    for value in sorted(wanted, key=lambda value: -_worth(graph, sizes, costs, value)):
-        step.append(value)
+    """Gives rungs of about even steps, for a long tape, on which cuts would take too long."""
+    ranked = sorted(graph.worth_keeping, key=lambda value: -_worth(graph, sizes, costs, value))
+    share, nbytes = sum(sizes[value] for value in ranked) / _LONG_TAPE_RUNGS, 0
+    for count, value in enumerate(ranked, 1):
         nbytes += sizes[value]
-        if nbytes >= share:
-            yield frozenset(step)
-            step, nbytes = [], 0
-    if step:
-        yield frozenset(step)
+        if nbytes >= share or count == len(ranked):
+            yield frozenset(ranked[:count])
+            nbytes = 0
