@@ -251,6 +251,16 @@ def test_each_card_decides_for_its_own_blocks_whether_they_run_plainly(monkeypat
     assert [bool(each.untaped) for each in entries] == [True] * 4 + [False] * 4
 
 
+@pytest.mark.filterwarnings("ignore:.*below this batch's floor")
+def test_a_step_that_is_over_its_budget_on_two_cards_counts_once(monkeypatch):
+    model, cards = relight.enable(stack(depth=8), 2**12), [torch.device("cpu", n) for n in (0, 1)]
+    monkeypatch.setattr(blocks, "device_of", lambda block, _: cards[block in model[4:]])
+    for _ in range(8):
+        one_step(model)
+    found = relight.report(model).to_dict()
+    assert 0 < found["steps_over_budget"] <= found["steps"] == 8
+
+
 def test_host_memory_is_capped_by_the_cgroup_and_split_between_ranks(tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text("9000\n")
     (tmp_path / "memory.current").write_text("1000\n")

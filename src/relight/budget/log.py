@@ -78,6 +78,7 @@ class StepLog:
     larger_heads: Sequence[tuple[float, int]] = ()  # see `plan.frontier`
     loss_chunks: int = 0
     had_backward: bool = False
+    is_over: bool = False  # its budget, on any device
     is_tiled: bool = False  # the batch does not fit without tiles
     peak_in_blocks: int = 0  # if it went over its budget there, although it ran at the floor
     stopwatch: Stopwatch | None = None  # with the marks "begins", "head", "backward" and "ends"

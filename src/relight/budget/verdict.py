@@ -13,7 +13,7 @@ class Verdict:
     def __init__(self, books: Books, ledger: Ledger, intervals: Intervals, budget: int) -> None:
         self._budget, log = budget, books.logbook.last
         self._books, self._ledger, self._intervals, self._log = books, ledger, intervals, log
-        self._is_card, self._is_over = device_of(ledger.device).is_card, False
+        self._is_card = device_of(ledger.device).is_card
 
     def give(self) -> None:
         """Judges the step against its budget. A further backward in the step repeats this."""
@@ -68,8 +68,8 @@ class Verdict:
         log.floor = int(log.peak / policy.MARGIN) if is_at_floor else 0
         if peak <= budget:
             return
-        if budget and not self._is_over:
-            self._is_over = True
+        if budget and not log.is_over:
+            log.is_over = True
             books.logbook.steps_over += 1
         # Even the ledger's own count did not fit, so somebody else holds what they save.
         books.lessons.plain_blocks_stay |= bool(self._ledger.plain_bytes) and log.peak > budget
