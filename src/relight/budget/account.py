@@ -90,9 +90,10 @@ class Account:
 
     def warn_if_too_large(self, place: torch.device) -> None:
         """Warns of a budget in bytes that the device could never give."""
-        budget, device = self.books.options.budget, device_of(place)
+        budget = self.books.options.budget
         if not (isinstance(budget, int) and place.type in ("cpu", "cuda")):
             return
+        device = device_of(place)
         total, found = device.total_bytes(), device.counters()
         if budget > total - (found.allocated if found else 0):
             free = device.free_bytes() if isinstance(device, Card) else memory.free_on_host()
