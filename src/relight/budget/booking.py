@@ -24,7 +24,7 @@ _OPAQUE = Cause("", "a saved tensor", "it is of a kind that cannot be taken apar
 
 class Booking(Owner):
     def __init__(self, tape: Tape, step: Step, log: BlockLog, rung: int | None) -> None:
-        """`rung` is the one aimed at while recording. None is the top."""
+        """Books a tape that has ended, on the `rung` that it aimed at. None is the top."""
         self.tape = ref(tape)
         self.step, self.ledger = step, step.ledger
         self.log = log
@@ -201,7 +201,7 @@ class Booking(Owner):
         return profile.stages if self.log.staged else Stages()
 
     def backward_ends(self, tape: Tape) -> None:
-        """The graph stays, so go back to what forward left, and be evictable again."""
+        """Goes back to what forward left, after a backward that keeps its graph."""
         for value in list(self._released):
             if tape.store.snapshots[value].source:
                 self._release_input(tape, value)

@@ -188,7 +188,7 @@ class Gauge:
         return unseen, high
 
     def in_use_beside(self, counted: int) -> int:
-        """By a card's counters, in forward: what the step holds beyond the ledger's count."""
+        """Gives what a forward holds beyond the ledger's count, by a card's counters."""
         found, start = device_of(self.device).counters(), self._counters
         return found.allocated - start.allocated - counted if found and start else 0
 
@@ -199,7 +199,7 @@ class Gauge:
         self._unknown = 0 if held else nbytes
 
     def is_abandoned(self) -> bool:
-        """Counts one kernel outside backward."""
+        """Counts a kernel outside backward, and tells whether no reading is likely to come."""
         self._kernels += 1
         self._trifles += 1
         is_long = self._kernels > _MOST_KERNELS_UNREAD or self._trifles > _MOST_TRIFLES

@@ -76,7 +76,7 @@ class Intervals:
             self._follow()
 
     def _room_of(self, weights: int) -> int:
-        """Gradients that do not exist yet. Those that lie in an engine's buffer always do."""
+        """Gives the bytes of the gradients still to come. None are, in an engine's buffer."""
         known = self._books.lessons.gradients.get(self._ledger.device)
         if known is None or not self.makes_gradients or known.weights != weights:
             return 0

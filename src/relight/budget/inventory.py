@@ -10,7 +10,7 @@ _DEPTH = 3
 
 
 class Inventory:
-    """Walking a model takes milliseconds, so this is done again only on request."""
+    """Lists a model's weights and buffers. That takes milliseconds, so it is redone on request."""
 
     def __init__(self) -> None:
         self.modules: WeakSet[nn.Module] = WeakSet()  # every one that is wrapped
@@ -55,7 +55,7 @@ class Inventory:
 
 
 def _hanging_on(owner: object, depth: int) -> Iterator[Tensor]:
-    """Such as the scales of a quantised weight, which are inputs of a compiled block."""
+    """Finds the tensors among an object's attributes, such as a quantised weight's scales."""
     for each in getattr(owner, "__dict__", {}).values():
         if type(each) is Tensor and each.layout is torch.strided:
             yield each

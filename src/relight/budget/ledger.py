@@ -72,7 +72,7 @@ class Ledger:
         return self.counted + self.unseen
 
     def is_idle(self) -> bool:
-        """Whether a forward has run, and been let go with no backward."""
+        """Whether a forward has run, and its graph has been freed with no backward."""
         return self.after_block and not self.waiting
 
     def enter_forward(self, first: bool) -> bool:

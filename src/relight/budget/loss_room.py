@@ -19,7 +19,7 @@ _INPUTS_IN_A_BLOCK = 32
 
 
 class Room:
-    """For a pass without gradients: a chunk takes about what a block's own work does."""
+    """Sizes a loss without gradients: a chunk takes about what a block's own work does."""
 
     def __init__(self, books: Books, hidden: Tensor) -> None:
         self.books, self.input_bytes, self._device = books, hidden.nbytes, hidden.device
@@ -46,7 +46,7 @@ class Room:
         return False
 
     def goes_whole(self, logits: int, itemsize: int, cause: str) -> None:
-        """The logits are about to be computed in full, because `cause` needs them."""
+        """Makes room for logits that are about to be computed in full, as `cause` needs."""
 
 
 class LossRoom(Room):

@@ -50,7 +50,7 @@ def _host_bytes() -> int:
 
 
 class Shipping:
-    """Of one ledger. It holds nothing itself."""
+    """Decides which of one ledger's storages go to the host, and when. It holds none itself."""
 
     def __init__(self, device: Device, count: Callable[[Tensor], None]) -> None:
         self._device, self._count = device, count

@@ -17,7 +17,7 @@ class Options:
 
     @classmethod
     def of(cls, budget: Budget, fast: bool, offload: bool | None, **rounding: object) -> "Options":
-        """As users give them. An option that changes rounding follows `fast` if it is None."""
+        """Resolves `enable`'s arguments. One that changes rounding follows `fast` if None."""
         forbidden = tuple(sorted(name for name, x in rounding.items() if x is not None and not x))
         if rounding.get("tile") is None and budget == "min":  # no batch could be said to need them
             rounding["tile"] = False

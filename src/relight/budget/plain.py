@@ -47,7 +47,7 @@ def _unpack(handle: _Handle) -> Tensor:
 
 
 class PlainBlock:
-    """It is a hook on the node of the block's result, and so lives just as long as the graph."""
+    """Books a plain block. As a hook on its result's node, it lives as long as the graph."""
 
     def __init__(self, step: Step, log: BlockLog, node: Any, since: int, nbytes: int) -> None:
         """The block's nodes have the numbers from `since` on, and are expected to hold `nbytes`."""

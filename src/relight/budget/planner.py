@@ -175,7 +175,7 @@ def _most_that_cannot_leave(
 
 
 def least_need(step: Step, name: str, input_bytes: int, work: float) -> float:
-    """Roughly, the floor of a forward and its backward. `work` is that of one block."""
+    """Estimates the floor of a forward and its backward. `work` is that of one block."""
     inputs = policy.inputs_at_the_floor(step.block_count, drops_inputs=True)
     return inputs * input_bytes + max(work, step.intervals.late_bytes(name, input_bytes))
 

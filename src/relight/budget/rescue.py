@@ -96,7 +96,7 @@ def stand_down(*_: Any) -> None:
 
 @contextmanager
 def _around_backward(_: Any) -> Iterator[None]:
-    """Hooks and Functions make calls there. It keeps the modes that it begins with."""
+    """Watches the calls of hooks and Functions. A backward keeps the modes of its start."""
     mode = _thread.mode
     if watches := mode.in_backward and bool(mode.waiting) and private.backward_id() < 0:
         private.insert_lasting_mode(mode)

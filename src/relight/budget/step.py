@@ -149,7 +149,7 @@ class Step:
         self.log.beside_head = self.beside - intervals.rise
 
     def pass_begins(self) -> None:
-        """A pass without gradients gets an interval of its own, apart from the loss's."""
+        """Begins an interval for a pass without gradients, apart from the loss's."""
         size = self.log.entries[-1].input_bytes
         self.intervals.arrive(OUTSIDE_BLOCKS, "a pass without gradients", size)
         self.log.head_bytes = max(self.log.head_bytes, self.intervals.rise)

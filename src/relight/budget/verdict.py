@@ -88,9 +88,9 @@ class Verdict:
             books.warner.once("over", messages.went_over(budget, peak, self._place()))
 
     def _place(self) -> str:
+        """Names the interval in which the step's peak lay."""
         phase, name, *_ = self._intervals.highest_at
+        name = name or "the model"
         if phase == OUTSIDE_BLOCKS:
-            return f"the work after {name or 'the model'}, outside the blocks, such as the loss"
-        return (
-            f"the {phase} of {name or 'the model'}" if phase in (FORWARD, BACKWARD) else "the loss"
-        )
+            return f"the work after {name}, outside the blocks, such as the loss"
+        return f"the {phase} of {name}" if phase in (FORWARD, BACKWARD) else "the loss"

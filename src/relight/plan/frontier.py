@@ -58,7 +58,7 @@ offloaded_floor = partial(floor, offloads=True)
 def frontier(
     links: Sequence[Link], head_bytes: int, larger_heads: Sequence[tuple[float, int]] = ()
 ) -> list[Point]:
-    """From the floor up to replaying nothing, best time saved per byte first.
+    """Lists the points from the floor up to replaying nothing, best time saved per byte first.
 
     Each of `larger_heads` is the price up to which fewer chunks push out kept values, and bytes.
     """

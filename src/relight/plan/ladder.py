@@ -4,8 +4,7 @@ Each rung keeps all that the one below keeps, so a tape can step down at any mom
 """
 
 import math
-from collections.abc import Iterator, Sequence, Set
-from functools import partial
+from collections.abc import Iterator, Sequence
 
 from relight.ir.graph import Graph
 from relight.ir.layout import Layout
@@ -27,7 +26,7 @@ def build_ladder(graph: Graph, sizes: Sequence[int], costs: Sequence[Cost]) -> L
 
 
 def few_of(ladder: Ladder, layout: Layout, costs: Sequence[Cost]) -> Ladder:
-    """For a compiled block, where each rung has a graph of its own to compile.
+    """Thins out a compiled block's ladder, since each rung has a graph of its own to compile.
 
     Such a graph makes no discrete choice again, so all rungs but the lowest keep those.
     """
@@ -41,7 +40,7 @@ def few_of(ladder: Ladder, layout: Layout, costs: Sequence[Cost]) -> Ladder:
     seconds = {x: seconds_of(graph.slice(graph.worth_keeping, x), costs) for x in rungs}
 
     def gain(at: int) -> float:
-        """Over mixing its neighbours, for all budgets. Even steps also keep the link busy."""
+        """Gives a rung's gain over a mix of its neighbours. Even steps keep the link busy."""
         (x0, y0), (x1, y1), (x2, y2) = [(nbytes[x], seconds[x]) for x in rungs[at - 1 : at + 2]]
         evenness = _EVEN_STEPS * (x1 - x0) * (x2 - x1) / max(x2 - x0, 1) * (y0 - y2)
         return (x1 - x0) * (y2 - y0) - (x2 - x0) * (y1 - y0) + evenness
@@ -58,12 +57,6 @@ def _worth(graph: Graph, sizes: Sequence[int], costs: Sequence[Cost], value: int
 def _by_cuts(graph: Graph, sizes: Sequence[int], costs: Sequence[Cost]) -> Iterator[frozenset[int]]:
     """Gives rungs by lowering the price of memory, and cutting what is still replayed."""
     wanted, kept, price = graph.worth_keeping, frozenset[int](), math.inf
-
-    def gain(now: float, values: Set[int]) -> float:
-        """Gives the seconds per byte that keeping these too saves of a replay of `now`."""
-        saved = now - seconds_of(graph.slice(wanted, kept | values), costs)
-        return saved / max(sum(sizes[value] for value in values), 1)
-
     while missing := wanted - kept:
         # Above this price, next to nothing that is still replayed pays for its bytes.
         stored = [v for each in graph.slice(wanted, kept).instructions for v in each.stores]
@@ -75,15 +68,19 @@ def _by_cuts(graph: Graph, sizes: Sequence[int], costs: Sequence[Cost]) -> Itera
                 step = missing
                 break
             price /= _PRICE_STEP
-        # Small steps fill a budget, so each call's results get a rung of their own, best first.
+        # Small steps fill a budget, so each call's results get a rung, by time saved per byte.
         by_call: dict[int, set[int]] = {}
         for value in sorted(step):
             by_call.setdefault(graph.producer[value], set()).add(value)
         groups = list(by_call.values())
         while 1 < len(groups) <= _MOST_TO_ORDER:
             now = seconds_of(graph.slice(wanted, kept), costs)
-            groups.remove(best_group := max(groups, key=partial(gain, now)))
-            yield (kept := kept | best_group)
+            gains = [
+                (now - seconds_of(graph.slice(wanted, kept | group), costs))
+                / max(sum(sizes[value] for value in group), 1)
+                for group in groups
+            ]
+            yield (kept := kept | groups.pop(gains.index(max(gains))))
         yield (kept := kept | step)
 
 

@@ -7,7 +7,7 @@ from relight.plan.profile import Profile
 
 
 def plain(links: Sequence[Link], head_bytes: int) -> Point:
-    """`head_bytes` is the most that is taken after the last block, besides its output."""
+    """Estimates plain training. `head_bytes` is taken after the last block, besides its output."""
     held = peak = 0
     for link in links:
         profile = link.profile
@@ -18,7 +18,7 @@ def plain(links: Sequence[Link], head_bytes: int) -> Point:
 
 
 def stock(links: Sequence[Link], head_bytes: int) -> Point:
-    """Each block holds its inputs alone, and runs again as far as the last tensor that it saves."""
+    """Estimates stock checkpointing: a block holds its inputs, and reruns up to its last save."""
     held = peak = 0
     for link in links:
         profile = link.profile

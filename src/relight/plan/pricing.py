@@ -23,7 +23,7 @@ _plans: Cache["_Plans"] = Cache(_CACHED_VALUES)
 
 
 class _Plans:
-    """The dearest part. A stretch's price is in its op, and that must not cost a new ladder."""
+    """A graph's ladder and stages. Traces that differ only in a stretch's price share them."""
 
     def __init__(self) -> None:
         self.ladder: Ladder | None = None
@@ -71,7 +71,7 @@ class Pricing:
 
     @cached_property
     def plain_backward(self) -> Duration:
-        """Its kernels take as much longer than forward's as they have more FLOPs."""
+        """Gives backward's time with no tape: forward's, scaled by the ratio of their FLOPs."""
         pairs = [flops_in(self.layout, call) for call in self.layout.calls]
         forward, backward = (sum(each[at] for each in pairs) for at in (0, 1))
         kernels = self.whole_replay.kernels * max(1.0, backward / forward if forward else 1.5)
@@ -118,7 +118,7 @@ class Pricing:
 
 
 def pricing_of(layout: Layout, saved_bytes: int) -> Pricing:
-    """Layouts share one if their weights are alike, and their batches within 16 times."""
+    """Gives the pricing that layouts share, if weights are alike and batches within 16 times."""
     sizes, dtypes = layout.sizes, tuple([each.dtype for each in layout.geometries])
     widths = tuple([sizes[value] for value in sorted(layout.weights)])
     scale = rates_of(layout.device_type), saved_bytes.bit_length() // 4, widths, dtypes

@@ -55,7 +55,7 @@ class Profile:
         return layout
 
     def scaled(self, scale: float) -> "Profile":
-        """A guess at another batch, for reports on blocks that ran with no tape."""
+        """Estimates the profile of a batch `scale` times as large, which has no layout yet."""
         if scale == 1:
             return self
         if self._last_scaled is None or self._last_scaled._scale != scale:
@@ -73,7 +73,7 @@ class Profile:
 
     @cached_property
     def made_bytes(self) -> int:
-        """The same without what it reads from outside, or pins."""
+        """Gives `plain_bytes` without what the block reads from outside, or pins."""
         return self.bytes_of(self.graph.saved.union(self.graph.outputs)) + self.held_casts
 
     # Arithmetic, which is only for reports.
@@ -127,7 +127,7 @@ class Profile:
         return tuple(rungs)
 
     def rung_of(self, value: int) -> int:
-        """The lowest that keeps it."""
+        """Gives the lowest rung that keeps `value`."""
         return self._pricing.rungs_of.get(value, 0)
 
     @cached_property
@@ -136,7 +136,7 @@ class Profile:
 
     @cached_property
     def rung_beside_plain(self) -> int:
-        """The one to mix with plain blocks: any above it saves less time per byte than they do."""
+        """Gives the rung to mix with plain blocks. Higher ones save less per byte than those."""
         own = self.made_bytes - self.held_casts - self.bytes_of(self.graph.outputs)
         prices = [each.seconds / max(own - each.nbytes, 1) for each in self.rungs]
         return prices.index(min(prices))
@@ -172,7 +172,7 @@ class Profile:
 
     @cached_property
     def most_forward_peaks(self) -> tuple[int, ...]:
-        """If Python holds values past their last use, so that the kept ones come on top."""
+        """Gives forward's peak on each rung, if Python holds values past their last use."""
         return tuple([self.least_forward_peak + rung.nbytes for rung in self.rungs])
 
     @cached_property

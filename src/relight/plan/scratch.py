@@ -18,7 +18,7 @@ def saved_besides(call: Call) -> list[int]:
 
 
 def casts_of_weights(layout: Layout, call: Call) -> list[Term]:
-    """autocast holds its copy of each trainable weight until its context ends."""
+    """Gives autocast's copies of the call's trainable weights, held until its context ends."""
     if not call.op.autocasts:
         return []
     dtype = layout.geometries[call.makes[0].value].dtype
@@ -72,7 +72,7 @@ def saved_scores(layout: Layout, call: Call) -> int | None:
 
 
 def _attention_scratch(layout: Layout, call: Call) -> list[Term]:
-    """A fused kernel needs none. The unfused one works in float32, and saves its softmax."""
+    """Gives the scratch of unfused attention, which works in float32. A fused kernel has none."""
     if (scores := saved_scores(layout, call)) is None:
         return []
     count, result = prod(layout.geometries[scores].size), call.makes[0].value

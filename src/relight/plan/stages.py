@@ -40,7 +40,7 @@ def split_into_stages(layout: Layout, pricing: Pricing) -> Stages:
 
 
 def _as_nested(graph: Graph, last_saver: dict[int, int]) -> Stages:
-    """As torch would run the checkpoints inside a block: each alone, from its own inputs."""
+    """Makes each checkpoint inside a block a stage, run from its own inputs as under torch."""
     part_of = {call: part for part in graph.nested for call in part}
     groups: dict[range | None, set[int]] = {}
     for value, calls_so_far in last_saver.items():
