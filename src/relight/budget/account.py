@@ -5,20 +5,16 @@ from dataclasses import replace
 
 import torch
 
+from relight.budget import memory
 from relight.budget.auto import AutoBudget
 from relight.budget.books import Books
 from relight.budget.gauge import can_follow
-from relight.budget.inventory import Inventory
 from relight.budget.ledger import Ledger, ledger_of
-from relight.budget.lessons import Lessons
-from relight.budget.log import Logbook
-from relight.budget.memory import share_of, too_large
 from relight.budget.options import Options
 from relight.budget.step import Step
 from relight.compat import private
-from relight.compat.devices import device_of
-from relight.errors import Warner
-from relight.sizes import share_in
+from relight.compat.devices import Card, device_of
+from relight.sizes import format_size, share_in
 
 _STEPS_BETWEEN_INVENTORIES = 256
 _CANNOT_MEASURE = (
@@ -29,7 +25,7 @@ _CANNOT_MEASURE = (
 
 class Account:
     def __init__(self, options: Options) -> None:
-        self.books = Books(options, Inventory(), Lessons(), Logbook(), Warner())
+        self.books = Books(options)
         self.on_step: dict[str, Callable[[], None]] = {}  # by who asked to be told
         self._first: object = None  # the caller that its first step began with
         self._auto: AutoBudget | None = None
@@ -77,20 +73,34 @@ class Account:
         return step
 
     def _budget(self, ledger: Ledger) -> int:
-        budget = self.books.options.budget
-        if not (can_follow() or device_of(ledger.device).is_card) and budget != "min":
+        budget, device = self.books.options.budget, device_of(ledger.device)
+        if not (can_follow() or device.is_card) and budget != "min":
             self.books.warner.once("gauge", _CANNOT_MEASURE)
-        self._auto = self._auto or AutoBudget(self.books.inventory.trained, self.books.lessons)
+        self._auto = self._auto or AutoBudget(self.books)
         if budget == "auto":
             return self._auto.budget(ledger.device, ledger.used)
         if (share := share_in(budget)) is not None:
+            wanted = int(share * device.total_bytes())
             claimed = self._auto.still_to_come(ledger.device) - ledger.used
-            return share_of(device_of(ledger.device), share, claimed)
+            free = memory.usable(device) - claimed if device.is_card else wanted
+            return max(0, min(wanted, free))
         if self.books.lessons.steps_to_follow:  # as after every change of the settings
             self.warn_if_too_large(ledger.device)
         return budget if isinstance(budget, int) else 0
 
-    def warn_if_too_large(self, device: torch.device) -> None:
+    def warn_if_too_large(self, place: torch.device) -> None:
+        """Warns of a budget in bytes that the device could never give."""
         budget = self.books.options.budget
-        if isinstance(budget, int) and (message := too_large(budget, device_of(device))):
-            self.books.warner.once(f"larger than the device: {budget}", message)
+        if not (isinstance(budget, int) and place.type in ("cpu", "cuda")):
+            return
+        device = device_of(place)
+        total, found = device.total_bytes(), device.counters()
+        if budget > total - (found.allocated if found else 0):
+            free = device.free_bytes() if isinstance(device, Card) else memory.free_on_host()
+            self.books.warner.once(
+                f"larger than the device: {budget}",
+                f"a budget of {format_size(budget)} is more than {place} can give: it has "
+                f"{format_size(total)}, of which {format_size(free)} is free. A budget is not the "
+                "card's size, but what a step may take beyond weights, gradients and optimizer "
+                "state. Leave it out to use what is free.",
+            )

@@ -12,13 +12,11 @@ from typing import Any
 
 from torch import Tensor
 
-from relight.budget import policy
 from relight.budget.books import Books
-from relight.budget.corrections import Bound, Junction, Sample
+from relight.budget.corrections import Bound, Junction, LateWork, Sample
 from relight.budget.ledger import Ledger
-from relight.budget.lessons import DeviceLessons, LateWork
-from relight.compat import private
-from relight.compat.devices import device_of
+from relight.compat import allocations, private
+from relight.compat.devices import Card, device_of
 from relight.values.kinds import tensors_in
 from relight.values.weights import is_weight
 
@@ -30,6 +28,10 @@ _MOST_TURNS = 15
 _SURPRISE = 0.01  # of the budget
 _MUCH_LARGER = 1.15  # a run is sized by its largest batch, so that one is measured
 _BACKWARD_OF_A_LOSS = 4  # times what its forward has left in use, at the most
+_DOUBT = 0.04  # of the budget may go unused for want of a measurement
+_LEAST_LOOKED_AT = 2**14  # bytes of a block's input; below, a walk through the loss's graph shows
+_NEARLY = 1.05  # so that a need which is measured a little low still counts its last piece
+_MOST_PIECES = 8
 
 
 @dataclass(slots=True)
@@ -55,8 +57,7 @@ class Intervals:
         self._books, self._ledger, self._gauge = books, ledger, ledger.gauge
         self._log, self._budget, self._items = books.logbook.last, budget, items
         lessons, trained = books.lessons, books.inventory.trained()
-        self.known = lessons.by_device.setdefault(ledger.device, DeviceLessons())
-        self._corrections, self._device = self.known.corrections, device_of(ledger.device)
+        self.known, self._device = lessons.by_device[ledger.device], device_of(ledger.device)
         self._turns: dict[tuple[str, str], int] = {}
         self._sizes: dict[str, int] = {}
         self._late_bytes: dict[object, int] = {}
@@ -75,7 +76,7 @@ class Intervals:
             self._follow()
 
     def _room_of(self, weights: int) -> int:
-        """Gradients that do not exist yet. Those that lie in an engine's buffer always do."""
+        """Gives the bytes of the gradients still to come. None are, in an engine's buffer."""
         known = self._books.lessons.gradients.get(self._ledger.device)
         if known is None or not self.makes_gradients or known.weights != weights:
             return 0
@@ -89,19 +90,20 @@ class Intervals:
         if not (size := round(self._items * self.known.bytes_per_item)):
             return False
         first = Junction(FORWARD, self.known.first_block, makes_gradients=self.makes_gradients)
+        fits = self.known.fits
         kinds = [
             first._replace(tiles=tiles, makes_gradients=makes)
             for tiles in (False, True)
             for makes in (False, True)
         ]
-        if size > _MUCH_LARGER * max(map(self._corrections.largest, kinds)):
+        if size > _MUCH_LARGER * max([fits[x].largest for x in kinds if x in fits], default=0):
             return True
-        bounds = self._corrections.look_up(first, size), self._late(self.known.first_block, size)
+        bounds = self.known.look_up(first, size), self._late(self.known.first_block, size)
         return any(each and self._is_worth_measuring(each) for each in bounds)
 
     def _is_worth_measuring(self, bound: Bound) -> bool:
         """Whether following this step pays. On a card, it costs more than a bound can gain."""
-        return not self._device.is_card and policy.is_worth_measuring(bound.doubt, self._budget)
+        return not self._device.is_card and 0 < _DOUBT * self._budget < bound.doubt
 
     def _follow(self) -> None:
         self._gauge.follows = True
@@ -111,11 +113,11 @@ class Intervals:
     # What earlier steps have shown.
 
     def most_unseen(self, size: int) -> int:
-        return self._corrections.most_unseen(size)
+        return self.known.most_unseen(size)
 
     def beside_a_backward(self, size: int) -> int | None:
         """Gives the most that any block's backward has taken beyond its estimate."""
-        found = self._corrections.look_up(_ANY_BACKWARD, size)
+        found = self.known.look_up(_ANY_BACKWARD, size)
         return found and max(found.unseen, self.most_unseen(size))
 
     def late_bytes(self, name: str, size: int) -> int:
@@ -131,7 +133,7 @@ class Intervals:
         if (late := self.known.late_work) is None or not (then := late.sizes.get(name)):
             return None
         junction = late.junction._replace(makes_gradients=self.makes_gradients)
-        return self._corrections.look_up(junction, late.size * size // then)
+        return self.known.look_up(junction, late.size * size // then)
 
     # Junctions.
 
@@ -156,7 +158,7 @@ class Intervals:
         tiles, makes = may_tile or self._log.is_tiled, self.makes_gradients
         turn, forwards = min(turn, _MOST_TURNS), min(forwards, _MOST_TURNS)
         junction = Junction(phase, name, turn, forwards, tiles, makes, ledger.has_made_graph)
-        if (found := self._corrections.look_up(junction, size)) is None and learns:
+        if (found := self.known.look_up(junction, size)) is None and learns:
             self.is_new, self._books.lessons.steps_to_follow = True, 2
         # The gauge cannot see what plain blocks free in their backward, so a bound stands then.
         is_in_doubt = found is None or (self._is_worth_measuring(found) and not ledger.plain_bytes)
@@ -166,7 +168,7 @@ class Intervals:
         found = found or Bound()
         if self.gradient_room:
             unknown = (self.gradient_room if ledger.backward_seen else 0,)
-            self.room = self.gradient_room - self._corrections.gradients.get(junction, unknown)[0]
+            self.room = self.gradient_room - self.known.gradients.get(junction, unknown)[0]
         # The gauge may show what is in use now. Otherwise that is as it was on earlier steps.
         if not (self.is_whole or (has_counters and phase is not BACKWARD and not is_brief)):
             unseen = max(unseen, found.unseen)
@@ -177,10 +179,9 @@ class Intervals:
         )
         ledger.end_interval, ledger.after_block = self.end, phase is not FORWARD
 
-    def pass_by(self, name: str, *phases: str) -> None:
-        """Junctions that are left out still count, so that later turns keep their numbers."""
-        for phase in phases:
-            self._turns[phase, name] = self._turns.get((phase, name), 0) + 1
+    def pass_by(self, name: str, phase: str) -> None:
+        """Counts a junction that is left out, so that later turns keep their numbers."""
+        self._turns[phase, name] = self._turns.get((phase, name), 0) + 1
 
     def block_begins(self, name: str, size: int, may_tile: bool) -> None:
         if not self._sizes:
@@ -196,7 +197,7 @@ class Intervals:
         self._sizes[name] = size
         self.arrive(OUTSIDE_BLOCKS, name, size, is_brief=not is_last)
         self._gauge.trifle = max(size // 4, 1)
-        if self._device.is_card or policy.looks_at_every_loss(size):
+        if self._device.is_card or size >= _LEAST_LOOKED_AT:
             self._last_block = size, private.next_node_number()
             self._gauge.before_backward = self._look_at_the_loss
 
@@ -233,7 +234,7 @@ class Intervals:
                 by_storage = {x.untyped_storage(): x for x in self._saved_by_the_loss(roots)}
                 held = [x for key, x in by_storage.items() if not ledger.counts(key) and x.is_cpu]
                 nbytes = sum(each.untyped_storage().nbytes() for each in held)
-            known = self._corrections.look_up(_SAVED_BY_THE_LOSS, size)
+            known = self.known.look_up(_SAVED_BY_THE_LOSS, size)
             is_surprise = known is not None and nbytes > known.unseen + self._surprise(nbytes)
             if is_surprise and not gauge.follows:
                 self._books.lessons.steps_to_follow, gauge.follows = 2, True
@@ -247,7 +248,7 @@ class Intervals:
                 ledger.give_up_all() if is_new else ledger.relieve()
                 self.book(0)
         if gauge.follows:
-            self._corrections.fit(_SAVED_BY_THE_LOSS).learn(Sample(size, nbytes))
+            self.known.fits[_SAVED_BY_THE_LOSS].learn(Sample(size, nbytes))
 
     def look_again(self, roots: Sequence[Any]) -> None:
         """Makes the same room as a further backward begins. The last one may have filled it."""
@@ -261,9 +262,15 @@ class Intervals:
         return [each for each in saved if not is_weight(each)]
 
     def _holes_prevent(self, roots: Sequence[Any]) -> bool:
-        """Whether the loss's gradients find no place. They are as large as what it has saved."""
-        largest = max([each.nbytes for each in self._saved_by_the_loss(roots)], default=0)
-        return not self._ledger.can_place(self._for_the_loss, largest)
+        """Whether the allocator's holes are too small for the loss's gradients, found by trying.
+
+        Each is as large as the largest tensor that the loss has saved.
+        """
+        assert isinstance(self._device, Card)
+        saved, need = self._saved_by_the_loss(roots), self._for_the_loss
+        piece = max(need // _MOST_PIECES, 1, *[each.nbytes for each in saved])
+        with allocations.hidden(True):
+            return not self._device.can_allocate([piece] * int(_NEARLY * need / piece))
 
     def _surprise(self, beside: int = 0) -> float:
         """Gives the excess that counts as a surprise. A card's counters also show rounding."""
@@ -290,7 +297,7 @@ class Intervals:
             interval = unread  # the peak is of both, and more likely that one's
         if ledger.backward_seen:
             gauge.leave_out_gradients(self._books.inventory.trained(), ledger)
-        unseen, high = gauge.read(ledger.counted, True)
+        unseen, high = gauge.read(ledger.counted)
         self.note_high(high, interval)
         if interval is None or not interval.learns:
             return unseen
@@ -309,7 +316,7 @@ class Intervals:
             self.highest_at = interval.junction if interval else self.highest_at
 
     def _learn(self, interval: _Interval) -> None:
-        junction, size, corrections = interval.junction, interval.size, self._corrections
+        junction, size, corrections = interval.junction, interval.size, self.known
         is_first, rise, gauge = self.is_new, interval.excess - interval.unseen, self._gauge
         if is_first or not self.is_whole:  # estimates have more to spare, or the gauge saw less
             rise = max(rise, 0)
@@ -322,7 +329,7 @@ class Intervals:
                     entry.beside = max(entry.beside, interval.excess - self.room)
             own = gauge.gradient_bytes - interval.gradients
             beyond = Sample(size, max(0, interval.unseen + rise - own), 0, is_first)
-            corrections.fit(_ANY_BACKWARD).learn(beyond)
+            corrections.fits[_ANY_BACKWARD].learn(beyond)
         # A surprise is learnt by itself, so it must be compared with what other steps have shown.
         known = 0 if interval.is_followed else self.late_bytes(junction.name, size)
         if junction.phase is OUTSIDE_BLOCKS and rise > max(known, self._most_outside):

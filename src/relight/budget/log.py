@@ -27,7 +27,6 @@ class BlockLog:
     pinned_bytes: int = 0  # besides its input, and what an earlier block pinned too
     chained: bool = False  # the block before it can rebuild its input
     kept: frozenset[int] = frozenset()
-    rung: int = 0  # the lowest that it came to
     pins: list[tuple[Cause, int]] = field(default_factory=list)  # with their bytes
     programs: list[Program] = field(default_factory=list)
     staged: bool = False
@@ -79,6 +78,7 @@ class StepLog:
     larger_heads: Sequence[tuple[float, int]] = ()  # see `plan.frontier`
     loss_chunks: int = 0
     had_backward: bool = False
+    is_over: bool = False  # its budget, on any device
     is_tiled: bool = False  # the batch does not fit without tiles
     peak_in_blocks: int = 0  # if it went over its budget there, although it ran at the floor
     stopwatch: Stopwatch | None = None  # with the marks "begins", "head", "backward" and "ends"

@@ -69,10 +69,10 @@ class Step:
 
     @property
     def backward_limit(self) -> float:
-        measured, room = self.books.logbook.measured.peak, self.intervals.room
-        return policy.backward_limit(
-            self.memory, self.log.peak + room, measured and measured + room
-        )
+        """Gives backward's limit. Below the floor that is the step's peak, not the budget."""
+        # The estimate of that peak may be too high, which an earlier step's measurement shows.
+        peak = min(self.log.peak, self.books.logbook.measured.peak or self.log.peak)
+        return max(self.limit, peak + self.intervals.room)
 
     @property
     def beside(self) -> int:
@@ -121,7 +121,7 @@ class Step:
     def gradients_after(self, name: str) -> int:
         """Gives the bytes of new gradients that exist by the end of this block's backward."""
         room, junction = self.intervals.gradient_room, Junction(BACKWARD, name, 0, 1, False, True)
-        return room and self.intervals.known.corrections.gradients.get(junction, (0, room))[1]
+        return room and self.intervals.known.gradients.get(junction, (0, room))[1]
 
     def expect(self, size: int) -> None:
         """Turns offloading on if the next block's input, of that size, is worth sending."""
@@ -149,7 +149,7 @@ class Step:
         self.log.beside_head = self.beside - intervals.rise
 
     def pass_begins(self) -> None:
-        """A pass without gradients gets an interval of its own, apart from the loss's."""
+        """Begins an interval for a pass without gradients, apart from the loss's."""
         size = self.log.entries[-1].input_bytes
         self.intervals.arrive(OUTSIDE_BLOCKS, "a pass without gradients", size)
         self.log.head_bytes = max(self.log.head_bytes, self.intervals.rise)
@@ -189,7 +189,8 @@ class Step:
             # Below the floor, to wait for the link would not lower the peak that backward sets.
             ledger.evict(need, limit, ledger.shipping.price() / 2)
             limit = max(limit, self.backward_limit * ledger.backward_seen, self.log.least_peak)
-        ledger.make_room(need, limit, drops_inputs)
+        (ledger.clear_out if drops_inputs else ledger.evict)(need, limit)
+        ledger.peak = max(ledger.peak, int(ledger.used + need))
         self.log.peak = max(self.log.peak, int(ledger.used + need - self.intervals.room))
         self.intervals.book(need)
 

@@ -1,19 +1,19 @@
 """After a step's backward: its peak, whether its budget held, and what to say if not."""
 
 from relight.budget import messages, policy
-from relight.budget.books import Books
+from relight.budget.books import Books, Gradients
 from relight.budget.gauge import can_follow
 from relight.budget.intervals import BACKWARD, FORWARD, OUTSIDE_BLOCKS, Intervals
 from relight.budget.ledger import Ledger
-from relight.budget.lessons import Gradients
 from relight.compat.devices import device_of
+from relight.sizes import format_size
 
 
 class Verdict:
     def __init__(self, books: Books, ledger: Ledger, intervals: Intervals, budget: int) -> None:
         self._budget, log = budget, books.logbook.last
         self._books, self._ledger, self._intervals, self._log = books, ledger, intervals, log
-        self._is_card, self._is_over = device_of(ledger.device).is_card, False
+        self._is_card = device_of(ledger.device).is_card
 
     def give(self) -> None:
         """Judges the step against its budget. A further backward in the step repeats this."""
@@ -24,7 +24,7 @@ class Verdict:
             intervals.end_early()
         elif self._is_card:
             gauge.leave_out_gradients(books.inventory.trained(), ledger)
-            intervals.note_high(gauge.read(ledger.counted, True).high)
+            intervals.note_high(gauge.read(ledger.counted)[1])
         highest = self._beyond_gradients()
         if intervals.is_whole and can_follow():
             log.measured = highest
@@ -52,9 +52,7 @@ class Verdict:
         have_stayed = all(each() is not None for each in gauge.gradients)
         if intervals.is_whole:
             nbytes, weights = gauge.gradient_bytes * have_stayed, len(books.inventory.trained())
-            books.lessons.gradients[gauge.device] = Gradients(
-                nbytes, weights, list(gauge.gradients)
-            )
+            books.lessons.gradients[gauge.device] = Gradients(nbytes, weights, gauge.gradients[:])
         if not have_stayed:
             return intervals.highest
         if not (intervals.is_whole or self._is_card):
@@ -70,14 +68,15 @@ class Verdict:
         log.floor = int(log.peak / policy.MARGIN) if is_at_floor else 0
         if peak <= budget:
             return
-        if budget and not self._is_over:
-            self._is_over = True
+        if budget and not log.is_over:
+            log.is_over = True
             books.logbook.steps_over += 1
         # Even the ledger's own count did not fit, so somebody else holds what they save.
         books.lessons.plain_blocks_stay |= bool(self._ledger.plain_bytes) and log.peak > budget
         if log.pass_peak:
             if budget:
-                books.warner.once("pass", messages.pass_went_over(budget, log, books.options))
+                over = f"a step went over its budget of {format_size(budget)}."
+                books.warner.once("pass", f"{over} {messages.about_pass(log, books.options)}")
             return
         if log.floor and intervals.highest_at.phase in (FORWARD, BACKWARD):
             log.peak_in_blocks = peak
@@ -89,9 +88,9 @@ class Verdict:
             books.warner.once("over", messages.went_over(budget, peak, self._place()))
 
     def _place(self) -> str:
+        """Names the interval in which the step's peak lay."""
         phase, name, *_ = self._intervals.highest_at
+        name = name or "the model"
         if phase == OUTSIDE_BLOCKS:
-            return f"the work after {name or 'the model'}, outside the blocks, such as the loss"
-        return (
-            f"the {phase} of {name or 'the model'}" if phase in (FORWARD, BACKWARD) else "the loss"
-        )
+            return f"the work after {name}, outside the blocks, such as the loss"
+        return f"the {phase} of {name}" if phase in (FORWARD, BACKWARD) else "the loss"
