@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rich.console import Group, RenderableType
-from rich.text import Text
-
-from relight.tools.report.text import Printable, printable
+from relight.tools.report.text import printable
 
 
 @dataclass(frozen=True)
@@ -23,7 +20,7 @@ class Finding:
 
 
 @dataclass(frozen=True, repr=False)
-class Verdict(Printable):
+class Verdict:
     findings: list[Finding]
     compared: bool = True  # False if there was no plain run to compare with
 
@@ -32,11 +29,10 @@ class Verdict(Printable):
         """The comparison was made, and found no error. Warnings do not count."""
         return self.compared and all(each.severity != "error" for each in self.findings)
 
-    def __rich__(self) -> RenderableType:
+    def __repr__(self) -> str:
         if not self.findings:
-            return Text("relight check: ok. The gradients are those of plain training.")
+            return "relight check: ok. The gradients are those of plain training."
         errors = sum(each.severity == "error" for each in self.findings)
         counts = f"{errors} error(s), {len(self.findings) - errors} warning(s)"
         verdict = "ok" if self.ok else "failed" if errors else "incomplete"
-        lines = [f"relight check: {verdict}, {counts}.", *map(str, self.findings)]
-        return Group(*map(Text, lines))
+        return "\n".join([f"relight check: {verdict}, {counts}.", *map(str, self.findings)])

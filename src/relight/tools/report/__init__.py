@@ -18,7 +18,7 @@ from relight.tools.report.picture import draw_frontier
 from relight.tools.report.rows import fold_names, kinds_of, rows_of, tape_of
 from relight.tools.report.summary import summary_of
 from relight.tools.report.tables import HEADERS, folded_cells, whole_cells
-from relight.tools.report.text import Printable, Table
+from relight.tools.report.text import Table
 
 
 def report(model: nn.Module) -> "Report":
@@ -57,7 +57,7 @@ def report_of(manager: Manager) -> "Report":
     return Report(manager)
 
 
-class Report(Printable):
+class Report:
     def __init__(self, manager: Manager) -> None:
         logbook = manager.books.logbook
         log, measured = logbook.last, logbook.measured

@@ -12,30 +12,13 @@ from rich.text import Text
 
 
 def printable(name: str) -> str:
-    """A module may be called anything, but must not steer the terminal."""
+    """Escapes control characters: a module's name must not steer the terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
 
 
-def as_text(renderable: RenderableType) -> str:
-    file, width = io.StringIO(), max(shutil.get_terminal_size((120, 24)).columns, 80)
-    Console(file=file, width=width, color_system=None, force_jupyter=False).print(renderable)
-    return file.getvalue().rstrip()
-
-
-class Printable:
+class Table:
     """Prints the same way through `print`, rich, the prompt and a notebook."""
 
-    def __rich__(self) -> RenderableType:
-        raise NotImplementedError
-
-    def __repr__(self) -> str:
-        return as_text(self.__rich__())
-
-    def _repr_html_(self) -> str:
-        return f'<pre style="line-height: 1.2; overflow-x: auto">{html.escape(repr(self))}</pre>'
-
-
-class Table(Printable):
     def __init__(
         self, headers: Sequence[str], rows: Iterable[Sequence[str]], legend: str = ""
     ) -> None:
@@ -49,6 +32,11 @@ class Table(Printable):
         for row in self._rows:
             table.add_row(*map(Text, row))
         return Group(table, Text(self._legend)) if self._legend else table
+
+    def __repr__(self) -> str:
+        file, width = io.StringIO(), max(shutil.get_terminal_size((120, 24)).columns, 80)
+        Console(file=file, width=width, color_system=None, force_jupyter=False).print(self)
+        return file.getvalue().rstrip()
 
     def _repr_html_(self) -> str:
         rows = [_html_row("th", self._headers), *(_html_row("td", row) for row in self._rows)]
