@@ -1,6 +1,5 @@
 """The public functions that set relight up."""
 
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import fields
 from functools import partial
@@ -17,12 +16,10 @@ from relight.errors import warn
 from relight.integrations import (  # noqa: F401  (importing registers their rules)
     bitsandbytes,
     deepspeed,
-    diffusers,
     flash_attention,
     fsdp,
     liger,
     switches,
-    timm,
     transformers,
     transformers_outputs,
 )
@@ -140,7 +137,7 @@ def enable(
     switches.switch(model, True)
     for each in earlier - {manager}:
         switches.recount(each)
-    _take_over_switches()
+    switches.take_over_imported()
     on_use()
     unused.watch(manager, found.values())
     engines.prepare()
@@ -162,14 +159,6 @@ def _warn_of_lost_options(before: Options, now: Options, flags: dict[str, Any]) 
         )
 
 
-def _take_over_switches() -> None:
-    """Patches the checkpointing switches of libraries other than transformers."""
-    if "diffusers.models.modeling_utils" in sys.modules:
-        diffusers.take_over_switches()
-    if "timm.models" in sys.modules:
-        timm.take_over_switches()
-
-
 def _restore_forward(module: nn.Module, inner: Any, state: dict[str, Any] | None) -> Forward:
     global latest_manager
     if state is None:
@@ -180,7 +169,7 @@ def _restore_forward(module: nn.Module, inner: Any, state: dict[str, Any] | None
         manager = saved["manager"] = Manager(options)
         manager.paused, manager.books.block_count = saved["paused"], saved["block_count"]
         latest_manager = latest_manager or manager
-        _take_over_switches()
+        switches.take_over_imported()
         on_use()
     kinds = BlockWrapper, OuterWrapper, transformers.PretrainedWrapper
     kind = next(each for each in kinds if each.kind == state["kind"])

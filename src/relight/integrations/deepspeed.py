@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from relight.compat import private
 from relight.integrations import deepspeed_blocks
-from relight.integrations.scalers import SkipWatch
 from relight.trace import recorder
 from relight.values import engines
 from relight.values.engines import Engine
@@ -110,20 +109,6 @@ def _prepare() -> bool:
         owner, name = module.DeepSpeedZeRoOffload, f"{when}_sub_module_forward_function"
         setattr(owner, name, _off_the_tape(getattr(owner, name), fetches=when == "pre"))
     return True
-
-
-def patch(_: Any, takeover: Any) -> None:
-    """DeepSpeed has a loss scaler of its own."""
-    from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
-
-    update, watch = DynamicLossScaler.update_scale, SkipWatch(takeover)
-
-    @wraps(update)
-    def update_scale(self: Any, overflow: bool) -> None:
-        watch.step(bool(overflow))
-        update(self, overflow)
-
-    DynamicLossScaler.update_scale = update_scale
 
 
 engines.registered.append(

@@ -4,15 +4,17 @@ No layer's own flag is left set, so nothing is checkpointed twice, and PEFT has 
 prefix tuning or aLoRA.
 """
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import partial, wraps
+from functools import cache, partial
 from typing import Any
 
 from torch import nn
 
+from relight.integrations.intercept import intercept
 from relight.model.discovery import NoBlocksError, find_blocks
 from relight.model.forward import blocks_in, mend, wrapper_of, wrappers_in
 from relight.model.manager import Manager
@@ -28,7 +30,10 @@ _in_stock: ContextVar[bool] = ContextVar("in_stock", default=False)
 
 
 def switch(part: nn.Module, on: bool) -> None:
-    """Outer leaves keep counting while any block is on, since the budget has to cover them."""
+    """Pauses or resumes relight in `part`.
+
+    Outer leaves keep counting while any block is on, since the budget has to cover them.
+    """
     managers = set()
     for module, wrapper in wrappers_in(part):
         mend(module)
@@ -41,7 +46,7 @@ def switch(part: nn.Module, on: bool) -> None:
 
 
 def recount(manager: Manager) -> None:
-    """After some of its blocks were switched, wrapped or unwrapped."""
+    """Counts the blocks that are on, after some were switched, wrapped or unwrapped."""
     count = 0
     for module in list(manager.books.inventory.modules):
         wrapper = wrapper_of(module)
@@ -59,15 +64,18 @@ def is_on(part: nn.Module) -> bool:
     return any(not (each.off or each.manager.paused) for _, each in blocks_in(part))
 
 
+def raised_stock_flags(part: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Finds the modules whose library checkpoints them, each with the name of its flag."""
+    return [(x, flag) for x in part.modules() for flag in STOCK_FLAGS if vars(x).get(flag) is True]
+
+
 def lower_stock_flags(part: nn.Module) -> None:
-    for module in part.modules():
-        for flag in STOCK_FLAGS:
-            if vars(module).get(flag) is True:
-                vars(module)[flag], vars(module)[_LOWERED] = False, flag
+    for module, flag in raised_stock_flags(part):
+        vars(module)[flag], vars(module)[_LOWERED] = False, flag
 
 
 def raise_stock_flags(part: nn.Module) -> None:
-    """Those that relight lowered, unless their part has been switched off since."""
+    """Raises the flags that relight lowered, unless their part has been switched off since."""
     for module in part.modules():
         if flag := vars(module).pop(_LOWERED, None):
             vars(module)[flag] = is_on(module) or not any(blocks_in(module))
@@ -87,7 +95,7 @@ def _is_enabled(model: nn.Module) -> bool:
 
 
 def _run_stock(call: Callable[[], object]) -> None:
-    """A library's own switch, and with it the other switches that it calls."""
+    """Runs a library's own switch. The other switches that it calls stay the library's too."""
     token = _in_stock.set(True)
     try:
         call()
@@ -95,7 +103,7 @@ def _run_stock(call: Callable[[], object]) -> None:
         _in_stock.reset(token)
 
 
-def turn_on(model: nn.Module, stock: Callable[[], object], offload: bool = False) -> None:
+def _turn_on(model: nn.Module, stock: Callable[[], object], offload: bool = False) -> None:
     if _in_stock.get():
         stock()
         return
@@ -123,48 +131,66 @@ def _lower_where_enabled(model: nn.Module) -> None:
             _lower_where_enabled(child)
 
 
-def turn_off(model: nn.Module, stock: Callable[[], object]) -> None:
+def _enable(original: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    offload = bool(kwargs.get("offload", args[2:] and args[2]))
+    _turn_on(model, partial(original, model, *args, **kwargs), offload)
+
+
+def _disable(original: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
     flagged = any(vars(each).get(flag) for each in model.modules() for flag in STOCK_FLAGS)
     # Not otherwise: it would try to remove hooks that were never added.
     if flagged or not any(wrappers_in(model)):
-        _run_stock(stock)
+        _run_stock(partial(original, model, *args, **kwargs))
     switch(model, False)
 
 
-def enabling(original: Callable[..., Any]) -> Callable[..., None]:
-    @wraps(original)
-    def enable(model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        offload = bool(kwargs.get("offload", args[2:] and args[2]))
-        turn_on(model, partial(original, model, *args, **kwargs), offload)
-
-    return enable
-
-
-def disabling(original: Callable[..., Any]) -> Callable[..., None]:
-    @wraps(original)
-    def disable(model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        turn_off(model, partial(original, model, *args, **kwargs))
-
-    return disable
+def _set(original: Any, model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    """Stands in for a switch whose first argument is `enable`. Its checkpoint function is idle."""
+    if kwargs.get("enable", args[0] if args else True):
+        _turn_on(model, partial(original, model, *args, **kwargs))
+    else:
+        _disable(original, model, *args, **kwargs)
 
 
-def setting(original: Callable[..., Any]) -> Callable[..., None]:
-    """For a switch whose first argument is `enable`. A checkpoint function given to it is idle."""
-
-    @wraps(original)
-    def set_to(model: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-        turn = turn_on if kwargs.get("enable", args[0] if args else True) else turn_off
-        turn(model, partial(original, model, *args, **kwargs))
-
-    return set_to
-
-
-def asking(original: Any) -> property:
+def _asking(original: Any) -> property:
     return property(lambda model: is_on(model) or original.fget(model), doc=original.__doc__)
 
 
-def take_over(cls: type, patches: Mapping[str, Callable[[Any], Any]]) -> None:
-    """Those of the names that this version of the library has."""
-    for name, patch in patches.items():
-        if name in vars(cls):
-            setattr(cls, name, patch(vars(cls)[name]))
+_SWITCHES = {
+    "gradient_checkpointing_enable": _enable,  # transformers
+    "gradient_checkpointing_disable": _disable,
+    "activation_checkpointing_enable": _enable,  # transformers, from 5.23 on
+    "activation_checkpointing_disable": _disable,
+    "enable_gradient_checkpointing": _enable,  # diffusers
+    "disable_gradient_checkpointing": _disable,
+    "_set_gradient_checkpointing": _set,  # both, for frameworks with a checkpoint of their own
+    "set_grad_checkpointing": _set,  # timm
+}
+_QUESTIONS = "is_gradient_checkpointing", "is_activation_checkpointing"
+# The classes that have switches, by the module that defines them. Each of timm's has its own.
+_OWNERS: dict[str, Callable[[Any], list[type]]] = {
+    "transformers.modeling_utils": lambda library: [library.PreTrainedModel],
+    "diffusers.models.modeling_utils": lambda library: [library.ModelMixin],
+    "timm.models": lambda _: [x for x in _family(nn.Module) if x.__module__.startswith("timm.")],
+}
+
+
+def _family(cls: type) -> set[type]:
+    return {cls}.union(*map(_family, cls.__subclasses__()))
+
+
+@cache
+def take_over(library: str) -> None:
+    """Patches the switches that the imported version of this module has."""
+    for cls in _OWNERS[library](sys.modules[library]):
+        for name in _SWITCHES.keys() & vars(cls):
+            intercept(cls, name, _SWITCHES[name])
+        for name in vars(cls).keys() & _QUESTIONS:
+            setattr(cls, name, _asking(vars(cls)[name]))
+
+
+def take_over_imported() -> None:
+    """Patches the switches of diffusers and timm. `PretrainedWrapper` patches transformers'."""
+    for library in ("diffusers.models.modeling_utils", "timm.models"):
+        if library in sys.modules:
+            take_over(library)

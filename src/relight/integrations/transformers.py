@@ -11,8 +11,7 @@ from torch import nn
 from relight import runtime
 from relight.budget import passes
 from relight.compat.guard import guarded
-from relight.integrations import trl
-from relight.integrations.transformers_switch import take_over_switches
+from relight.integrations import switches, trl
 from relight.ir.op import Kind
 from relight.ir.rules import Rule, register_operator
 from relight.model.fallbacks import obstacle
@@ -46,7 +45,7 @@ class PretrainedWrapper(Wrapper):
 
     def __init__(self, manager: Manager, name: str) -> None:
         super().__init__(manager, name)
-        take_over_switches()
+        switches.take_over("transformers.modeling_utils")
 
     def compiled(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not args and "use_cache" in kwargs:

@@ -1,6 +1,7 @@
 """`relight.check`: a model as it is set up, beside a plain run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from relight.errors import is_out_of_memory
 from relight.tools.check import diagnoses
 from relight.tools.check.findings import Finding, Verdict
-from relight.tools.check.runs import caching_configs, run_step, without_cache
+from relight.tools.check.runs import LossFunction, caching_configs, run_step
 from relight.values import engines
 
 _DOES_NOT_FIT = Finding(
@@ -37,6 +38,16 @@ def check(model: nn.Module, loss_fn: Callable[[Any], Tensor]) -> Verdict:
     """
     if not isinstance(model, nn.Module) or not callable(loss_fn):
         raise TypeError("relight.check takes a model, and a function from that model to its loss")
+    return compare(model, loss_fn)
+
+
+def compare(
+    model: nn.Module,
+    loss_fn: LossFunction,
+    owners: Sequence[Any] = (),
+    left_out: Sequence[Any] = (),
+) -> Verdict:
+    """Does `check`, and also puts back what `owners` hold, such as a trainer, except `left_out`."""
     if any(map(engines.is_sharded, model.modules())):
         raise ValueError(
             "relight.check cannot run a sharded model: the engine would take its gradients for "
@@ -44,11 +55,12 @@ def check(model: nn.Module, loss_fn: Callable[[Any], Tensor]) -> Verdict:
         )
     if finding := diagnoses.nothing_trainable(model):
         return Verdict([finding])
-    run = run_step(model, loss_fn, plainly=False)
+    step = partial(run_step, model, loss_fn, owners, left_out)
+    run, plain_step = step(plainly=False), partial(step, plainly=True)
     if run.error is not None and is_out_of_memory(run.error):
         raise run.error
     try:
-        plain = run_step(model, loss_fn, plainly=True)
+        plain = plain_step()
     except (RuntimeError, MemoryError) as error:
         if not (is_out_of_memory(error) or isinstance(error, MemoryError)):
             raise
@@ -58,16 +70,13 @@ def check(model: nn.Module, loss_fn: Callable[[Any], Tensor]) -> Verdict:
     fault = (
         diagnoses.overflow(plain)
         or diagnoses.no_gradient(model, run, plain)
-        or diagnoses.gradients_differ(model, run, plain, lambda: run_step(model, loss_fn, True))
+        or diagnoses.gradients_differ(model, run, plain, plain_step)
     )
     if fault is not None and fault.code != "gradients-differ":
         return Verdict([fault])
     if fault is not None and (configs := caching_configs(model)):
-        with without_cache(configs):
-            uncached = run_step(model, loss_fn, plainly=True)
-            fault = diagnoses.gradients_differ(
-                model, run, uncached, lambda: run_step(model, loss_fn, True)
-            )
-        fault, plain = fault or _CACHE_DIFFERS, uncached
+        uncached_step = partial(plain_step, uncached=configs)
+        plain = uncached_step()
+        fault = diagnoses.gradients_differ(model, run, plain, uncached_step) or _CACHE_DIFFERS
     found = [fault, *diagnoses.state_differs(model, run, plain)]
     return Verdict([each for each in (*found, diagnoses.no_saving(model, run, plain)) if each])

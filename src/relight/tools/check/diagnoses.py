@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from relight.compat import modules
-from relight.integrations.switches import STOCK_FLAGS
+from relight.integrations.switches import raised_stock_flags
 from relight.model.discovery import NoBlocksError, find_blocks
 from relight.model.forward import manager_of
 from relight.sizes import format_size
@@ -155,11 +155,10 @@ def state_differs(model: nn.Module, run: Run, plain: Run) -> Iterator[Finding]:
 
 def no_saving(model: nn.Module, run: Run, plain: Run) -> Finding | None:
     manager = manager_of(model)
-    flagged = any(vars(m).get(flag) is True for m in model.modules() for flag in STOCK_FLAGS)
     if manager is not None and not manager.paused:
         if any(e.kept or (e.untaped and e.layout) for e in manager.books.logbook.last.entries):
             return None  # the budget has room, so holding memory is the point
-    elif not (flagged or run.stock_checkpoints):
+    elif not (raised_stock_flags(model) or run.stock_checkpoints):
         return None
     logits = _LOSS_COPIES * run.logits_bytes
     if logits > plain.held - run.logits_bytes > 0:

@@ -2,17 +2,18 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from relight.compat import patches, private
-from relight.integrations.switches import STOCK_FLAGS
+from relight.integrations.switches import raised_stock_flags
 from relight.integrations.transformers import is_pretrained_model
 from relight.model.compiling import eagerly
 from relight.model.forward import wrappers_in
@@ -40,15 +41,25 @@ class Run:
         return {dtype for _, dtype, _ in self.finite}
 
 
-def run_step(model: nn.Module, loss_fn: LossFunction, plainly: bool) -> Run:
+def run_step(
+    model: nn.Module,
+    loss_fn: LossFunction,
+    owners: Sequence[Any],
+    left_out: Sequence[Any],
+    plainly: bool,
+    uncached: Sequence[Any] = (),
+) -> Run:
+    """Runs a step and leaves no trace of it. The configs in `uncached` ask for no cache in it."""
     run, order = Run(), list[str]()
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     with ExitStack() as stack:
-        stack.enter_context(restored(model))
+        stack.enter_context(restored([model, *owners], left_out))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(eagerly())
         if plainly:
-            stack.enter_context(_without_checkpointing(model))
+            _switch_off(model, stack)
+        for config in uncached:
+            stack.enter_context(mock.patch.object(config, "use_cache", False))
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.enter_context(module.register_forward_pre_hook(partial(_count, run, name)))
@@ -75,20 +86,9 @@ def run_step(model: nn.Module, loss_fn: LossFunction, plainly: bool) -> Run:
 
 
 def caching_configs(model: nn.Module) -> list[Any]:
-    """Those that ask for a key-value cache, which any checkpointing turns off in training."""
+    """Finds the configs that ask for a key-value cache, which any checkpointing turns off."""
     configs = [each.config for each in model.modules() if is_pretrained_model(each)]
     return [each for each in configs if getattr(each, "use_cache", None) is True]
-
-
-@contextmanager
-def without_cache(configs: list[Any]) -> Iterator[None]:
-    for config in configs:
-        config.use_cache = False
-    try:
-        yield
-    finally:
-        for config in configs:
-            config.use_cache = True
 
 
 def _scalar(loss: Any) -> Tensor:
@@ -125,25 +125,13 @@ def _look(run: Run, name: str, module: nn.Module, _: Any, result: Any) -> None:
 _HEADS = {"lm_head", "embed_out", "head", "output", "output_layer", "decoder"}
 
 
-@contextmanager
-def _without_checkpointing(model: nn.Module) -> Iterator[None]:
-    flags = [
-        (m, flag) for m in model.modules() for flag in STOCK_FLAGS if vars(m).get(flag) is True
-    ]
-    managers = {wrapper.manager for _, wrapper in wrappers_in(model) if not wrapper.manager.paused}
-
-    def switch(on: bool) -> None:
-        recorder.current.off = not on
-        for module, flag in flags:
-            vars(module)[flag] = on
-        for manager in managers:
-            manager.paused = not on
-
-    switch(False)
-    try:
-        yield
-    finally:
-        switch(True)
+def _switch_off(model: nn.Module, stack: ExitStack) -> None:
+    """Turns off relight and the libraries' own checkpointing, until `stack` closes."""
+    stack.enter_context(mock.patch.object(recorder.current, "off", True))
+    for module, flag in raised_stock_flags(model):
+        stack.enter_context(mock.patch.object(module, flag, False))
+    for manager in {each.manager for _, each in wrappers_in(model) if not each.manager.paused}:
+        stack.enter_context(mock.patch.object(manager, "paused", True))
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,27 +13,12 @@ from relight.values.kinds import is_dense
 from relight.values.reachable import State
 from relight.values.snapshots import Snapshot
 
-_included: ContextVar[tuple[tuple[Any, ...], tuple[Any, ...]]] = ContextVar(
-    "included", default=((), ())
-)
-
 
 @contextmanager
-def including(*owners: Any, but_not: Iterable[Any] = ()) -> Iterator[None]:
-    """Inside, `restored` also puts back `owners` and what they hold, such as a trainer."""
-    token = _included.set((owners, tuple(but_not)))
-    try:
-        yield
-    finally:
-        _included.reset(token)
-
-
-@contextmanager
-def restored(model: nn.Module) -> Iterator[None]:
-    """Inside, gradients start from None. Afterwards, nothing shows that a step has run."""
-    owners, left_out = _included.get()
+def restored(owners: list[Any], left_out: Iterable[Any]) -> Iterator[None]:
+    """Puts back all that `owners` hold, except `left_out`. Inside, gradients start from None."""
     with ExitStack() as undo:
-        state = State([model, *owners], left_out).with_generators()
+        state = State(owners, left_out).with_generators()
         undo.callback(state.mend)
         _set_gradients_aside(state.tensors, undo)
         _guard_values(state.tensors, undo)

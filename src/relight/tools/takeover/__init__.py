@@ -5,7 +5,9 @@ environment variables that a script sets first still take effect.
 """
 
 import atexit
+import subprocess
 
+from relight.integrations.intercept import intercept
 from relight.sizes import parse_budget, warn_of_missing_unit
 from relight.tools.takeover import libraries, workers
 from relight.tools.takeover.state import Takeover
@@ -43,7 +45,7 @@ def install(
 
 
 def join() -> None:
-    """In a worker, with the settings of the process that started it."""
+    """Takes over in a worker, with the settings of the process that started it."""
     if _takeover is None and (inherited := workers.inherited()) is not None:
         _begin(*inherited)
 
@@ -53,5 +55,5 @@ def _begin(settings: RunSettings, board: Board) -> Takeover:
     takeover = _takeover = Takeover(settings, board)
     atexit.register(takeover.finish)
     libraries.patch_on_import(takeover)
-    workers.keep_on_path()
+    intercept(subprocess.Popen, "__init__", workers.start_with_startup)
     return takeover

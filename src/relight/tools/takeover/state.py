@@ -39,10 +39,6 @@ class Takeover:
             manager.configure(replace(manager.options, **new))
             manager.paused, self._given[manager] = paused, settings
 
-    @property
-    def check(self) -> bool:
-        return self.settings.check
-
     def say(self, text: str) -> None:
         if _is_first_rank():
             print(text, file=sys.stderr, flush=True)
@@ -166,19 +162,6 @@ class Takeover:
             self._follow(manager)
         if on:
             self._open(f"{len(on)} blocks of {type(model).__name__}", on[0], f"; {facts}")
-
-    def lightning_begins(self, trainer: Any) -> None:
-        from relight.tools.report.lightning_logs import attach
-
-        attach(trainer, lambda: self.last_manager)
-
-    def check_and_say(self, model: Any, loss_fn: Any, owners: Any, but_not: Any) -> None:
-        """`owners` are put back afterwards too, as the model is."""
-        from relight.tools.check import check
-        from relight.tools.check.snapshot import including
-
-        with including(*owners, but_not=but_not):
-            self.say(str(check(model, loss_fn)))
 
     def finish(self) -> None:
         if self.finished_in == os.getpid():

@@ -4,12 +4,10 @@ import hashlib
 import json
 import os
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +82,7 @@ def _create(folder: Path, name: str) -> bool:
 
 
 def hand_down(settings: RunSettings, board: Board) -> None:
-    """Every new Python imports the first `sitecustomize` on its path."""
+    """Puts the settings in the environment, and our `sitecustomize` first on Python's path."""
     given = {"settings": asdict(settings), "folders": board.folders, "owner": board.owner}
     os.environ[_VARIABLE] = json.dumps(given)
     os.environ["PYTHONPATH"] = _path_with_startup(os.environ)
@@ -95,21 +93,15 @@ def _path_with_startup(env: Mapping[str, Any]) -> str:
     return os.pathsep.join([_STARTUP, *(each for each in paths if each != _STARTUP)])
 
 
-def keep_on_path() -> None:
-    """Launchers often pass the environment on, but with a PYTHONPATH of their own."""
-    original = subprocess.Popen.__init__
-
-    @wraps(original)
-    def start(*args: Any, **kwargs: Any) -> None:
-        env = os.environ if kwargs.get("env") is None else kwargs["env"]
-        may_set_env = len(args) <= _PLACE_OF_ENV
-        if may_set_env and _VARIABLE in env:
-            path = _path_with_startup(env)
-            if path != env.get("PYTHONPATH"):
-                kwargs["env"] = {**env, "PYTHONPATH": path}
-        original(*args, **kwargs)
-
-    subprocess.Popen.__init__ = start  # type: ignore[method-assign]
+def start_with_startup(popen: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Stands in for `Popen.__init__`: launchers often replace the PYTHONPATH that they pass on."""
+    env = os.environ if kwargs.get("env") is None else kwargs["env"]
+    may_set_env = len(args) <= _PLACE_OF_ENV
+    if may_set_env and _VARIABLE in env:
+        path = _path_with_startup(env)
+        if path != env.get("PYTHONPATH"):
+            kwargs["env"] = {**env, "PYTHONPATH": path}
+    popen(*args, **kwargs)
 
 
 def inherited() -> tuple[RunSettings, Board] | None:

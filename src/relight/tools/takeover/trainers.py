@@ -1,22 +1,31 @@
-"""transformers' Trainer under `relight run`: its opening line, its logs, and --check."""
+"""The trainers of transformers and Lightning: the opening line, the logs, and --check."""
 
-from functools import wraps
 from typing import Any
 
+from relight.integrations.intercept import intercept
+from relight.tools.takeover.state import Takeover
 
-def patch(module: Any, takeover: Any) -> None:
-    training_step = module.Trainer.training_step
 
-    @wraps(training_step)
-    def first_step_speaks(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def patch_lightning(takeover: Takeover, module: Any) -> None:
+    def fit(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        from relight.tools.report.lightning_logs import attach
+
+        attach(trainer, lambda: takeover.last_manager)
+        return original(trainer, *args, **kwargs)
+
+    intercept(module.Trainer, "fit", fit)
+
+
+def patch_transformers(takeover: Takeover, module: Any) -> None:
+    def training_step(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if vars(trainer).get("_relight_run") is not trainer.state:  # new for every train()
             trainer._relight_run = trainer.state
             takeover.trainer_begins(trainer, _facts(trainer))
-            if takeover.check:
+            if takeover.settings.check:
                 _check_next_loss(trainer, takeover)
-        return training_step(trainer, *args, **kwargs)
+        return original(trainer, *args, **kwargs)
 
-    module.Trainer.training_step = first_step_speaks
+    intercept(module.Trainer, "training_step", training_step)
 
 
 def _facts(trainer: Any) -> str:
@@ -33,7 +42,9 @@ def _facts(trainer: Any) -> str:
     )
 
 
-def _check_next_loss(trainer: Any, takeover: Any) -> None:
+def _check_next_loss(trainer: Any, takeover: Takeover) -> None:
+    from relight.tools.check import compare
+
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
         takeover.say(
             "relight: --check is skipped under DeepSpeed and FSDP, which would take its gradients "
@@ -49,17 +60,17 @@ def _check_next_loss(trainer: Any, takeover: Any) -> None:
         # A loss may log, and what a callback has sent away cannot be taken back.
         handler = trainer.callback_handler
         callbacks, handler.callbacks = handler.callbacks, []
-        data = trainer.train_dataset, trainer.eval_dataset
         try:
             # On the bare model, so that DDP reduces nothing.
-            takeover.check_and_say(
+            verdict = compare(
                 trainer.model,
                 lambda bare: compute_loss(bare, inputs, *args, **kwargs),
                 owners=(trainer, inputs, args, kwargs),
-                but_not=data,
+                left_out=(trainer.train_dataset, trainer.eval_dataset),
             )
         finally:
             handler.callbacks = callbacks
+        takeover.say(str(verdict))
         return compute_loss(model, inputs, *args, **kwargs)
 
     trainer.compute_loss = checked
