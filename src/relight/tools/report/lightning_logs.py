@@ -25,11 +25,12 @@ class _Logs:
         every = trainer.log_every_n_steps
         if not every or trainer.global_step % every:
             return
-        values = self._recent.values(manager.books.logbook.steps_over if manager else 0)
-        worst, self._recent = torch.tensor([values], device=module.device), Span()
-        values = trainer.strategy.all_gather(worst).reshape(-1, len(values)).amax(0).tolist()
-        for logger in trainer.loggers if values[0] else ():
-            logger.log_metrics(named(values), step=max(trainer.global_step - 1, 0))
+        own = self._recent.figures(manager.books.logbook.steps_over if manager else 0)
+        row, self._recent = torch.tensor([list(own.values())], device=module.device), Span()
+        worst = trainer.strategy.all_gather(row).reshape(-1, len(own)).amax(0).tolist()
+        figures = dict(zip(own, worst, strict=True))
+        for logger in trainer.loggers if figures["peak_gib"] else ():
+            logger.log_metrics(named(figures), step=max(trainer.global_step - 1, 0))
 
 
 @cache

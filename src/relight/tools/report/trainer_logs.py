@@ -28,15 +28,13 @@ class RelightLogs(TrainerCallback):
         self._recent, self._run, self._steps_over, self._ranks = Span(), Span(), 0, 1
         other = self._other_manager()  # whose last step belongs to an earlier run
         self._last_counted: object = other and other.books.logbook.last
-        self._agreed: list[list[float]] | None = None  # of all ranks, until the next step
+        self._agreed: list[dict[str, float]] | None = None  # of all ranks, until the next step
 
     def on_substep_end(self, *_: Any, model: Any = None, **__: Any) -> None:
         manager = (model is not None and manager_of(model)) or self._other_manager()
-        logbook = None if manager is None or manager.paused else manager.books.logbook
-        if logbook is None or logbook.last is self._last_counted:
-            return
-        self._last_counted, self._steps_over, self._agreed = logbook.last, logbook.steps_over, None
-        if (step := last_step(manager)) is not None:
+        if manager and (step := last_step(manager)) and step.log is not self._last_counted:
+            self._last_counted, self._agreed = step.log, None
+            self._steps_over = manager.books.logbook.steps_over
             self._recent.add(step)
             self._run.add(step)
 
@@ -48,42 +46,45 @@ class RelightLogs(TrainerCallback):
     def on_epoch_end(self, args: Any, *_: Any, **__: Any) -> None:
         self._exchange(args)
 
-    def _own(self) -> list[list[float]]:
-        return [span.values(self._steps_over) for span in (self._recent, self._run)]
+    def _own(self) -> list[dict[str, float]]:
+        return [span.figures(self._steps_over) for span in (self._recent, self._run)]
 
     def _exchange(self, args: Any) -> None:
         if args.world_size > 1 and dist.is_available() and dist.is_initialized():
-            worst = torch.tensor(self._own(), dtype=torch.float64, device=args.device)
+            own, self._ranks = self._own(), dist.get_world_size()
+            rows = [list(each.values()) for each in own]
+            worst = torch.tensor(rows, dtype=torch.float64, device=args.device)
             dist.all_reduce(worst, dist.ReduceOp.MAX)
-            self._agreed, self._ranks = worst.tolist(), dist.get_world_size()
+            self._agreed = [dict(zip(own[0], row, strict=True)) for row in worst.tolist()]
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         is_final = "train_loss" in (logs or ())
         if not (is_final or "loss" in (logs or ())):
             return
-        values = (self._agreed or self._own())[is_final]
+        figures = (self._agreed or self._own())[is_final]
         self._recent = Span()
-        if values[0]:
-            ours = named(values)
+        if figures["peak_gib"]:
+            ours = named(figures)
             logs.update(ours)
             for copy in state.log_history[-1:]:  # made before any callback is called
                 copy.update(ours)
 
     def whole_run(self) -> str:
-        peak, _, extra, over, _, stock_extra, _, own, stock, *_ = (self._agreed or self._own())[1]
+        run = (self._agreed or self._own())[1]
         memory = (
-            f", worst of {self._ranks} ranks: peak {format_size(peak * GIB)}, {over:.0f} steps "
-            "over budget,"
+            f", worst of {self._ranks} ranks: peak {format_size(run['peak_gib'] * GIB)}, "
+            f"{run['steps_over_budget']:.0f} steps over budget,"
         )
-        return bool(peak) * (
-            f"Whole run{memory if self._ranks > 1 else ':'} {extra:.1%} extra compute, against an "
-            f"estimated {stock_extra:.1%} for stock checkpointing. A step took "
-            f"{format_seconds(own)}, against an estimated {format_seconds(stock)}."
+        return bool(run["peak_gib"]) * (
+            f"Whole run{memory if self._ranks > 1 else ':'} {run['extra_compute']:.1%} extra "
+            f"compute, against an estimated {run['stock_extra_compute']:.1%} for stock "
+            f"checkpointing. A step took {format_seconds(run['seconds'])}, against an estimated "
+            f"{format_seconds(run['stock_seconds'])}."
         )
 
 
 def attach(trainer: Any, other_manager: Callable[[], Manager | None]) -> RelightLogs:
-    """After the callback that decides when to log, and before those that write the logs."""
+    """Adds our callback after the one that decides when to log, and before those that write."""
     callbacks = trainer.callback_handler.callbacks
     ours = next((each for each in callbacks if isinstance(each, RelightLogs)), None)
     if ours is None:
