@@ -30,12 +30,10 @@ def forecast(question: Question) -> Answer:
     if question.method != "sft" and not is_causal:
         raise ModelError(f"--method {question.method} needs a causal language model")
     estimator, state = Estimator(skeleton, question), state_of(skeleton, question)
-    shapes = skeleton.trace(question.rows * question.batch, question.tokens)
+    shapes = skeleton.trace(question.batch, question.tokens)
     plain, (floor, *points) = estimator.plain(shapes), estimator.frontier(shapes)
-    if _tiles(question):
-        tiled = estimator.frontier(
-            skeleton.trace(question.rows * question.batch, question.tokens, tile=True)
-        )
+    if question.tiles:
+        tiled = estimator.frontier(skeleton.trace(question.batch, question.tokens, tile=True))
         below = [each for each in tiled if each.peak_bytes < floor.peak_bytes]
         points = [*below[1:], floor, *points]
         floor = below[0] if below else floor
@@ -70,20 +68,14 @@ def forecast(question: Question) -> Answer:
     return answer
 
 
-def _tiles(question: Question) -> bool:
-    return question.tile and question.quantize != "8bit"
-
-
 def _fit(answer: Answer, estimator: Estimator, state_bytes: int) -> None:
     question, skeleton = answer.question, estimator.skeleton
     room = room_on(question, state_bytes, update_bytes(skeleton, question))
 
     @cache
     def peaks(batch: int, tokens: int) -> tuple[int, ...]:
-        shapes = skeleton.trace(question.rows * batch, tokens)
-        least = (
-            skeleton.trace(question.rows * batch, tokens, tile=True) if _tiles(question) else shapes
-        )
+        shapes = skeleton.trace(batch, tokens)
+        least = skeleton.trace(batch, tokens, tile=True) if question.tiles else shapes
         floor = min(estimator.floor(each).peak_bytes for each in (shapes, least))
         return floor, estimator.stock(shapes).peak_bytes, estimator.stock_in_trl(shapes).peak_bytes
 
@@ -123,7 +115,7 @@ def _add_speed(answer: Answer, speed: Speed) -> None:
 
 def _add_host_memory(answer: Answer, skeleton: Skeleton) -> None:
     def pinned(tokens: int) -> int:
-        links = skeleton.trace(answer.question.rows * answer.question.batch, tokens).links
+        links = skeleton.trace(answer.question.batch, tokens).links
         return sum(each.input_bytes for each in links)
 
     answer.host_bytes = pinned(answer.question.tokens)
@@ -150,7 +142,7 @@ def _largest(fits: Callable[[int], bool], guess: int, most: int) -> int:
 
 def _notes(skeleton: Skeleton, question: Question) -> list[str]:
     notes = []
-    if question.tile and not _tiles(question):
+    if question.tile and not question.tiles:
         notes.append("--tile is left out of these figures: 8-bit layers stay whole.")
     if question.quantize and (experts := fused_expert_bytes(skeleton)):
         notes.append(

@@ -14,7 +14,7 @@ from relight.plan.frontier import Link, Point
 from relight.rows.loss.chunks import row_bytes
 from relight.tools.forecast.model import Shapes, Skeleton
 from relight.tools.forecast.question import Question
-from relight.tools.forecast.state import packed_weights, shards_weights
+from relight.tools.forecast.state import SHARDS_WEIGHTS, packed_weights
 
 _NORM_BYTES = 6 * 4  # for each element, in the backward of a norm that is written out in float32
 _BYTES_MOVED_PER_LOGIT = 40
@@ -57,7 +57,7 @@ class Estimator:
         self._head_cast = head.nbytes if head is not None and skeleton.is_widened else 0
         self._offloads, self._question = question.offloads, question
         # Rebuilding a block's input takes the weights of the block before, which are not gathered.
-        self._drops_inputs = not shards_weights(question)
+        self._drops_inputs = question.shard not in SHARDS_WEIGHTS
 
     def plain(self, shapes: Shapes) -> Point:
         return self._finish(peers.plain(self._links(shapes), self._whole_head(shapes)))

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
@@ -17,7 +17,7 @@ from relight.budget.log import BlockLog
 from relight.budget.options import Options
 from relight.compat import private
 from relight.ir.layout import Layout
-from relight.model.forward import blocks_in, manager_of
+from relight.model.forward import blocks_in, manager_of, swapped_forward
 from relight.plan.frontier import Link
 from relight.rows.tiles import attention
 from relight.tools.forecast.config import ModelError, first_line
@@ -93,6 +93,7 @@ class Shapes(NamedTuple):
 class Skeleton:
     def __init__(self, config: Any, question: Question) -> None:
         self.config, self.device, self._mode = config, question.device, _AsOnDevice(question)
+        self._rows = question.rows
         self.dtype: torch.dtype = getattr(torch, question.dtype)
         try:
             with torch.device("meta"):
@@ -145,7 +146,7 @@ class Skeleton:
         return self.config.vision_config.image_size if self._tower is not None else None
 
     def _traceable_tower(self, base: nn.Module) -> nn.Module | None:
-        """One that takes images of a fixed size. Others cut them up by their values."""
+        """Finds the vision tower, if its images have one size. Others cut them by their values."""
         vision = self.config.vision_config
         towers = (m for m in base.modules() if type(getattr(m, "config", None)) is type(vision))
         if (tower := next(towers, None)) is not None and hasattr(vision, "image_size"):
@@ -176,6 +177,7 @@ class Skeleton:
         self.model(**inputs, use_cache=False)
 
     def trace(self, batch: int, tokens: int, tile: bool = False) -> Shapes:
+        batch *= self._rows
         ran = self._tape(partial(self._forward, batch, tokens), tile)
         links, seen, stack = [], set[Any](), None
         for block, entry in ran:
@@ -199,34 +201,27 @@ class Skeleton:
         manager.books.priced_for = self.device
         manager.configure(Options("min", tile=tile))
         self._mode.splits_heads = tile and self.device == "cuda"
-        forwards = {block: block.forward for block in self.blocks}
 
-        def once(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def once(block: nn.Module, own: Any, *args: Any, **kwargs: Any) -> Any:
             order.append(block)
             if (kind := self._alike[block]) not in results:
-                results[kind] = (
-                    forwards[block](*args, **kwargs),
-                    manager.books.logbook.last.entries[-1],
-                )
+                results[kind] = own(*args, **kwargs), manager.books.logbook.last.entries[-1]
             return results[kind][0]
 
-        try:
+        # Layers switch autocast off for their device, and meta has no such switch.
+        no_autocast = mock.patch("torch.autocast", lambda *_, **__: nullcontext())
+        with self._mode, no_autocast, warnings.catch_warnings(), ExitStack() as undo:
+            warnings.simplefilter("ignore")
+            undo.callback(results.clear)  # or a traceback would keep their tapes waiting
             for block in self.blocks:
-                block.forward = partial(once, block)
-            # Layers switch autocast off for their device, and meta has no such switch.
-            no_autocast = mock.patch("torch.autocast", lambda *_, **__: nullcontext())
-            with self._mode, no_autocast, warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+                undo.enter_context(swapped_forward(block, partial(once, block, block.forward)))
+            try:
                 forward()
+            except Exception as error:
+                raise ModelError(
+                    f"this model cannot be traced without real values: {first_line(error)}"
+                ) from None
             ran = [(block, results[self._alike[block]][1]) for block in order]
-        except Exception as error:
-            raise ModelError(
-                f"this model cannot be traced without real values: {first_line(error)}"
-            ) from None
-        finally:
-            results.clear()
-            for block, own in forwards.items():
-                block.forward = own
         return [(block, entry) for block, entry in ran if entry.layout]
 
 

@@ -28,6 +28,10 @@ class Question:
         return self.device == "cuda" and self.offload is not False
 
     @property
+    def tiles(self) -> bool:
+        return self.tile and self.quantize != "8bit"
+
+    @property
     def rows(self) -> int:
         """For each sample of the batch: DPO runs the chosen answer and the rejected one."""
         return 2 if self.method == "dpo" else 1

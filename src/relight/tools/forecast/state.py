@@ -12,7 +12,7 @@ _QUANTIZED_BYTES = {"4bit": 0.5 + 4 / 64, "8bit": 1.0}
 _LEAST_FOR_8BIT_STATE, _8BIT_BLOCK = 4096, 256  # bitsandbytes' defaults
 _ZERO_BUCKET, _ZERO_LIVE_WEIGHTS = 5 * 10**8, 10**9  # elements, by DeepSpeed's defaults
 _ZERO = ("zero1", "zero2", "zero3")
-_SHARDS_WEIGHTS = ("zero3", "fsdp")
+SHARDS_WEIGHTS = ("zero3", "fsdp")
 
 
 class ModelState(NamedTuple):
@@ -21,10 +21,6 @@ class ModelState(NamedTuple):
     optimizer_bytes: int
     master_bytes: int  # float32 copies, by which an engine updates narrower weights
     engine_bytes: int  # its buckets, and the weights that it has gathered
-
-
-def shards_weights(question: Question) -> bool:
-    return question.shard in _SHARDS_WEIGHTS
 
 
 def packed_weights(skeleton: Skeleton, quantize: str | None) -> list[Tensor]:
@@ -49,19 +45,13 @@ def fused_expert_bytes(skeleton: Skeleton) -> int:
     return sum(each.nbytes for each in stacked)
 
 
-def _itemsize(weight: Tensor, question: Question) -> int:
-    """`prepare_model_for_kbit_training` makes all that is not quantised float32."""
-    return 4 if question.quantize else weight.itemsize
-
-
 def state_of(skeleton: Skeleton, question: Question) -> ModelState:
     shard, ranks = question.shard, question.gpus
-    packed = set(packed_weights(skeleton, question.quantize))
-    per_weight = _QUANTIZED_BYTES.get(question.quantize or "", 0)
-    sizes = {
-        each: int(each.numel() * (per_weight if each in packed else _itemsize(each, question)))
-        for each in skeleton.model.parameters()
-    }
+    sizes = {each: each.nbytes for each in skeleton.model.parameters()}
+    if question.quantize:  # `prepare_model_for_kbit_training` makes all the rest float32
+        sizes = {each: 4 * each.numel() for each in sizes}
+        for each in packed_weights(skeleton, question.quantize):
+            sizes[each] = int(each.numel() * _QUANTIZED_BYTES[question.quantize])
     trained = [each for each in sizes if each.requires_grad]
     weights, gradients = sum(sizes.values()), sum(each.nbytes for each in trained)
     in_float32 = 4 * sum(each.numel() for each in trained)
@@ -72,11 +62,11 @@ def state_of(skeleton: Skeleton, question: Question) -> ModelState:
     # With adapters, DPO's reference is the same model with those switched off.
     weights *= 2 if question.method == "dpo" and not question.lora else 1
     # Trainer has FSDP reduce them only on the last of the steps that it adds up.
-    are_whole = shard not in ("zero2", *_SHARDS_WEIGHTS) or (
+    are_whole = shard not in ("zero2", *SHARDS_WEIGHTS) or (
         shard == "fsdp" and question.accumulates
     )
     return ModelState(
-        weights // (ranks if shard in _SHARDS_WEIGHTS else 1),
+        weights // (ranks if shard in SHARDS_WEIGHTS else 1),
         gradients // (1 if are_whole else ranks),
         optimizer // (1 if shard == "ddp" else ranks),
         master // ranks,
