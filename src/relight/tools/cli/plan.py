@@ -2,14 +2,15 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from dataclasses import fields, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from relight.errors import warn
 from relight.sizes import parse_size
-from relight.tools.cli.arguments import explained
 from relight.tools.cli.cards import find_card
 
 _DTYPES = {
@@ -28,6 +29,18 @@ _OPTIMIZERS = {
     "adafactor": (),
     "sgd": (),
 }
+
+
+def _explained(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """Keeps a parser's own message. argparse would put one in its place that names no fix."""
+
+    def convert(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
 
 
 def _count(text: str) -> int:
@@ -55,42 +68,28 @@ def _one_of(spellings: dict[str, tuple[str, ...]], text: str) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, count = parser.add_argument, explained(_count)
+    add, count = parser.add_argument, _explained(_count)
+
+    def choice(flag: str, spellings: dict[str, tuple[str, ...]], text: str, **more: Any) -> None:
+        add(flag, type=_explained(partial(_one_of, spellings)), help=text, **more)
+
     add("model", help="a hub name, or a folder with a config.json")
     add("--tokens", type=count, default=2048, help="sequence length (default 2048)")
     add("--batch", type=count, default=1, help="micro-batch of each device (default 1)")
     add("--lora", type=count, metavar="RANK", help="train LoRA on all linear layers")
-    add(
-        "--quantize",
-        type=explained(lambda text: _one_of(_QUANTIZATIONS, text)),
-        nargs="?",
-        const="4bit",
-        help="4bit or 8bit base weights; needs --lora",
-    )
-    add(
-        "--dtype",
-        type=explained(lambda text: _one_of(_DTYPES, text)),
-        help="bfloat16 (the default on cuda), float16 (on older cards) or float32 (on cpu)",
-    )
-    device = explained(lambda text: _one_of(_DEVICES, text))
-    add("--device", type=device, default="cuda", help="cuda (the default) or cpu")
-    card = explained(find_card)
+    about = "4bit or 8bit base weights; needs --lora"
+    choice("--quantize", _QUANTIZATIONS, about, nargs="?", const="4bit")
+    about = "bfloat16 (the default on cuda), float16 (on older cards) or float32 (on cpu)"
+    choice("--dtype", _DTYPES, about)
+    choice("--device", _DEVICES, "cuda (the default) or cpu", default="cuda")
+    card = _explained(find_card)
     add("--gpu", type=card, metavar="CARD", help='such as H100, a100-40gb or "RTX 4090"')
-    add("--memory", type=explained(_memory), help="all the memory of one device, such as 24GiB")
+    add("--memory", type=_explained(_memory), help="all the memory of one device, such as 24GiB")
     add("--gpus", type=count, default=1, metavar="N", help="how many devices (default 1)")
-    add(
-        "--shard",
-        type=explained(lambda text: _one_of(_SHARDS, text)),
-        help="ddp (the default on several devices), zero1, zero2, zero3 or fsdp",
-    )
-    add(
-        "--optimizer",
-        type=explained(lambda text: _one_of(_OPTIMIZERS, text)),
-        default="adamw",
-        help="adamw (the default), adamw-fused, adamw-8bit, adafactor or sgd",
-    )
-    method = explained(lambda text: _one_of(_METHODS, text))
-    add("--method", type=method, default="sft", help="sft (the default), dpo or grpo")
+    choice("--shard", _SHARDS, "ddp (the default on several devices), zero1, zero2, zero3 or fsdp")
+    about = "adamw (the default), adamw-fused, adamw-8bit, adafactor or sgd"
+    choice("--optimizer", _OPTIMIZERS, about, default="adamw")
+    choice("--method", _METHODS, "sft (the default), dpo or grpo", default="sft")
     add("--tile", action="store_true", help="plan for tile=True, which lowers the floor")
     add("--offload", action=argparse.BooleanOptionalAction, help="more host memory, or none")
     add("--effective-batch", type=count, metavar="N", help="give the accumulation that keeps N")

@@ -11,14 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from relight.sizes import parse_budget
-from relight.tools.cli.arguments import explained
 from relight.tools.takeover import install
-
-
-def _budget_as_typed(text: str) -> str:
-    """`install` warns of a missing unit, which only the text shows."""
-    parse_budget(text)
-    return text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--budget",
-        type=explained(_budget_as_typed),
         default="auto",
         help="what a step may take beyond weights, gradients and optimizer state, not the size "
         "of the card: a size such as 20GiB, a share such as 80%%, min, or auto (the default)",
@@ -44,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _can_run(module: str) -> bool:
-    """Imports nothing: the packages around it must find relight installed."""
+    """Looks for a module without importing its packages, which must come after `install`."""
     top, *inner = parts = module.split(".")
     found = find_spec(top) if all(parts) else None
     for place, part in enumerate((*inner, "__main__")):
@@ -55,6 +47,10 @@ def _can_run(module: str) -> bool:
 
 
 def execute(options: argparse.Namespace) -> int:
+    try:
+        parse_budget(options.budget)  # `install` gets the text, which shows a missing unit
+    except ValueError as error:
+        options.fail(f"argument --budget: {error}")
     is_module = options.module is not None
     # argparse ends a remainder at "--", which belongs to the script all the same.
     command = [*options.module, *options.script] if is_module else options.script
