@@ -26,7 +26,7 @@ def report(model: nn.Module) -> "Report":
     manager = manager_of(model) if isinstance(model, nn.Module) else None
     if manager is None:
         raise ValueError("relight is not enabled on this model: call relight.enable(model) first")
-    return report_of(manager)
+    return Report(manager)
 
 
 def log_to(trainer: Any) -> None:
@@ -48,19 +48,15 @@ def log_to(trainer: Any) -> None:
     attach(trainer, lambda: None)
 
 
-def report_of(manager: Manager) -> "Report":
-    if not manager.books.logbook.last.entries:
-        raise ValueError(
-            "relight has no step to report yet: run a forward with gradients, and its backward. "
-            "Under torch.compile with fullgraph=True, blocks are not recorded."
-        )
-    return Report(manager)
-
-
 class Report:
     def __init__(self, manager: Manager) -> None:
         logbook = manager.books.logbook
         log, measured = logbook.last, logbook.measured
+        if not log.entries:
+            raise ValueError(
+                "relight has no step to report yet: run a forward with gradients, and its backward."
+                " Under torch.compile with fullgraph=True, blocks are not recorded."
+            )
         figures = self._figures = Figures(log, logbook.last_measured)
         worst = logbook.worst
         if worst.step and figures.point.peak_bytes > worst.peak:  # an estimate, of the last step

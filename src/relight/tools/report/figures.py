@@ -94,16 +94,12 @@ class Figures:
                 bound = "host"
         return bound, busy / estimated if estimated else most
 
-    @cached_property
-    def whole_loss_bytes(self) -> int:
-        """What the work after the blocks takes without relight's chunked loss."""
-        log = self.log
-        logits = log.logits_bytes // 4 * LOSS_BYTES_PER_LOGIT if log.loss_chunks else 0
-        return max(log.head_bytes, logits, log.own_tiles_bytes)
-
     @property
     def _whole_head(self) -> int:
-        return self.whole_loss_bytes + self.log.beside_head
+        """What is in use after the blocks without relight's chunked loss."""
+        log = self.log
+        logits = log.logits_bytes // 4 * LOSS_BYTES_PER_LOGIT if log.loss_chunks else 0
+        return max(log.head_bytes, logits, log.own_tiles_bytes) + log.beside_head
 
     @cached_property
     def stock(self) -> Point | None:

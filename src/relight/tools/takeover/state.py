@@ -10,9 +10,6 @@ from weakref import WeakKeyDictionary, ref
 from relight.sizes import format_size, with_unit
 from relight.tools.takeover.workers import Board, RunSettings
 
-# With these loaded, the opening line waits for the first step. A Trainer will have more to say,
-# and the wrapper of timm's models turns their switch on and off only to see whether it works.
-_WAITED_FOR = ("transformers.trainer", "transformers.models.timm_wrapper.modeling_timm_wrapper")
 _TOOK_OVER, _DECLINED = "took over", "declined"
 
 
@@ -30,7 +27,7 @@ class Takeover:
         self._given: WeakKeyDictionary[Any, RunSettings] = WeakKeyDictionary()  # by manager
 
     def change(self, settings: RunSettings) -> None:
-        """For the models still to come, and for those that have their settings from here."""
+        """Gives new settings to later models, and to those that had theirs from here."""
         self.settings = settings
         for manager, before in list(self._given.items()):
             now, then = asdict(_options_of(settings)), asdict(_options_of(before))
@@ -44,7 +41,7 @@ class Takeover:
             print(text, file=sys.stderr, flush=True)
 
     def _say_for_all(self, text: str) -> bool:
-        """Workers that have no rank would each say the same."""
+        """Says `text` unless another worker of the run has. Tells whether this one did."""
         if speaks := _is_first_rank() and self.board.post(text):
             self.say(text)
         return speaks
@@ -89,18 +86,15 @@ class Takeover:
         manager = manager_of(model)
         if not known:
             self._given[manager] = self.settings
-        is_news = (
-            bool(bare) or not known or manager in self.unannounced or self.last_manager is None
-        )
-        self._follow(manager)
-        if is_news:
+        # The opening line waits for the first step. A Trainer will have more to say, and some
+        # models turn their switch on and off only to see whether it works.
+        if bare or not known or manager in self.unannounced or self.last_manager is None:
             self.unannounced[manager] = type(model).__name__
-            if not any(name in sys.modules for name in _WAITED_FOR):
-                self._announce(manager)
+        self._follow(manager)
         return True
 
     def take_call(self, function: Any, args: Any, kwargs: dict[str, Any], stock: Any) -> Any:
-        """One call of torch's checkpoint."""
+        """Runs a call of torch's checkpoint under the budget, or leaves it to `stock`."""
         import relight.api  # noqa: F401  (it registers the libraries' rules)
         from relight.model import calls
 
@@ -183,15 +177,15 @@ class Takeover:
             if self.settings.report and self.board.is_owner:
                 self.say("relight: no step ran in this process.")
             return
-        from relight.tools.report import report_of
+        from relight.tools.report import Report
 
-        report = report_of(manager)
+        report = Report(manager)
         self.say(str(report) if self.settings.report else report.summary())
         if self.trainer_logs and (whole_run := self.trainer_logs.whole_run()):
             self.say(whole_run)
 
     def _why_not(self) -> str:
-        """Only what is known: a script may checkpoint in ways and places that cannot be seen."""
+        """Says why nothing was taken over. A script may checkpoint in ways that cannot be seen."""
         if self.board.has(_DECLINED):
             return "relight: never took over, for the reason given above."
         return (
