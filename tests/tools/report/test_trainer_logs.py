@@ -50,7 +50,8 @@ def test_anything_but_a_trainer_is_refused():
         relight.log_to(stack())
 
 
-def test_lightnings_loggers_get_the_figures(tmp_path):
+@pytest.mark.parametrize("accumulation", [1, 3])
+def test_lightnings_loggers_get_the_figures(accumulation, tmp_path):
     lightning = pytest.importorskip("lightning")
 
     class Task(lightning.LightningModule):
@@ -66,9 +67,10 @@ def test_lightnings_loggers_get_the_figures(tmp_path):
 
     logger = lightning.pytorch.loggers.CSVLogger(tmp_path)
     quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
-    trainer = lightning.Trainer(logger=logger, max_epochs=1, log_every_n_steps=2, **quiet)
+    pace = {"log_every_n_steps": 2, "accumulate_grad_batches": accumulation}
+    trainer = lightning.Trainer(logger=logger, max_epochs=1, **pace, **quiet)
     relight.log_to(trainer)
-    trainer.fit(task := Task(), range(4))
+    trainer.fit(task := Task(), range(4 * accumulation))
     rows = list(csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines()))
     peak = relight.report(task).to_dict()["peak_bytes"] / 2**30
     assert [row["step"] for row in rows] == ["1", "3"]

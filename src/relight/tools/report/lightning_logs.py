@@ -17,20 +17,22 @@ _PACKAGES = "lightning.pytorch", "pytorch_lightning"  # each has classes of its 
 class _Logs:
     def __init__(self, other_manager: Callable[[], Manager | None]) -> None:
         self._other_manager, self._recent = other_manager, Span()
+        self._global_step = 0  # it stays the same while gradients accumulate
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         manager = manager_of(module) or self._other_manager()
         if (step := last_step(manager)) is not None:
             self._recent.add(step)
+        before, self._global_step = self._global_step, trainer.global_step
         every = trainer.log_every_n_steps
-        if not every or trainer.global_step % every:
+        if not every or trainer.global_step % every or trainer.global_step == before:
             return
         own = self._recent.figures(manager.books.logbook.steps_over if manager else 0)
         row, self._recent = torch.tensor([list(own.values())], device=module.device), Span()
         worst = trainer.strategy.all_gather(row).reshape(-1, len(own)).amax(0).tolist()
         figures = dict(zip(own, worst, strict=True))
         for logger in trainer.loggers if figures["peak_gib"] else ():
-            logger.log_metrics(named(figures), step=max(trainer.global_step - 1, 0))
+            logger.log_metrics(named(figures), step=trainer.global_step - 1)
 
 
 @cache
