@@ -117,7 +117,8 @@ def lazy_for(
 
 
 def computed(value: Result, real: dict[Value, Tensor]) -> Tensor:
-    run_whole(calls_behind([value.call]), [value.call], real)
+    """Computes `value` in full, starting from the values in `real` where it has them."""
+    run_whole(calls_behind([value.call], real.__contains__), [value.call], real)
     return real[value]
 
 

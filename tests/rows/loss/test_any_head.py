@@ -56,6 +56,7 @@ MOVES = {
     "shifted": shifted,
     "shifted twice and scaled": lambda x: shifted(shifted(x).float() * 2),
     "rows swapped": lambda x: torch.concat((x[1:], x[:1])),
+    "masked and joined": lambda x: torch.cat([x[torch.tensor([False, True])], shifted(x)[:1]]),
     "in parts": lambda x: torch.cat(x.chunk(4, 1)[::-1], -2),
 }
 

@@ -68,6 +68,12 @@ def by_hand(_, model):
     return F.cross_entropy(logits.flatten(0, 1), torch.arange(48))
 
 
+def against_rows_moved_without_gradients(logits, _):
+    with torch.no_grad():
+        moved = torch.cat([logits[:, 1:], logits[:, :1]], 1)[torch.tensor([True, False])]
+    return (moved.transpose(0, 1) * logits[1, :, None].tanh()).mean()
+
+
 def of_the_best(logits, _):
     values, places = logits.topk(3)
     return (values * places).mean() / WORDS + logits.max(-1).values.sum()
@@ -92,6 +98,7 @@ USES = {
     "a second forward": lambda x, model: F.smooth_l1_loss(x, logits_of(model), reduction="sum"),
     "a reference pass": against_a_reference_pass,
     "a teacher in inference mode": against_a_teacher_in_inference_mode,
+    "rows moved without gradients": against_rows_moved_without_gradients,
     "the head by hand": by_hand,
     "the best words": of_the_best,
     "a single row": lambda x, _: x[:1, -1].softmax(-1).amax(-1).sum(),

@@ -1,6 +1,7 @@
 """Which calls on lazy logits can be put off too, and the flat program that computes their rows."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from torch.nn import Parameter
 from relight.compat import private, settings
 from relight.ir import ops, rowwise
 from relight.ir.rowwise import Form
-from relight.rows.lazy import is_unmade, state_of
-from relight.rows.operation import Operation, as_tuple, outline_of, template_of
+from relight.rows.lazy import computed, is_unmade, state_of
+from relight.rows.operation import Operation, outline_of, template_of
 from relight.rows.pending import Given, Result, Value
 from relight.rows.program import Part, Program, TileCall, numbered
 from relight.rows.proof import operation_for
@@ -20,7 +21,6 @@ from relight.values.kinds import Hole, Positional, is_dense
 
 _MOVE_ROWS = Form.VIEW, Form.RESHAPE, Form.COPY
 _ON_ELEMENTS = Form.ELEMENTWISE, Form.CAST
-_JOINED = "joined rows"
 _DETACH = Positional(Tensor.detach, (Hole(0),), {})
 
 
@@ -57,10 +57,10 @@ def proved(func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) 
             return None
         args, kwargs = args[:1], options
     elif op.name == "__getitem__" and is_unmade(first) and _is_row_mask(args[1], args[0]):
-        tensors.append(args[0])
-        return _masked(args[0], args[1].nonzero(as_tuple=True))
+        select = partial(_rows_at, args[1].nonzero(as_tuple=True))
+        return _moving_rows(op.name, template_of(select, args[:1], {}, tensors), tensors)
     elif op.name in ("cat", "concat") and type(first) in (list, tuple):
-        return _joined(template_of(func, args, kwargs, tensors), tensors)
+        return _moving_rows(op.name, template_of(func, args, kwargs, tensors), tensors)
     elif form not in (*_MOVE_ROWS, *_ON_ELEMENTS, Form.PRODUCT):
         return None
     template = template_of(func, args, kwargs, tensors)
@@ -89,47 +89,32 @@ def _is_row_mask(index: Any, logits: Tensor) -> bool:
     return is_mask and index.shape == logits.shape[: index.ndim]
 
 
-def _masked(logits: Tensor, places: tuple[Tensor, ...]) -> Operation:
-    template, given = Positional(lambda whole: whole[places], (Hole(0),), {}), outline_of(logits)
-    draft = Operation("index", rowwise.VIEW, template, settings.all_settings(), (given,), (), {})
-    result = given.on_meta()[tuple(each.to("meta") for each in places)]
-    outline = outline_of(result)._replace(requires_grad=draft.trains)
-    return replace(draft, results=(outline,))
+def _rows_at(places: tuple[Tensor, ...], whole: Tensor) -> Tensor:
+    return whole[tuple(each.to(whole.device) for each in places)]
 
 
-def _root_of(value: Any) -> Result:
-    """The logits that it is a view of."""
-    is_view = value.call.operation.is_view and value.call.operation.rule.form is Form.VIEW
-    return _root_of(value.call.reads[0]) if is_view else value
-
-
-def _joined(template: Positional | None, parts: list[Tensor]) -> Operation | None:
-    """A `cat` of rows of the same logits, as when they are shifted. It only moves rows."""
+def _moving_rows(name: str, template: Positional | None, parts: list[Tensor]) -> Operation | None:
+    """Proves that a mask or a `cat` only copies whole rows, all from the same logits."""
     if template is None or not all(map(is_unmade, parts)) or "out" in template.kwargs:
         return None
-    root, *others = {_root_of(state_of(each).value) for each in parts}
-    inputs, state = tuple(map(outline_of, parts)), settings.all_settings()
-    draft = Operation(_JOINED, rowwise.VIEW, template, state, inputs, (), {})
+    source, *others = {_source_of(state_of(each).value) for each in parts}
+    inputs = tuple(map(outline_of, parts))
+    draft = Operation(name, rowwise.VIEW, template, settings.all_settings(), inputs, (), {})
     result = outline_of(template(*[each.on_meta() for each in inputs]))
-    are_alike = {each.requires_grad for each in (*inputs, root.outline)} == {draft.trains}
-    if others or not are_alike or result.size[-1] != root.outline.size[-1]:
+    is_partly_cut = draft.trains and not all(each.requires_grad for each in inputs)
+    if others or is_partly_cut or result.size[-1] != source.outline.size[-1]:
         return None
     return replace(draft, results=(result._replace(requires_grad=draft.trains),))
 
 
-def _rows_in_root(value: Any, device: torch.device) -> Tensor:
-    """A view of the same shape, whose every row holds its number among those of the root."""
-    *outer, width = value.outline.size
-    if _root_of(value) == value:
-        numbers = torch.arange(torch.Size(outer).numel(), device=device)
-        return numbers.view((*outer, 1)).expand((*outer, width))
-    given = _rows_in_root(value.call.reads[0], device)
-    rows: Tensor = as_tuple(value.call.operation.template(given))[value.place]
-    return rows
+def _source_of(value: Any) -> Result:
+    """Follows views, masks and `cat`s back to the logits whose rows they take."""
+    moves_rows = value.call.operation.rule.form is Form.VIEW
+    return _source_of(value.call.reads[0]) if moves_rows else value
 
 
 def lowered(value: Result, places: Tensor) -> tuple[Program, list[Any]]:
-    """Computes these rows of `value`, as a matrix. With the real tensors that it reads.
+    """Gives the program that computes these rows of `value`, and the real tensors that it reads.
 
     A call that only moves rows leaves no line: it changes which rows of the inputs are read.
     """
@@ -140,34 +125,30 @@ def lowered(value: Result, places: Tensor) -> tuple[Program, list[Any]]:
 
 
 def _part_of(value: Value, picked: Picked, calls: list[TileCall], found: dict[Part, Part]) -> Part:
+    """Appends the calls that compute these rows of `value`, and gives the part that holds them."""
     if isinstance(value, Given):
         return value, picked if len(value.outline.size) > 1 else None
-    if value.call.operation.name == _JOINED:
-        rows = [_rows_in_root(each, picked.places.device)[..., :1] for each in value.call.reads]
-        places = value.call.operation.template(*rows).flatten()[picked.places]
-        return _part_of(_root_of(value.call.reads[0]), Picked(places), calls, found)
     if (own := (value, picked)) not in found:
         operation, form = value.call.operation, value.call.operation.rule.form
-        reads, count = value.call.reads, 1 if form is Form.PRODUCT else len(value.call.reads)
+        reads = (_source_of(value),) if form is Form.VIEW else value.call.reads
+        count, first = 1 if form is Form.PRODUCT else len(reads), reads[0].outline
         parts = [_part_of(x, _read_for(value, x, picked), calls, found) for x in reads[:count]]
         parts += [(weight, None) for weight in reads[count:]]
-        is_cut = operation.inputs[0].requires_grad and not value.outline.requires_grad
+        is_cut = first.requires_grad and not value.outline.requires_grad
         found[own] = parts[0] if form in _MOVE_ROWS and not is_cut else own
         if form in _MOVE_ROWS:
-            operation = replace(operation, rule=rowwise.COPY, template=_DETACH)
+            operation = replace(operation, rule=rowwise.COPY, template=_DETACH, inputs=(first,))
         if found[own] is own:
             calls.append(TileCall(operation, Rows(0, len(picked.places)), (*parts,), (own,)))
     return found[own]
 
 
 def _read_for(value: Result, read: Value, picked: Picked) -> Picked:
-    """The rows of `read` that those of `value` come from."""
-    operation, (*outer, width) = value.call.operation, read.outline.size or (1,)
-    form, size = operation.rule.form, value.outline.size
-    if form is Form.RESHAPE or (form is not Form.VIEW and (*outer,) == size[:-1]):
+    """Gives the rows of `read` that the picked rows of `value` come from."""
+    form, outer = value.call.operation.rule.form, read.outline.size[:-1]
+    if form is Form.RESHAPE or (form is not Form.VIEW and outer == value.outline.size[:-1]):
         return picked
-    numbers = torch.arange(torch.Size(outer).numel(), device=picked.places.device).view(*outer, 1)
-    if form is Form.VIEW:
-        numbers = numbers.expand(*outer, width) if operation.is_view else numbers
-        numbers = as_tuple(operation.template(numbers))[value.place]
-    return Picked(numbers[..., 0].expand(size[:-1]).flatten()[picked.places])
+    numbers = torch.arange(outer.numel(), device=picked.places.device).view(*outer, 1)
+    if form is Form.VIEW:  # the calls move the rows' numbers as they would move the rows
+        numbers = computed(value, {read: numbers})
+    return Picked(numbers[..., 0].expand(value.outline.size[:-1]).flatten()[picked.places])
