@@ -99,6 +99,11 @@ def with_real_tensors(item: Any, cause: str) -> Any:
     return private.tree_map_only(Lazy, lambda x: state_of(x).made_real(x, cause), item)
 
 
+def real_if_made(item: Any) -> Any:
+    is_made = isinstance(item, Lazy) and not is_unmade(item)
+    return state_of(item).made_real(item, "") if is_made else item
+
+
 def lazy_for(
     cls: type[Lazy],
     state: LazyState,

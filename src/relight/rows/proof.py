@@ -17,13 +17,7 @@ from relight.compat.private import is_copy_on_write
 from relight.errors import is_out_of_memory
 from relight.ir.rowwise import COPIES, PRODUCTS, Form, RowRule
 from relight.rows.lazy import Lazy
-from relight.rows.operation import (
-    Axes,
-    Operation,
-    Outline,
-    as_tuple,
-    outline_of,
-)
+from relight.rows.operation import Axes, Operation, Outline, as_tuple, outline_of
 from relight.rows.rows import Rows, order_of
 from relight.values import arming
 from relight.values.kinds import Hole, Positional
@@ -42,37 +36,37 @@ class _Unproved(Exception):
 
 
 def operation_for(
-    name: str, rule: RowRule, template: Positional, tensors: Sequence[Tensor]
+    name: str, rule: RowRule, template: Positional, tensors: Sequence[Tensor], objects: Any = ()
 ) -> Operation | None:
     """Proves a call row-wise, or gives None. Lazy tensors among `tensors` stay lazy."""
     inputs, present = tuple(map(outline_of, tensors)), settings.all_settings()
     devices = tuple(each.device for each in tensors)
     # As text, since 1, 1.0 and True are equal.
-    key = template.func, repr((template.args, template.kwargs, present)), inputs, devices
+    key: Any = template.func, repr((template.args, template.kwargs, present)), inputs, devices
     if (known := _operations.get(key)) is not None:
         return known[0]
+    draft = Operation(name, rule, template, present, inputs, (), {})
+    is_kernel = rule.form is Form.KERNEL
     try:
-        found = _prove(Operation(name, rule, template, present, inputs, (), {}), devices)
-    except (_Unproved, RuntimeError, TypeError, ValueError, IndexError) as error:
-        if is_out_of_memory(error):
+        found = _prove_kernel(draft, tensors, objects) if is_kernel else _prove(draft, devices)
+    except Exception as error:  # if the fault is the caller's, the real call raises it again
+        if is_kernel or is_out_of_memory(error):
             return None
-        found = None  # if the fault is the caller's, the real call raises it again
-    return _operations.put(key, (found,))[0]
+        found = None
+    if found and is_kernel:  # its objects may decide its result, so it is proved every time
+        key = key, found.results
+    return (_operations.get(key) or _operations.put(key, (found,)))[0]
 
 
-def operation_for_kernel(
-    name: str,
-    rule: RowRule,
-    template: Positional,
-    tensors: Sequence[Tensor],
-    objects: Any,
-) -> Operation | None:
-    """Does the same for a kernel, always by a run: its objects may decide its result."""
-    inputs, present = tuple(map(outline_of, tensors)), settings.all_settings()
-    holes = [each for at, each in enumerate(template.args) if at in rule.rows]
+def _prove_kernel(draft: Operation, tensors: Sequence[Tensor], objects: Any) -> Operation:
+    """Proves a kernel that is declared with `rows`, by a run on two rows and its real weights."""
+    inputs, rows = draft.inputs, draft.rule.rows
+    holes = [each for at, each in enumerate(draft.template.args) if at in rows]
     places = [each.place for each in holes if type(each) is Hole and each.place >= 0]
-    if len(places) < len(rule.rows) or len({inputs[at].size[:-1] for at in places}) > 1:
-        return None
+    if len(places) < len(rows) or len({inputs[at].size[:-1] for at in places}) > 1:
+        raise _Unproved
+    if any(key[0] != "_" for each in tensors for key in vars(each)):  # a tile would lack it
+        raise _Unproved
     outer = inputs[places[0]].size[:-1]
     axes: Axes = {
         axis: tuple(axis if at in places else None for at in range(len(inputs)))
@@ -81,7 +75,7 @@ def operation_for_kernel(
     }
     others = [each for at, each in enumerate(tensors) if at not in places]
     if not axes or 0 in outer or any(type(each) is Lazy for each in others):
-        return None
+        raise _Unproved
     axis, samples = max(axes, key=outer.__getitem__), list(tensors)
     for at in places:
         samples[at] = _sample(inputs[at], tensors[at].device, axis)
@@ -89,22 +83,17 @@ def operation_for_kernel(
     armed = [each for each in others if not is_weight(each) and is_copy_on_write(each)]
     try:
         with torch.no_grad():
-            result = template(*samples, *objects)
-    except Exception:  # if the fault is the caller's, the real call raises it again
-        return None
+            result = draft.template(*samples, *objects)
     finally:
         generators.restore(drawn := generators.moved(before))
         for each in armed:  # it takes pointers, but by its rule it only reads
             arming.rearm(each)
     if drawn or type(result) is not Tensor or result.shape[:-1] != samples[places[0]].shape[:-1]:
-        return None
+        raise _Unproved
     if not result.is_floating_point() or any(map(result.is_set_to, samples)):
-        return None
-    size, trains = torch.Size([*outer, result.shape[-1]]), any(x.requires_grad for x in inputs)
-    results = (_outline_like(result, size, trains),)
-    key = template.func, repr((template.args, template.kwargs, present)), inputs, results
-    made = Operation(name, rule, template, present, inputs, results, axes)
-    return (_operations.get(key) or _operations.put(key, (made,)))[0]
+        raise _Unproved
+    size = torch.Size([*outer, result.shape[-1]])
+    return replace(draft, results=(_outline_like(result, size, draft.trains),), axes=axes)
 
 
 def _prove(draft: Operation, devices: Sequence[torch.device]) -> Operation:

@@ -19,6 +19,7 @@ from relight.rows.lazy import (
     is_unmade,
     lazy_for,
     name_of,
+    real_if_made,
     state_of,
     with_real_tensors,
 )
@@ -55,17 +56,13 @@ class LazyLogits(Lazy):
         elif name in ("grad", "backward"):
             _refuse_if_bypassed("a gradient with respect to", (args[1:], kwargs.get("inputs")))
         elif any(map(is_unmade, lazies)) and all(map(_can_note, filter(is_unmade, lazies))):
-            args = [_real_if_made(each) for each in args]
-            kwargs = {key: _real_if_made(each) for key, each in kwargs.items()}
+            args = [real_if_made(each) for each in args]
+            kwargs = {key: real_if_made(each) for key, each in kwargs.items()}
             result = reduced(func, args, kwargs)
             if result is not None or (result := _note(name, func, args, kwargs)) is not None:
                 return result
         args, kwargs = with_real_tensors((args, kwargs), name)
         return func(*args, **kwargs)
-
-
-def _real_if_made(item: Any) -> Any:
-    return item if type(item) is not LazyLogits or is_unmade(item) else with_real_tensors(item, "")
 
 
 class _Deferring(TorchFunctionMode):

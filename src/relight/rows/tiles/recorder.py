@@ -5,7 +5,7 @@ exist in full. Each tiled stretch goes on the tape as one call, like any other t
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -29,13 +29,14 @@ from relight.rows.lazy import (
     asks_only_for_shape,
     is_unmade,
     lazy_for,
+    real_if_made,
     state_of,
     with_real_tensors,
 )
 from relight.rows.loop import Loop
 from relight.rows.operation import Operation, take_out, template_of, without_example
 from relight.rows.pending import Pending, Result, Value, calls_behind, real_of, run_whole
-from relight.rows.proof import operation_for, operation_for_kernel
+from relight.rows.proof import operation_for
 from relight.rows.tiles import attention, dropout, stretches
 from relight.rows.tiles.choice import TileChoice
 from relight.rows.tiles.inputs import SavedInputs
@@ -182,19 +183,12 @@ class TilingRecorder(Recorder):
             return self._put_off_dropout(*args, **kwargs)
         if (rule := op.rows) is None or not (op.kind.replayable or op.kind is Kind.PASS):
             return None
-        is_kernel = rule.form is Form.KERNEL
-        if (isinstance(func, private.OPERATOR_TYPES) and not is_kernel) or not self._may_put_off():
+        is_operator = isinstance(func, private.OPERATOR_TYPES)
+        if (is_operator and rule.form is not Form.KERNEL) or not self._may_put_off():
             return None
         tensors: list[Tensor] = []
-        if (
-            template := template_of(*without_example(op.name, func, args), kwargs, tensors)
-        ) is None:
-            return None
-        if is_kernel:
-            return self._put_off_kernel(op.name, rule, template, tensors)
-        if not self._are_readable(tensors, may_begin=rule.form is not Form.RESHAPE):
-            return None
-        return self._results_of(operation_for(op.name, rule, template, tensors), tensors)
+        template = template_of(*without_example(op.name, func, args), kwargs, tensors)
+        return template and self._results_of(op.name, rule, template, tensors)
 
     def _put_off_dropout(self, values: Tensor, p: Any, training: Any, inplace: Any) -> Any:
         """Puts dropout off, but only in a tiled batch: on a GPU it rounds otherwise."""
@@ -223,30 +217,11 @@ class TilingRecorder(Recorder):
         template = Positional(_Kernel(function, rule), take_out(args, tensors, objects), {})
         if objects and not rule.has_fixed_objects:
             return None
-        return self._put_off_kernel(known.name, own, template, tensors, objects)
-
-    def _put_off_kernel(
-        self,
-        name: str,
-        rule: RowRule,
-        template: Positional,
-        tensors: list[Tensor],
-        objects: Sequence[Any] = (),
-    ) -> Any:
-        if not self._are_readable(tensors):
-            return None
-        if any(key[0] != "_" for each in tensors for key in vars(each)):  # a tile would lack it
-            return None
-        self.on_stack = False
-        try:
-            operation = operation_for_kernel(name, rule, template, tensors, objects)
-        finally:
-            self.on_stack = True
-        return self._results_of(operation, tensors, objects)
+        return self._results_of(known.name, own, template, tensors, objects)
 
     def _are_readable(self, tensors: list[Tensor], may_begin: bool = True) -> bool:
         """Whether a stretch can read these. Computed lazy ones are replaced by real ones."""
-        tensors[:] = [state_of(x).real if _has_real(x) else x for x in tensors]
+        tensors[:] = map(real_if_made, tensors)
         if not all(map(self._can_read, tensors)):
             return False
         if Lazy in map(type, tensors):
@@ -254,8 +229,16 @@ class TilingRecorder(Recorder):
         return may_begin and not all(each.ndim < 2 or is_weight(each) for each in tensors)
 
     def _results_of(
-        self, operation: Operation | None, tensors: list[Tensor], objects: Sequence[Any] = ()
+        self, name: str, rule: RowRule, call: Positional, tensors: list[Tensor], objects: Any = ()
     ) -> Any:
+        """Gives the lazy results of `call`, or None unless it is row-wise and worth putting off."""
+        if not self._are_readable(tensors, may_begin=rule.form is not Form.RESHAPE):
+            return None
+        self.on_stack = False  # the proof's own calls do not go on the tape
+        try:
+            operation = operation_for(name, rule, call, tensors, objects)
+        finally:
+            self.on_stack = True
         if operation is None:
             return None
         if operation.is_identity:
@@ -470,10 +453,6 @@ class TilingRecorder(Recorder):
 
 def _common_modules(calls: list[Pending]) -> str:
     return ", ".join(dict.fromkeys(x.module.partition(".")[0] for x in calls if x.module))
-
-
-def _has_real(tensor: Tensor) -> bool:
-    return type(tensor) is Lazy and not is_unmade(tensor)
 
 
 def _without_lazy(item: Any) -> Any:
