@@ -1,6 +1,6 @@
 """Runs a program a few rows at a time, and sums the gradients of its inputs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,7 @@ from torch import Tensor
 from relight.compat import patches, private, settings
 from relight.ir.rowwise import Form
 from relight.rows.operation import Operation, as_tuple
-from relight.rows.program import Program, TileCall
+from relight.rows.program import Program
 from relight.rows.rows import Rows, widened
 from relight.trace import recorder
 
@@ -51,7 +51,7 @@ def is_plain_backward() -> bool:
 class Loop:
     program: Program
     count: int
-    objects: Mapping[int, Sequence[Any]] | None = None  # a Function's, by the slot that it makes
+    objects: Sequence[Sequence[Any]] = ()  # for each line, those that its Function takes
     finish: Finish | None = None  # a loss's
     compiled: CompiledTile | None = None
 
@@ -123,17 +123,17 @@ class Loop:
         needs_copy = self.compiled and (not is_backward or private.is_copy_on_write(tile))
         return tile.clone() if self.program.is_raw or needs_copy else tile
 
-    def _others(self, line: TileCall, tiles: Sequence[Tensor], tile: range) -> Sequence[Any]:
+    def _others(self, at: int, tiles: Sequence[Tensor], tile: range) -> Sequence[Any]:
         """A line's last arguments: a Function's objects, or where the groups end in this tile."""
-        if line.operation.rule.form is not Form.GROUPED:
-            return (self.objects or {}).get(line.makes[0], ())
+        if (line := self.program.lines[at]).operation.rule.form is not Form.GROUPED:
+            return self.objects[at] if self.objects else ()
         inner = line.rows.inner
         return [(tiles[line.reads[2]] - tile.start * inner).clamp(0, len(tile) * inner)]
 
     def _run(self, tiles: Sequence[Tensor], tile: range, sums: "_Sums | None" = None) -> Tensor:
         """Runs the program on one tile, each call under its own settings."""
         program, slots, grad = self.program, dict(enumerate(tiles)), torch.is_grad_enabled()
-        others = [self._others(line, tiles, tile) for line in program.lines]
+        others = [self._others(at, tiles, tile) for at in range(len(program.lines))]
         with settings.LOCK, settings.Switcher() as switcher:
             for at, line in enumerate(program.lines):
                 operation, _, reads, makes = line

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from relight.budget import messages, policy
 from relight.budget.log import BlockLog
@@ -18,6 +18,7 @@ _FEWEST_ROWS = 16  # in a tile: below that, reading the weights is all that a pr
 _AMPLE_ROWS = 1024  # with these, a card's products run at nearly their full speed
 _MOST_TILES = 64
 _TRIFLE = 0.02  # of a stretch's time. To save less, larger tiles are not worth their memory
+_LAST_RESORT = messages.last_resort("row-wise work runs in tiles", "tile")
 
 
 @dataclass(slots=True)
@@ -30,6 +31,11 @@ class TileHistory:
     need: tuple[int, int] = 0, 0  # the last step in which it stayed whole, and that one's estimate
     excess: float = 0.0  # that such a step has taken beyond that, per byte of input
     is_bypassed: bool = False  # C++ has read a lazy tensor, which is right but saves nothing
+
+
+class Size(NamedTuple):
+    tiles: int
+    is_compiled: bool
 
 
 class TileChoice:
@@ -62,21 +68,21 @@ class TileChoice:
         self._step.log.is_tiled |= self._is_allowed and not self._fits(least)
         return self.is_tiled or not history.work_bytes or not self._fits(most)
 
-    def tiles(self, whole_bytes: int) -> bool:
-        """Whether to tile stretches, of which the largest takes this much when whole."""
+    def sizes(self, programs: list[TileProgram | None]) -> list[Size | None]:
+        """Decides how each of these stretches is tiled. None for one that stays whole."""
+        if not any(programs):
+            return []
+        whole_bytes = max(each.whole_bytes for each in programs if each)
         self._learn(whole_bytes + self.block_bytes)  # with what the stretch reads
         step = self._step
         if not (self.is_tiled or self._is_allowed) and step.ledger.cannot_hold(whole_bytes):
-            step.books.warner.once(
-                "tiles", messages.last_resort("row-wise work runs in tiles", "tile")
-            )
+            step.books.warner.once("tiles", _LAST_RESORT)
             step.log.is_tiled = True
-        return self.is_tiled
+        return [self._size(each) if each and self.is_tiled else None for each in programs]
 
     def recorded(self, log: BlockLog) -> None:
-        if (
-            log.layout is not None and not log.layout.summaries
-        ):  # it shows the work between stretches
+        """Learns a block's work from a tape with no tiles, which shows all of it."""
+        if log.layout is not None and not log.layout.summaries:
             self._learn(profile_of(log.layout).backward_peak(staged=True))
 
     def _learn(self, work: int) -> None:
@@ -104,16 +110,16 @@ class TileChoice:
         # A mask is unseen before the first block, and a pin after it.
         return inputs * nbytes + max(pins, step.intervals.most_unseen(nbytes))
 
-    def size(self, program: TileProgram) -> tuple[int, bool] | None:
+    def _size(self, program: TileProgram) -> Size | None:
         """How many tiles, and whether they are compiled. None if the stretch stays whole."""
         if self.compile and program.to_compile:
             count = self._count(program, program.compiled_facts)
             spared = (program.facts.moved_bytes - program.compiled_facts.moved_bytes) / count
             if spared > SECONDS_PER_COMPILED_CALL * self._rates.bandwidth:
-                return count, True
+                return Size(count, True)
         count, price = self._count(program, program.facts), 2 * program.facts.sum_bytes
         saved = min(program.inner_bytes, program.whole_bytes)
-        return (count, False) if count > 1 and saved > price + self.block_bytes // 2 else None
+        return Size(count, False) if count > 1 and saved > price + self.block_bytes // 2 else None
 
     def _count(self, program: TileProgram, facts: Summary) -> int:
         """Chooses the number of tiles: the fewest that fit, while fewer still save time."""

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from relight.compat import generators, patches, private, settings
+from relight.compat import generators, private, settings
 from relight.errors import ReplayError
 from relight.rows.loop import Loop, is_plain_backward
-from relight.rows.operation import Outline
 
 _DRAWS = (
     "relight: a kernel that is declared with rows= has drawn random numbers in a tile, which its "
@@ -18,19 +17,14 @@ _DRAWS = (
 )
 
 
-def run_in_tiles(loop: Loop, outline: Outline, *inputs: Tensor) -> Any:
-    """Runs a stretch as one node of the graph. `outline` is that of the result."""
-    return patches.unpatched_apply(_Tiled)(loop, outline, *inputs)
-
-
-class _Tiled(torch.autograd.Function):
+class Tiled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, loop: Loop, outline: Outline, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, loop: Loop, *inputs: Tensor) -> Tensor:
         ctx.loop, program = loop, loop.program
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
         device = next(each.device for each in inputs if each.ndim)
-        size, stride, dtype, _ = outline
+        size, stride, dtype, _ = program.lines[-1].operation.results[-1]
         output = torch.empty_strided(size, stride, dtype=dtype, device=device)
         with private.without_torch_function(), settings.LOCK:
             sources = generators.generators_for(inputs, {}) if program.is_raw else ()
@@ -43,9 +37,9 @@ class _Tiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
         if gradient is None:
-            return (None,) * (2 + len(inputs))
+            return (None,) * (1 + len(inputs))
         # Compiled code has no second derivative, and takes no batch of gradients.
         loop = ctx.loop if is_plain_backward() else replace(ctx.loop, compiled=None)
-        return None, None, *loop.backward(inputs, wanted, gradient)
+        return None, *loop.backward(inputs, wanted, gradient)

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import prod
 
-from relight.cache import Cache
 from relight.ir import ops
 from relight.ir.op import Backward, Op, Summary
 from relight.ir.rowwise import Form, Needs
 from relight.plan.peaks import COMPILED_WORK
 from relight.rows.operation import Outline
-from relight.rows.pending import Value
+from relight.rows.pending import Pending, Value
 from relight.rows.program import Program, TileCall, numbered
-from relight.rows.tiles.stretches import Stretch
+from relight.rows.rows import Rows
 from relight.values.kinds import Positional
 
 
@@ -148,17 +147,15 @@ def op_for(program: TileProgram, count: int, is_compiled: bool) -> Op:
     return Op("tiles", pure=True, draws=False, raw=raw, leaves_gaps=gaps, summary=facts)
 
 
-_programs: Cache[TileProgram] = Cache(512)
+_shared = lru_cache(maxsize=512)(TileProgram)  # so that each works out its figures once
 
 
-def program_of(stretch: Stretch) -> tuple[TileProgram, list[Value]]:
-    """Gives a stretch's program and the values that it reads. Equal stretches share one."""
-    calls = []
-    for call in stretch.calls:
-        rows = stretch.rows[call]
-        reads = zip(call.reads, call.operation.rows_read(rows) or (), strict=True)
-        makes = [(each, rows) for each in call.results]
-        calls.append(TileCall(call.operation, rows, (*reads,), (*makes,)))
-    values, inputs, lines = numbered(calls)
-    program = TileProgram(inputs, lines)
-    return _programs.get(program) or _programs.put(program, program), values
+def program_of(calls: list[Pending], rows: dict[Pending, Rows]) -> tuple[TileProgram, list[Value]]:
+    """Gives the program that makes these `rows` of each call, and the values that it reads."""
+    lines = []
+    for call in calls:
+        reads = zip(call.reads, call.operation.rows_read(rows[call]) or (), strict=True)
+        makes = [(each, rows[call]) for each in call.results]
+        lines.append(TileCall(call.operation, rows[call], (*reads,), (*makes,)))
+    values, inputs, numbered_lines = numbered(lines)
+    return _shared(inputs, numbered_lines), values

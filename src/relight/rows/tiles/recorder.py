@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import ReferenceType, ref
 
 import torch
@@ -35,13 +35,13 @@ from relight.rows.lazy import (
 )
 from relight.rows.loop import Loop
 from relight.rows.operation import Operation, take_out, template_of, without_example
-from relight.rows.pending import Pending, Result, Value, calls_behind, real_of, run_whole
+from relight.rows.pending import Pending, Result, Value, calls_behind, given_to, real_of, run_whole
 from relight.rows.proof import operation_for
 from relight.rows.tiles import attention, dropout, stretches
-from relight.rows.tiles.choice import TileChoice
+from relight.rows.tiles.choice import Size, TileChoice
 from relight.rows.tiles.inputs import SavedInputs
-from relight.rows.tiles.node import run_in_tiles
-from relight.rows.tiles.program import TileProgram, op_for, program_of
+from relight.rows.tiles.node import Tiled
+from relight.rows.tiles.program import TileProgram, op_for
 from relight.rows.tiles.stretches import Stretch
 from relight.rows.tiles.turning import TileState, Watched, turn_real
 from relight.trace import functions
@@ -68,13 +68,6 @@ class _Kernel:
         if is_dynamo_compiling():
             return self.function.apply(*args)
         return functions.caller(self.function, self.rule)(*args)
-
-
-class _Tiled(NamedTuple):
-    program: TileProgram
-    inputs: list[Value]
-    tiles: int
-    is_compiled: bool
 
 
 class TilingRecorder(Recorder):
@@ -347,11 +340,10 @@ class TilingRecorder(Recorder):
         ends, real = {each.call for each in values}, dict[Value, Tensor]()
         with self._as_when_put_off():
             found = stretches.split(ends)
-            programs = self._programs_to_tile(found)
-            if not programs:  # in the block's own order, so that nothing rounds differently
+            if any(sizes := self._choice.sizes([each.program for each in found])):
+                self._record_stretches(found, sizes, real)
+            else:  # in the block's own order, so that nothing rounds differently
                 run_whole(calls_behind(ends), ends, real, self._record_whole)
-            else:
-                self._record_stretches(found, programs, real)
             for lazy, value in zip(held, values, strict=True):
                 # That object is left hollow, and a traceback may keep it alive.
                 if tracked := self.writer.tracker.results.pop(id(made := real.pop(value)), None):
@@ -359,32 +351,19 @@ class TilingRecorder(Recorder):
                 turn_real(lazy, made)
                 del made
 
-    def _programs_to_tile(self, found: list[Stretch]) -> dict[int, _Tiled]:
-        """Gives the programs of the stretches that will be tiled, by each stretch's place."""
-        every = {place: program_of(each) for place, each in enumerate(found) if each.rows}
-        if not (every and self._choice.tiles(max(x.whole_bytes for x, _ in every.values()))):
-            return {}
-        sizes = {place: self._choice.size(program) for place, (program, _) in every.items()}
-        return {place: _Tiled(*every[place], *size) for place, size in sizes.items() if size}
-
     def _record_stretches(
-        self,
-        found: list[Stretch],
-        programs: dict[int, _Tiled],
-        real: dict[Value, Tensor],
+        self, found: list[Stretch], sizes: list[Size | None], real: dict[Value, Tensor]
     ) -> None:
-        for read in {read for each in found for call in each.calls for read in call.reads}:
+        for read in given_to(call for each in found for call in each.calls):
             if isinstance(read, Watched) and read.alias is not None:
                 read.checked()
                 real[read] = read.alias
-        for place, stretch in enumerate(found):
-            if place not in programs:
-                run_whole(stretch.calls, stretch.calls[-1:], real, self._record_whole)
-                continue
-            tiled = programs[place]
-            tensors = [real_of(each, real) for each in tiled.inputs]
-            real[Result(stretch.calls[-1], 0)] = self._record_tiled(tiled, stretch, tensors)
-            self._label(_common_modules(stretch.calls))
+        for (calls, program, inputs), size in zip(found, sizes, strict=True):
+            if program and size:
+                tensors = [real_of(each, real) for each in inputs]
+                real[Result(calls[-1], 0)] = self._record_tiled(calls, program, tensors, size)
+            else:
+                run_whole(calls, calls[-1:], real, self._record_whole)
 
     def _label(self, module: str) -> None:
         """Names the module of the tape's last call, which was put off in another one."""
@@ -394,13 +373,10 @@ class TilingRecorder(Recorder):
     def _record_whole(self, call: Pending, args: Arguments, kwargs: Keywords) -> Any:
         before, func = len(self.writer.tracker.modules), call.operation.template.func
         if isinstance(func, _Kernel):
-            known, whole = (
-                functions.facts_of(func.function),
-                functions.caller(func.function, func.rule),
-            )
+            whole = functions.caller(func.function, func.rule)
             self.on_stack = False
             try:
-                result = self._apply_whole(known, whole, args)
+                result = self._apply_whole(functions.facts_of(func.function), whole, args)
                 result = whole(*args) if result is MISS else result
             finally:
                 self.on_stack = True
@@ -410,21 +386,22 @@ class TilingRecorder(Recorder):
             self._label(call.module)
         return result
 
-    def _record_tiled(self, tiled: _Tiled, stretch: Stretch, inputs: list[Tensor]) -> Tensor:
-        program, _, count, is_compiled = tiled
-        pairs = zip(program.lines, stretch.calls, strict=True)
-        loop = Loop(program, count, {line.makes[0]: call.objects for line, call in pairs})
-        if is_compiled and self._choice.compile and program.to_compile:
+    def _record_tiled(
+        self, calls: list[Pending], program: TileProgram, inputs: list[Tensor], size: Size
+    ) -> Tensor:
+        """Runs a stretch in tiles, as one call on the tape, and gives its result."""
+        loop = Loop(program, size.tiles, [call.objects for call in calls])
+        if size.is_compiled and self._choice.compile and program.to_compile:
             loop.compiled = partial(self._choice.compile, *program.to_compile)
         packed = self._packed = []
         try:
-            call = partial(run_in_tiles, loop, program.outlines[program.output])
-            op = op_for(program, count, is_compiled)
-            output: Tensor = self.writer.call(op, call, (*inputs,), {})
+            run = partial(patches.unpatched_apply(Tiled), loop)
+            output: Tensor = self.writer.call(op_for(program, *size), run, (*inputs,), {})
         finally:
             self._packed = None
         for saved, tensor in packed:
             self._inputs.add(saved, tensor)
+        self._label(_common_modules(calls))
         return output
 
     @contextmanager

@@ -4,11 +4,12 @@ A tensor that Python still holds ends a stretch. It gets an ordinary place in th
 is done with it later, such as `retain_grad`, sees all of its gradient.
 """
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from relight.rows.pending import Pending, Result, calls_behind
+from relight.rows.pending import Pending, Result, Value, calls_behind
 from relight.rows.rows import Rows
+from relight.rows.tiles.program import TileProgram, program_of
 
 
 class Stretch(NamedTuple):
@@ -18,19 +19,22 @@ class Stretch(NamedTuple):
     """
 
     calls: list[Pending]
-    rows: dict[Pending, Rows]  # of each call's results. Empty if it cannot be tiled
+    program: TileProgram | None = None  # unless it cannot be tiled
+    inputs: Sequence[Value] = ()  # of that program
 
 
 def split(held: Iterable[Pending]) -> list[Stretch]:
     """Splits the calls behind `held` into stretches, in an order in which they can run."""
-    ends: set[Pending] = set()
-    more = set(held)
-    while True:
-        for call in more:
-            ends.update(_with_bases(call))
-        stretches, more = _group(ends)
-        if not more:
-            return stretches
+    ends = {each for call in held for each in _with_bases(call)}
+    found = []
+    for end in sorted(ends, key=lambda call: call.number):
+        calls = calls_behind([end], lambda read: read.call in ends)
+        tries = [_follow(calls, rows) for rows in _candidates(end)]
+        proved = next((rows for rows, obstacles in tries if not obstacles), None)
+        if not proved and (obstacles := tries[0][1] if tries else set(calls[:-1])):
+            return split(ends | obstacles)  # those must become real too
+        found.append((calls, proved))
+    return [Stretch(x, *program_of(x, rows)) if rows else Stretch(x) for x, rows in found]
 
 
 def _with_bases(call: Pending) -> list[Pending]:
@@ -39,19 +43,6 @@ def _with_bases(call: Pending) -> list[Pending]:
     if call.operation.is_view and isinstance(base, Result):
         return [call, *_with_bases(base.call)]
     return [call]
-
-
-def _group(ends: Set[Pending]) -> tuple[list[Stretch], set[Pending]]:
-    """The stretches, or else calls that must become ends too."""
-    stretches: list[Stretch] = []
-    for end in sorted(ends, key=lambda call: call.number):
-        calls = calls_behind([end], lambda read: read.call in ends)
-        tries = [_follow(calls, rows) for rows in _candidates(end)]
-        proved = [rows for rows, obstacles in tries if not obstacles]
-        if not proved and (obstacles := tries[0][1] if tries else set(calls[:-1])):
-            return [], obstacles
-        stretches.append(Stretch(calls, proved[0] if proved else {}))
-    return stretches, set()
 
 
 def _candidates(end: Pending) -> list[Rows]:
