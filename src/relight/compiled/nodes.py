@@ -15,7 +15,6 @@ from relight.ir.op import Op
 
 EXACT = "relight: exact"  # in a node's `meta`: backward relies on its last bit
 SIZES = torch.SymInt | torch.SymFloat | torch.SymBool
-_ROUNDINGS = {getattr(torch.ops.aten, name) for name in ("ceil", "floor", "round", "sign", "trunc")}
 
 
 class Unfit(Exception):
@@ -79,8 +78,7 @@ def is_floating(node: Node) -> bool:
 
 def jumps(node: Node) -> bool:
     """Whether the last bit of what it reads can decide its result, as in a comparison."""
-    is_rounding = getattr(node.target, "overloadpacket", None) in _ROUNDINGS
-    is_discrete = is_rounding or (is_tensor(node) and not is_floating(node))
+    is_discrete = op_of(node).rounds or (is_tensor(node) and not is_floating(node))
     return is_discrete and any(map(is_floating, node.all_input_nodes))
 
 

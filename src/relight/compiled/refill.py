@@ -30,6 +30,7 @@ _MOST_REFILLS = 6
 
 
 class Refill(NamedTuple):
+    kept: frozenset[Node]
     inputs: list[Node]
     makes: list[Node]
     code: inductor.Boxed
@@ -45,15 +46,11 @@ class Refills:
         self._known: dict[frozenset[Node], Refill | None] = {}
         self._lost: dict[frozenset[Node], float] = defaultdict(float)  # seconds, for want of one
 
-    def best(self, kept: frozenset[Node], sizes: Sequence[Any]) -> frozenset[Node] | None:
-        """The most of `kept` that a compiled refill starts from."""
-        found = [each for each, refill in self._known.items() if refill and each <= kept]
-        return max(found, key=len) if found and self._compiler.serves(sizes) else None
-
-    def __getitem__(self, kept: frozenset[Node]) -> Refill:
-        refill = self._known[kept]
-        assert refill is not None
-        return refill
+    def best(self, kept: frozenset[Node], sizes: Sequence[Any]) -> Refill | None:
+        """Gives the compiled refill that starts from the most of `kept`, if one serves."""
+        found = [each for each in self._known.values() if each and each.kept <= kept]
+        is_served = found and self._compiler.serves(sizes)
+        return max(found, key=lambda each: len(each.kept)) if is_served else None
 
     def wish(self, kept: frozenset[Node], wanted: list[Node], gain: float) -> None:
         """Compiles that refill, once to do without it has cost as much."""
@@ -67,9 +64,10 @@ class Refills:
         calls = [each for each in part.graph.nodes if nodes.role_of(each) is not Role.FREE]
         if any(map(nodes.is_exact, calls)) or not kept.union(self.inputs).issuperset(inputs):
             return None
+        may_draw = any(nodes.op_of(each).raw for each in calls)
         with allocations.hidden(True):
             code = self._compiler.compile(part)
-        return code and Refill(inputs, wanted, code, any(nodes.op_of(x).raw for x in calls))
+        return code and Refill(kept, inputs, wanted, code, may_draw)
 
 
 class Replay:
@@ -92,12 +90,12 @@ class Replay:
         return [node for node in results if self._values[node] in values]
 
     def _refill(self, tape: Tape, kept: frozenset[int]) -> tuple[frozenset[int], Refill | None]:
+        """Gives the kept values that this tape's best refill starts from, and that refill."""
         refills = self._refills
         best = refills.best(frozenset(self._nodes(kept)), self._sizes) if refills else None
-        has_drawn = tape.invocations[0].draws
-        if refills is None or best is None or (refills[best].may_draw and has_drawn):
+        if best is None or (best.may_draw and tape.invocations[0].draws):
             return frozenset(), None
-        return frozenset(map(self._values.__getitem__, best)), refills[best]
+        return frozenset(map(self._values.__getitem__, best.kept)), best
 
     def of_use(self, tape: Tape, kept: frozenset[int]) -> frozenset[int]:
         usable, refill = self._refill(tape, kept)

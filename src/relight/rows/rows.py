@@ -33,8 +33,7 @@ class Rows(NamedTuple):
         window.copy_(tile.view(window.shape))
 
     def gradient_for(self, whole: Tensor) -> Tensor:
-        order = order_of(whole.stride())
-        return torch.empty_permuted(whole.shape, order, dtype=whole.dtype, device=whole.device)
+        return torch.empty_like(whole)
 
     def reshaped(self, size: torch.Size, other: torch.Size) -> "Rows | None":
         """The same rows once `size` is reshaped to `other`. None if they span two of its axes."""
