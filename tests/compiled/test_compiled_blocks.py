@@ -473,6 +473,25 @@ def test_the_first_layers_input_stays_what_it_was(kind):
     assert_compiled(model)
 
 
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_skipped_block_passes_on_the_gradient_of_a_view(writes):
+    class Skippable(nn.Linear):
+        def forward(self, x, skips):
+            return x if skips else super().forward(x), None
+
+    def gradient(model):
+        x = torch.ones(ROWS, WIDTH, requires_grad=True)
+        base = 2 * model[0](x, False)[0]
+        result, _ = model[1](base[1:], True)
+        if writes:
+            result.mul_(3)
+        return torch.autograd.grad(result.sum() + base.sum(), x)[0]
+
+    model = nn.ModuleList([Skippable(WIDTH, WIDTH, bias=False) for _ in "12"])
+    want = gradient(model)
+    torch.testing.assert_close(gradient(relight.enable(model, "min", compile=True)), want)
+
+
 def test_check_leaves_the_blocks_compiled():
     model = compiled()
     assert relight.check(model, loss_of).ok

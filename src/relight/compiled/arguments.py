@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from relight.compat.private import tree_leaves, tree_map_only
 from relight.values.kinds import is_dense
 
 
@@ -45,13 +46,22 @@ def without_bases(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, A
     return tuple(map(alias_of, args)), {name: alias_of(each) for name, each in kwargs.items()}
 
 
+def with_originals(result: Any, stand_ins: Any, originals: Any) -> Any:
+    """Where a block has returned a copy or an alias of an argument, puts that argument back."""
+    pairs = zip(tree_leaves(stand_ins), tree_leaves(originals), strict=True)
+    replaced = {id(own): original for own, original in pairs if own is not original}
+    if replaced.keys().isdisjoint(map(id, tree_leaves(result))):
+        return result
+    return tree_map_only(Tensor, lambda x: replaced.get(id(x), x), result)
+
+
 class _Alias(torch.autograd.Function):
-    """Its result needs a gradient, which goes nowhere."""
+    """The same values in a tensor that is no view, and needs a gradient if either argument does."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, _: Tensor | None) -> Tensor:
         return tensor.detach()
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[None, None]:
-        return None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None

@@ -11,11 +11,11 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 from torch.nn import Parameter
 
 from relight.compat import allocations, inductor, private
-from relight.compiled.arguments import wanting_gradient, without_bases, would_show
+from relight.compiled.arguments import wanting_gradient, with_originals, without_bases, would_show
 from relight.compiled.forward import Forward, Work
 from relight.compiled.nodes import Unfit
 from relight.compiled.redoing import simplify, unrepeatable
@@ -63,11 +63,7 @@ def run(
                     result = _run(attempt, module, function, (copy, *args[1:]), kwargs)
                     if result is _NOT_COMPILED:
                         raise _NotRun
-                    if any(each is copy for each in private.tree_leaves(result)):
-                        return private.tree_map_only(
-                            Tensor, lambda x: args[0] if x is copy else x, result
-                        )
-                    return result
+                    return with_originals(result, copy, args[0])
                 if attempt.stops_early:
                     return None
                 attempt.has_copy = False
@@ -91,8 +87,9 @@ def _run(attempt: Attempt, module: nn.Module, function: Any, args: Any, kwargs: 
     with inductor.tracing_settings():
         if next(module.parameters(), None) is not None:  # or there may be no graph to stop at
             before, attempt.stops_early = attempt.stops_early, True
-            try:
-                return compiling(function, *without_bases(args, kwargs))
+            aliases = without_bases(args, kwargs)
+            try:  # it returns only if the block makes no call, as when it is skipped
+                return with_originals(compiling(function, *aliases), aliases, (args, kwargs))
             except _NotRun:
                 pass
             finally:
