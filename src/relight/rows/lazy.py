@@ -99,6 +99,11 @@ def with_real_tensors(item: Any, cause: str) -> Any:
     return private.tree_map_only(Lazy, lambda x: state_of(x).made_real(x, cause), item)
 
 
+def real_if_made(item: Any) -> Any:
+    is_made = isinstance(item, Lazy) and not is_unmade(item)
+    return state_of(item).made_real(item, "") if is_made else item
+
+
 def lazy_for(
     cls: type[Lazy],
     state: LazyState,
@@ -117,7 +122,8 @@ def lazy_for(
 
 
 def computed(value: Result, real: dict[Value, Tensor]) -> Tensor:
-    run_whole(calls_behind([value.call]), [value.call], real)
+    """Computes `value` in full, starting from the values in `real` where it has them."""
+    run_whole(calls_behind([value.call], real.__contains__), [value.call], real)
     return real[value]
 
 
