@@ -12,6 +12,7 @@ import torch
 import transformers
 from measure import peak_bytes
 from support import with_lora
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from workloads import quantised
 
 import relight
@@ -172,3 +173,14 @@ def test_an_evaluation_that_would_die_is_chunked():
     model, ids = relight.enable(llama(2, 2048, 8192)).eval(), torch.zeros(1, 48_000).long().to(GPU)
     with torch.no_grad(), pytest.warns(relight.RelightWarning, match="loss is chunked"):
         assert model(input_ids=ids, labels=ids).loss.shape == ()
+
+
+@pytest.mark.parametrize("budget", ["auto", "17GiB"])
+def test_a_backward_that_replay_has_hidden_from_the_gauge_gets_room(budget):
+    """Unfused attention takes as much in backward as in replay, and twice its estimate."""
+    model = relight.enable(llama(6, 1024, 2048), budget, chunk_loss=True)
+    with sdpa_kernel(SDPBackend.MATH):
+        peaks = [peak_bytes(lambda: step(model, 5600), GPU) for _ in range(5)]
+    facts = relight.report(model).to_dict()
+    assert max(peaks) <= facts["budget_bytes"] and not facts["steps_over_budget"]
+    assert facts["peak_bytes"] == pytest.approx(peaks[-1], rel=0.03)

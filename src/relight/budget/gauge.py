@@ -5,6 +5,7 @@ two readings. On all others it only reads counters: CUDA's allocator has some, w
 The user's peak is only read.
 """
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -186,6 +187,11 @@ class Gauge:
                 high = max(high, found.peak - start)
             self._last_peak = found.peak
         return unseen, high
+
+    def most_by_counters(self) -> float:
+        """Gives a bound on the step's peak: a card's own, which may be from an earlier step."""
+        found, start = device_of(self.device).counters(), self._counters
+        return found.peak - start.allocated if found and start else math.inf
 
     def in_use_beside(self, counted: int) -> int:
         """Gives what a forward holds beyond the ledger's count, by a card's counters."""

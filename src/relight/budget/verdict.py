@@ -26,6 +26,7 @@ class Verdict:
             gauge.leave_out_gradients(books.inventory.trained(), ledger)
             intervals.note_high(gauge.read(ledger.counted)[1])
         highest = self._beyond_gradients()
+        log.peak = int(min(log.peak, max(highest, gauge.most_by_counters())))
         if intervals.is_whole and can_follow():
             log.measured = highest
         if log.is_careful:

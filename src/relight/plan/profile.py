@@ -181,7 +181,13 @@ class Profile:
         return self.backward_peak(self.graph.saved) - self.saved_bytes
 
     def backward_peak(self, kept: frozenset[int] = _NOTHING, staged: bool = False) -> int:
+        """Estimates the peak of replay and backward, never below that with nothing kept.
+
+        Where replay sets the peak, the gauge cannot see that backward's own was underestimated.
+        All it shows is that backward takes no more than replay did.
+        """
         if (peak := self._backward_peaks.get((kept, staged))) is None:
             line = self._pricing.backward_timeline(kept, self.stages if staged else Stages())
-            peak = self._backward_peaks[kept, staged] = line.peak(self._sizes)
+            peak = max(line.peak(self._sizes), self.backward_peak(_NOTHING, staged) if kept else 0)
+            self._backward_peaks[kept, staged] = peak
         return peak
