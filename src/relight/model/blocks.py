@@ -1,4 +1,4 @@
-"""One call of a model's block: what is known about it, and each way to run it."""
+"""One call of a model's block: the choice of how it runs, and each way to run it."""
 
 import itertools
 from functools import partial
@@ -8,23 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from relight.budget import planner, policy, rescue
-from relight.budget.intervals import FORWARD
 from relight.budget.log import BlockLog
 from relight.budget.planner import Outlook, Plan
-from relight.budget.step import Step
 from relight.compat import groups, private, swapping
 from relight.compat.devices import rates_of
+from relight.compat.guard import guarded
 from relight.ir.arguments import CONSTANT_TYPES
 from relight.model import fallbacks
 from relight.model.block_run import BlockRun
 from relight.model.compiling import BlockCall, around, compiled_tile
-from relight.model.entrance import Visit, enter
 from relight.model.expectations import Expected, Form, form_and_shapes
-from relight.model.fallbacks import compiled_checkpoint, obstacle
 from relight.model.forward import Wrapper, first_tensor
 from relight.model.history import BlockHistory
 from relight.model.manager import Manager
-from relight.model.modes import DEVICE_TYPES, PLAIN, Situation
 from relight.model.plain import PlainRun
 from relight.plan.profile import profile_of
 from relight.rows.tiles.choice import TileChoice
@@ -39,7 +35,8 @@ _NOT_WITH_GLOBAL_HOOKS = (
     "Remove the hook, or register it on the modules that need it."
 )
 _BYPASSED = "code that Python does not see, such as vmap, works in it"
-_BOOKED = Situation(is_booked=True)
+_FROZEN = "nothing in it needs a gradient"
+_PLAIN = "there is room, so it runs plainly"
 
 
 class BlockWrapper(Wrapper):
@@ -55,55 +52,42 @@ class BlockWrapper(Wrapper):
         fallbacks.note_compiler()
         if options.budget not in ("min", "auto") or options.chunk_loss:
             fallbacks.warn_of_compiler()
-        return compiled_checkpoint(forward, partial(self.run, module, forward), args, kwargs)
+        taped = partial(self.run, module, forward)
+        return fallbacks.compiled_checkpoint(forward, taped, args, kwargs)
 
     def passes(self) -> None:
         self.manager.has_run = True
         self.history.runs_again()
 
     def run(self, module: Any, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        count, visit = groups.count(), BlockVisit(self, module, forward, args, kwargs)
+        count = groups.count()
         self.manager.has_run = True
         rescue.stand_down()
-        result = enter(visit)
-        if visit.is_budgeted:
-            visit.step.stand_by()
+        if recorder.current.recorder is None:
+            result = BlockVisit(self, BlockCall(module, forward, args, kwargs)).run()
+        else:  # it is a part of the block that calls it
+            result = forward(*args, **kwargs)
         self.history.talks |= groups.count() != count
         return result
 
 
-class BlockVisit(Visit):
-    step: Step
-    log: BlockLog
-    is_budgeted = False
+class BlockVisit:
+    """One call of a block, outside all others."""
 
-    def __init__(
-        self, wrapper: BlockWrapper, module: nn.Module, forward: Any, args: Any, kwargs: Any
-    ) -> None:
-        super().__init__(forward, args, kwargs)
+    def __init__(self, wrapper: BlockWrapper, call: BlockCall) -> None:
         self.manager, self.history, self.name = wrapper.manager, wrapper.history, wrapper.name
-        self.module = module
-        self._compiles = False
-        self._plain: PlainRun | None = None
-        self._plan: Plan | None = None
+        self.call, self.module, args = call, call.module, call.args
+        is_first = args and type(args[0]) is Tensor
+        self._hidden = args[0] if is_first else first_tensor((args, call.kwargs))
 
     def run(self) -> Any:
-        if not self._compiles:
-            return self.function(*self.args, **self.kwargs)
-        return self.manager.compiler.run(self.name, self._call())
-
-    def _call(self) -> BlockCall:
-        return BlockCall(self.module, self.function, self.args, self.kwargs)
-
-    def situation(self) -> Situation:
-        manager, history, args = self.manager, self.history, self.args
-        hidden = args[0] if args and type(args[0]) is Tensor else first_tensor((args, self.kwargs))
+        """Runs the block plainly or on a tape, unless it is frozen or needs a fallback."""
+        manager, history, hidden = self.manager, self.history, self._hidden
         if hidden is not None and hidden.is_cuda and not manager.failure:
             manager.failure = selftest.failure(hidden.device)
         if manager.failure:
-            return Situation(failure=manager.failure)
+            return self._run_after_failed_probe()
         history.runs_again()
-        self._hidden = hidden
         self._compiles = (manager.options.compile or around.is_inductor) and self._may_compile()
         earlier: PlainRun | None = manager.plain_run
         if earlier is not None and not earlier.is_like(self.name, history.kind, hidden):
@@ -111,24 +95,38 @@ class BlockVisit(Visit):
         is_usual = history.layout and not history.talks and private.top_saved_hooks() is None
         if earlier and earlier.plan.is_ample and is_usual and self._compiles >= earlier.compiles:
             self._compiles = earlier.compiles
-            self._plain, self.step, self.is_budgeted = earlier, earlier.step, True
-            self.step.blocks_run += 1
-            self.step.log.entries.append(earlier.log)
-            self.step.intervals.pass_by(self.name, FORWARD)
-            return _BOOKED
+            return earlier.run_next(self.name, hidden, self._forward)
+
         device = self._device = device_of(self.module, hidden)
         manager.books.runs_on(self.name, device)
         self.step = manager.account.step(device, history, 0 if hidden is None else hidden.numel())
         self.step.blocks_run += 1
         self.log = BlockLog(self.name)
         self.step.log.entries.append(self.log)
-        is_frozen, why_not = self._is_frozen(), obstacle()
-        self.is_budgeted = not (is_frozen or why_not) and device.type in DEVICE_TYPES
-        has_room = self.is_budgeted and self._begin(earlier.measured if earlier else 0)
-        return Situation(False, False, "", why_not, device.type, is_frozen, has_room)
+        if self._is_frozen():
+            return self._run_frozen()
+        if why := fallbacks.why_untaped(device):
+            self.log.untaped, self.log.is_fallback = why, True
+            manager.books.warner.once(why, f"{self.name or 'the model'} cannot be taped: {why}.")
+            return fallbacks.run_untaped(*self.call[1:])
+        plan = self._plan(earlier.measured if earlier else 0)
+        if plan is not None and plan.rung is None:
+            return self._run_plainly(plan)
+        result = guarded(self._run_taped, plan)
+        self.step.stand_by()
+        return result
 
-    def _begin(self, plain_bytes: int) -> bool:
-        """Plans the block. Whether it is to run plainly, as one like it that held so much."""
+    def _forward(self) -> Any:
+        call = self.call
+        if self._compiles:
+            return self.manager.compiler.run(self.name, call)
+        return call.forward(*call.args, **call.kwargs)
+
+    def _plan(self, plain_bytes: int) -> Plan | None:
+        """Chooses the block's tiles, compilation, casts and plan. One of a new form gets no plan.
+
+        `plain_bytes` is what a plain block like it has just been measured to hold.
+        """
         manager, history, step, hidden = self.manager, self.history, self.step, self._hidden
         engines.prepare()
         nbytes = self.log.input_bytes = 0 if hidden is None else bytes_of(hidden)
@@ -145,25 +143,22 @@ class BlockVisit(Visit):
         if history.kind < 0:
             history.look_at(self.module, manager.expectations)
         self._compiles = self._compiles and self._pays_to_compile()
-        self.casts = self._choose_casts() if private.any_autocast() else None
-        form, self.shapes = form_and_shapes(self.module, self.args, self.kwargs, self._compiles)
-        self.form = Form(history.kind, form, self.casts, self._compiles, step.log.is_tiled)
+        cast_way = self._choose_casts() if private.any_autocast() else None
+        form, self.shapes = form_and_shapes(self.call, self._compiles)
+        self.form = Form(history.kind, form, cast_way, self._compiles, step.log.is_tiled)
         last = history.traces.get(self.form)
         self.expected = manager.expectations.look_up(self.form, last, self.shapes)
         self.course = manager.expectations.course_of(self.name, manager.books)
         if self.expected is None:
-            return False
+            return None
         like, most = self.expected.latest, None
         if last and self._may_run_plainly(self.expected):
             most = max(plain_bytes, self.expected.most_plain_bytes(self.shapes), 1)
         self._scale = nbytes / like.input_bytes if nbytes and like.input_bytes else 1.0
-        profile, pinned = (
-            profile_of(like.layout).scaled(self._scale),
-            like.pinned_bytes * self._scale,
-        )
-        outlook = Outlook(self.name, profile, nbytes, int(pinned), self.course, most)
-        self._plan = planner.plan_for(step, outlook)
-        return self._plan.rung is None
+        profile = profile_of(like.layout).scaled(self._scale)
+        pinned = int(like.pinned_bytes * self._scale)
+        outlook = Outlook(self.name, profile, nbytes, pinned, self.course, most)
+        return planner.plan_for(step, outlook)
 
     def _tile_choice(self) -> TileChoice | None:
         manager, known, module = self.manager, self.history.tiling, self.module
@@ -181,7 +176,7 @@ class BlockVisit(Visit):
                 manager.books.left_out(f"not tiled: {why}", message)
             return None
         if self._compiles and manager.options.tile and not known.work_bytes:
-            work = manager.compiler.work_of(self.name, self._call(), nbytes)
+            work = manager.compiler.work_of(self.name, self.call, nbytes)
             known.input_bytes, (known.work_bytes, known.is_linear) = nbytes, work
         drops_inputs = self.history.may_be_rebuilt_from(manager.books, module)
         return TileChoice(self.step, known, nbytes, drops_inputs)
@@ -203,7 +198,7 @@ class BlockVisit(Visit):
         manager, hidden = self.manager, self._hidden
         if around.is_watched or (hidden is not None and hidden.is_meta):
             return False
-        if self.name in manager.compiler.failures or obstacle():
+        if self.name in manager.compiler.failures or fallbacks.obstacle():
             return False
         if private.has_global_module_hooks():  # no guard of the compiler's notices one come or go
             manager.books.left_out("global hook", _NOT_WITH_GLOBAL_HOOKS)
@@ -211,12 +206,12 @@ class BlockVisit(Visit):
         return True
 
     def _pays_to_compile(self) -> bool:
-        compiler, call, rates = self.manager.compiler, self._call(), rates_of(self._device.type)
+        compiler, call, rates = self.manager.compiler, self.call, rates_of(self._device.type)
         gain = compiler.gain(self.name, call, self.log.input_bytes, rates)
         if gain < 0 and self.manager.options.fast:
             return False
         self.log.fused = compiler.fused(self.name, call, self.log.input_bytes)
-        form, shapes = form_and_shapes(self.module, self.args, self.kwargs, compiles=True)
+        form, shapes = form_and_shapes(call, compiles=True)
         likeness = self.history.kind, form, private.any_autocast(), *shapes
         return compiler.is_worth_it(call, likeness, self.step.log.number, gain)
 
@@ -225,7 +220,7 @@ class BlockVisit(Visit):
         layout, hidden = self.history.layout, self._hidden
         if layout is None or layout.graph.saves or (hidden is not None and hidden.requires_grad):
             return False
-        given = private.tree_leaves((self.args, self.kwargs))
+        given = private.tree_leaves((self.call.args, self.call.kwargs))
         # An argument of unknown type, such as a cache, may hold a tensor that needs a gradient.
         return not any(c.makes[0].requires_grad for c in layout.calls) and all(
             not each.requires_grad if isinstance(each, Tensor) else type(each) in CONSTANT_TYPES
@@ -235,7 +230,7 @@ class BlockVisit(Visit):
     def _may_run_plainly(self, expected: Expected) -> bool:
         step, hidden = self.step, self._hidden
         return (
-            not (step.ledger.gauge.follows or step.log.is_tiled or self.casts is Casts.OWN)
+            not (step.ledger.gauge.follows or step.log.is_tiled or self.form.casts is Casts.OWN)
             and hidden is not None
             and not hidden.is_nested
             # Off a tape, those checkpoints would be torch's again.
@@ -248,54 +243,50 @@ class BlockVisit(Visit):
             and private.top_saved_hooks() is None
         )
 
-    def run_frozen(self, why: str) -> Any:
-        self.log.untaped = why
-        result = self.run()
+    def _run_frozen(self) -> Any:
+        self.log.untaped = _FROZEN
+        result = self._forward()
         if any(each.requires_grad for each in tensors_in(result)):
             self.history.layout = None
         return result
 
-    def falls_back(self, why: str) -> None:
-        books = self.manager.books
-        if self.manager.failure:  # no step begins, and the probes have warned
-            entries = books.logbook.last.entries
-            if any(entry.name == self.name for entry in entries):
-                entries.clear()
-            entries.append(BlockLog(self.name, untaped=why, is_fallback=True))
-        else:
-            self.log.untaped, self.log.is_fallback = why, True
-            books.warner.once(why, f"{self.name or 'the model'} cannot be taped: {why}.")
+    def _run_after_failed_probe(self) -> Any:
+        """Hands the block to torch's checkpoint. No step begins, and the probes have warned."""
+        entries = self.manager.books.logbook.last.entries
+        if any(entry.name == self.name for entry in entries):
+            entries.clear()
+        entries.append(BlockLog(self.name, untaped=self.manager.failure, is_fallback=True))
+        return fallbacks.stock_checkpoint(*self.call[1:])
 
-    def run_plainly(self) -> Any:
-        if self._plain is None:
-            step, plan, hidden = self.step, self._plan, self._hidden
-            assert plan is not None and hidden is not None
-            self._plain = PlainRun(step, plan, self._plain_log(), hidden.shape, self._compiles)
-            self.manager.plain_run = self._plain
-            step.intervals.runs_plainly()
-            rest = (1 + step.blocks_to_come()) if plan.is_ample else 1
-            step.make_room(rest * plan.plain_bytes + plan.work)
-        return self._plain.run(self.name, self._hidden, self.run)
+    def _run_plainly(self, plan: Plan) -> Any:
+        step, hidden = self.step, self._hidden
+        assert hidden is not None
+        run = PlainRun(step, plan, self._plain_log(), hidden.shape, self._compiles)
+        self.manager.plain_run = run
+        step.intervals.runs_plainly()
+        rest = (1 + step.blocks_to_come()) if plan.is_ample else 1
+        step.make_room(rest * plan.plain_bytes + plan.work)
+        return run.run(self.name, hidden, self._forward)
 
     def _plain_log(self) -> BlockLog:
         assert self.expected is not None
         last, layout, nbytes = self.history.log, self.expected.latest.layout, self.log.input_bytes
         pinned = last.pinned_bytes * nbytes // (last.input_bytes or 1)
         modules = last.modules if last.layout and last.layout.graph is layout.graph else ()
-        log = BlockLog(self.name, layout, modules, nbytes, pinned, last.chained, untaped=PLAIN.why)
+        log = BlockLog(self.name, layout, modules, nbytes, pinned, last.chained, untaped=_PLAIN)
         log.kind, log.scale, log.beside = self.history.kind, self._scale, last.beside
         log.plain_bytes, log.work = log.profile().plain_bytes, log.profile().backward_work
         log.fused = self.log.fused
         return log
 
-    def run_taped(self) -> Any:
+    def _run_taped(self, plan: Plan | None) -> Any:
         run = BlockRun(self.manager, self.history, self.module, self.step, self.log, self.course)
-        run.casts = self.casts or Casts.REPLAYED
+        run.casts = self.form.casts or Casts.REPLAYED
         if self._compiles and not self.step.log.is_careful:
             run.is_warming_up = self.manager.compiler.is_warming_up(self.step.log.number)
-        run.prepare(self.form, self.shapes, self.expected and self.expected.latest, self._plan)
+        run.prepare(self.form, self.shapes, self.expected and self.expected.latest, plan)
         kind = partial(TilingRecorder, self._tiles) if self._tiles and self._may_tile else None
-        result = recorder.record(run, self._device, self.run, kind)
+        result = recorder.record(run, self._device, self._forward, kind)
         if self._tiles and (self._may_tile or self._compiles):
             self._tiles.recorded(self.log)
             if self._tiles.history.is_bypassed:  # for its class, so that the next block gains by it

@@ -15,6 +15,7 @@ from relight.budget.planner import Course
 from relight.cache import Cache
 from relight.ir.layout import Layout
 from relight.ir.trace import Trace
+from relight.model.compiling import BlockCall
 from relight.plan.profile import profile_of
 from relight.trace.guide import Example
 from relight.trace.request import Casts
@@ -34,13 +35,11 @@ class Form(NamedTuple):
     is_tiled: bool
 
 
-def form_and_shapes(
-    module: nn.Module, args: Any, kwargs: dict[str, Any], compiles: bool
-) -> tuple[Any, Shapes]:
+def form_and_shapes(call: BlockCall, compiles: bool) -> tuple[Any, Shapes]:
     """A call's arguments without their shapes, and those shapes."""
-    form: list[Any] = [module.training]
+    form: list[Any] = [call.module.training]
     shapes = []
-    for name, each in (*enumerate(args), *kwargs.items()):
+    for name, each in (*enumerate(call.args), *call.kwargs.items()):
         if isinstance(each, Tensor):
             shapes.append(torch.Size([each.numel()]) if each.is_nested else each.shape)
             form += name, each.dtype, compiles or each.requires_grad, len(shapes[-1])

@@ -8,6 +8,8 @@ import torch.utils.checkpoint
 from relight.compat import private
 from relight.errors import warn
 
+_DEVICE_TYPES = ("cpu", "cuda", "meta")
+
 
 def obstacle() -> str:
     """Why nothing can be taped here and now, if so. torch's checkpoint would not be safe either."""
@@ -22,6 +24,19 @@ def obstacle() -> str:
     if private.dispatch_modes():
         return "a TorchDispatchMode is active, and may change what calls do"
     return ""
+
+
+def why_untaped(device: torch.device) -> str:
+    """Says why a block on `device` cannot be taped and what `run_untaped` does, or nothing."""
+    if why := obstacle():
+        return f"{why}, so it runs plainly and saves no memory"
+    if device.type not in _DEVICE_TYPES:
+        return f"it is on {device.type}, so torch's checkpoint runs it twice"
+    return ""
+
+
+def run_untaped(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs) if obstacle() else stock_checkpoint(function, args, kwargs)
 
 
 def is_fallback(function: Any) -> bool:

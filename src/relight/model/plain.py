@@ -7,7 +7,7 @@ from typing import Any
 from torch import Size, Tensor
 
 from relight.budget import rescue
-from relight.budget.intervals import OUTSIDE_BLOCKS
+from relight.budget.intervals import FORWARD, OUTSIDE_BLOCKS
 from relight.budget.log import BlockLog
 from relight.budget.plain import PlainBlock
 from relight.budget.planner import Plan
@@ -39,6 +39,13 @@ class PlainRun:
             and step.blocks_to_come() > 0
         )
 
+    def run_next(self, name: str, hidden: Tensor | None, forward: Callable[[], Any]) -> Any:
+        """Runs a later block like this one, in the room that was made for them all."""
+        self.step.blocks_run += 1
+        self.step.log.entries.append(self.log)
+        self.step.intervals.pass_by(name, FORWARD)
+        return self.run(name, hidden, forward)
+
     def run(self, name: str, hidden: Tensor | None, forward: Callable[[], Any]) -> Any:
         step, plan, ledger = self.step, self.plan, self.step.ledger
         log = step.log.entries[-1] = replace(self.log, name=name)
@@ -59,4 +66,5 @@ class PlainRun:
             step.intervals.pass_by(name, OUTSIDE_BLOCKS)
         else:
             step.block_ends(name, log.input_bytes)
+        step.stand_by()
         return result

@@ -7,16 +7,15 @@ from typing import Any, ClassVar
 from weakref import ref
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from relight.compat.guard import guarded
 from relight.errors import warn
 from relight.ir.graph import Stages
-from relight.model.entrance import Visit, enter
-from relight.model.fallbacks import obstacle
+from relight.model import fallbacks
 from relight.model.forward import first_tensor
 from relight.model.history import History
-from relight.model.modes import Situation
 from relight.plan.profile import profile_of
 from relight.replay.tape import Owner, Tape
 from relight.trace import recorder, selftest
@@ -58,33 +57,6 @@ class _Region(Request, Owner):
         return profile_of(tape.layout).stages if tape.layout.graph.nested else Stages()
 
 
-class _RegionVisit(Visit):
-    def __init__(self, function: Any, args: Any, kwargs: dict[str, Any], kind: Any) -> None:
-        super().__init__(function, args, kwargs)
-        self.kind = kind  # of recorder
-
-    def situation(self) -> Situation:
-        hidden = first_tensor((self.args, self.kwargs))
-        if hidden is not None and hidden.device.type != "cpu":
-            self._device = hidden.device
-        else:  # a closure may hold tensors on a GPU
-            self._device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
-        failure = selftest.failure() or selftest.failure(self._device)
-        why_not = "" if failure else obstacle()
-        return Situation(failure=failure, obstacle=why_not, device_type=self._device.type)
-
-    def run_inside(self) -> Any:
-        return recorder.nested(self.function, self.args, self.kwargs, self.run)
-
-    def run_taped(self) -> Any:
-        engines.prepare()
-        return recorder.record(_Region(self.function, self.args), self._device, self.run, self.kind)
-
-    def falls_back(self, why: str) -> None:
-        if not (selftest.failure() or selftest.failure(self._device)):  # which has warned
-            warn(f"a checkpointed function cannot be taped: {why}.")
-
-
 def near(function: Any, args: Any) -> list[Any]:
     """What a call can be seen to use: its arguments, and what its function is bound to."""
     while isinstance(function, partial):
@@ -109,6 +81,24 @@ def _owner(function: Any, args: Any) -> object:
 
 
 def taped(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], kind: Any = None) -> Any:
+    """Checkpoints one call of `function`. `kind` makes its recorder, if not the usual one."""
+    run = partial(function, *args, **kwargs)
     if not torch.is_grad_enabled() or recorder.current.off:
-        return function(*args, **kwargs)
-    return enter(_RegionVisit(function, args, kwargs, kind))
+        return run()
+    if recorder.current.recorder is not None:
+        return recorder.nested(function, args, kwargs, run)
+    device = _device_of(first_tensor((args, kwargs)))
+    if selftest.failure() or selftest.failure(device):  # which has warned
+        return fallbacks.stock_checkpoint(function, args, kwargs)
+    if why := fallbacks.why_untaped(device):
+        warn(f"a checkpointed function cannot be taped: {why}.")
+        return fallbacks.run_untaped(function, args, kwargs)
+    engines.prepare()
+    return guarded(recorder.record, _Region(function, args), device, run, kind)
+
+
+def _device_of(hidden: Tensor | None) -> torch.device:
+    if hidden is not None and not hidden.is_cpu:
+        return hidden.device
+    # A closure may hold tensors on a GPU.
+    return torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
