@@ -16,13 +16,14 @@ from relight.compat.guard import guarded
 from relight.ir.arguments import CONSTANT_TYPES
 from relight.model import fallbacks
 from relight.model.block_run import BlockRun
-from relight.model.compiling import BlockCall, around, compiled_tile
+from relight.model.compiling import BlockCall, around, compiled_tile, gain_of
 from relight.model.expectations import Expected, Form, form_and_shapes
 from relight.model.forward import Wrapper, first_tensor
 from relight.model.history import BlockHistory
 from relight.model.manager import Manager
 from relight.model.plain import PlainRun
 from relight.plan.profile import profile_of
+from relight.plan.seconds import Fused
 from relight.rows.tiles.choice import TileChoice
 from relight.rows.tiles.recorder import TilingRecorder
 from relight.trace import casts, recorder, selftest
@@ -177,7 +178,8 @@ class BlockVisit:
             return None
         if self._compiles and manager.options.tile and not known.work_bytes:
             work = manager.compiler.work_of(self.name, self.call, nbytes)
-            known.input_bytes, (known.work_bytes, known.is_linear) = nbytes, work
+            known.input_bytes, known.is_linear = nbytes, bool(work and work.is_linear)
+            known.work_bytes = int(work.nbytes) if work else 0
         drops_inputs = self.history.may_be_rebuilt_from(manager.books, module)
         return TileChoice(self.step, known, nbytes, drops_inputs)
 
@@ -206,11 +208,13 @@ class BlockVisit:
         return True
 
     def _pays_to_compile(self) -> bool:
-        compiler, call, rates = self.manager.compiler, self.call, rates_of(self._device.type)
-        gain = compiler.gain(self.name, call, self.log.input_bytes, rates)
+        compiler, call = self.manager.compiler, self.call
+        work = compiler.work_of(self.name, call, self.log.input_bytes)
+        gain = gain_of(work, rates_of(self._device.type))
         if gain < 0 and self.manager.options.fast:
             return False
-        self.log.fused = compiler.fused(self.name, call, self.log.input_bytes)
+        if work is not None:
+            self.log.fused = Fused(work.calls, work.fused_bytes)
         form, shapes = form_and_shapes(call, compiles=True)
         likeness = self.history.kind, form, private.any_autocast(), *shapes
         return compiler.is_worth_it(call, likeness, self.step.log.number, gain)

@@ -2,16 +2,17 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 from torch import nn
 
 from relight.cache import Cache
 from relight.compat.devices import Rates
-from relight.plan.seconds import FUSED_PASSES, Fused
+from relight.plan.seconds import FUSED_PASSES
 from relight.values import engines
 
 SECONDS_TO_COMPILE = 30.0
@@ -23,6 +24,10 @@ _MOST_KNOWN = 1024
 _MOST_COMPILATIONS = 8  # for one class of block, as in torch
 _MOST_FAILURES = 2  # the first may be due to one block alone, as with a hook on it
 _GATHERED = "its weights are gathered one module at a time"
+_TOO_OFTEN = (
+    f"its class has been compiled {_MOST_COMPILATIONS} times, for something in it that keeps "
+    "changing, which TORCH_LOGS=recompiles shows"
+)
 
 
 class _Around(threading.local):
@@ -42,13 +47,8 @@ class BlockCall(NamedTuple):
     kwargs: dict[str, Any]
 
 
-@contextmanager
-def eagerly() -> Iterator[None]:
-    around.is_watched = True
-    try:
-        yield
-    finally:
-        around.is_watched = False
+def eagerly() -> AbstractContextManager[object]:
+    return mock.patch.object(around, "is_watched", True)
 
 
 class Compiler:
@@ -57,8 +57,8 @@ class Compiler:
         self.user_backend = ""  # of the last `torch.compile` around the model
         self._left_out = left_out
         self._compilations: Counter[type] = Counter()
-        self._broken: dict[type, str] = {}  # why the compiler has failed on that class
-        self._reasons: dict[type, list[str]] = {}
+        self._failed: Counter[type] = Counter()
+        self._refusals: dict[type, str] = {}  # why that class is not traced again
         self._work: dict[type, Any] = {}
         self.first_step = 0  # with the present settings
         self._known: Cache[bool] = Cache(_MOST_KNOWN)  # whether there is code for such a call
@@ -67,18 +67,6 @@ class Compiler:
     def is_warming_up(self, step: int) -> bool:
         self.first_step = self.first_step or step
         return step < self.first_step + _WARM_UP
-
-    def gain(self, name: str, call: BlockCall, input_bytes: int, rates: Rates) -> float:
-        """The seconds that this call would save compiled, by its graph. It may be below zero."""
-        work, scale = self._work_of(name, call, input_bytes)
-        if work is None:
-            return _LEAST_GAIN
-        host = _SPARED_BY_A_CALL * work.calls * rates.per_call - _SECONDS_PER_BLOCK
-        return float(host + FUSED_PASSES * scale * work.fused_bytes / rates.bandwidth)
-
-    def fused(self, name: str, call: BlockCall, input_bytes: int) -> Fused:
-        work, scale = self._work_of(name, call, input_bytes)
-        return Fused(work.calls, scale * work.fused_bytes) if work else Fused()
 
     def is_worth_it(self, call: BlockCall, likeness: Hashable, step: int, gain: float) -> bool:
         """Whether to run this call compiled, which would save so many seconds.
@@ -100,21 +88,18 @@ class Compiler:
         self._lost[kind], self._known = 0, Cache(_MOST_KNOWN)
         return True
 
-    def work_of(self, name: str, call: BlockCall, input_bytes: int) -> tuple[int, bool]:
-        """The bytes that its compiled backward will take, or 0, and whether they grow linearly."""
-        work, scale = self._work_of(name, call, input_bytes)
-        return (int(scale * work.nbytes), work.is_linear) if work else (0, False)
-
-    def _work_of(self, name: str, call: BlockCall, input_bytes: int) -> tuple[Any, float]:
-        """Gives its class's compiled work, and how much larger this call is than that one."""
+    def work_of(self, name: str, call: BlockCall, input_bytes: int) -> Any:
+        """Gives the `Work` of its class's compiled code, scaled to this call, or else None."""
         from relight.compiled import block
 
         kind = type(call.module)
         # With no weights, there may be no graph to stop at.
         if kind not in self._work and next(call.module.parameters(), None) is not None:
             self._work[kind] = self._attempt(name, call, block.prepare, input_bytes)[0].work
-        work = self._work.get(kind)
-        return (work, input_bytes / work.input_bytes) if work and work.input_bytes else (None, 0)
+        if not ((work := self._work.get(kind)) and work.input_bytes):
+            return None
+        scale = input_bytes / work.input_bytes
+        return work._replace(nbytes=scale * work.nbytes, fused_bytes=scale * work.fused_bytes)
 
     def run(self, name: str, call: BlockCall) -> Any:
         # Importing torch's compiler takes seconds.
@@ -124,7 +109,9 @@ class Compiler:
         if not why:
             return result
         result = call.forward(*call.args, **call.kwargs)  # if the fault is the caller's, it raises
-        self._reasons.setdefault(type(call.module), []).append(why)
+        self._failed[kind := type(call.module)] += 1
+        if self._failed[kind] >= _MOST_FAILURES:
+            self._refusals.setdefault(kind, why)
         self.failures[name] = why
         self._left_out(
             f"not compiled: {why}",
@@ -141,28 +128,27 @@ class Compiler:
         from relight.compiled.nodes import Unfit
 
         kind = type(call.module)
-        attempt = block.Attempt(name or "the model", self._refusal(kind), input_bytes)
+        attempt = block.Attempt(name or "the model", self._refusals.get(kind, ""), input_bytes)
         if engines.gathers_by_hand(call.module):
             return attempt, None, _GATHERED
         try:
             result = _surrounded(partial(action, attempt, *call))
         except Unfit as error:
             if isinstance(error, block.Broken):
-                self._broken[kind] = str(error)
+                self._refusals[kind] = str(error)
             return attempt, None, str(error)
         self._compilations[kind] += attempt.was_traced
+        if self._compilations[kind] >= _MOST_COMPILATIONS:
+            self._refusals[kind] = _TOO_OFTEN
         return attempt, result, ""
 
-    def _refusal(self, kind: type) -> str:
-        if self._compilations[kind] >= _MOST_COMPILATIONS:
-            return (
-                f"its class has been compiled {_MOST_COMPILATIONS} times, for something in it that "
-                "keeps changing, which TORCH_LOGS=recompiles shows"
-            )
-        if kind in self._broken:
-            return self._broken[kind]
-        reasons = self._reasons.get(kind, [])
-        return reasons[-1] if len(reasons) >= _MOST_FAILURES else ""
+
+def gain_of(work: Any, rates: Rates) -> float:
+    """Gives the seconds that a call with this `Work` saves compiled. They may be below zero."""
+    if work is None:
+        return _LEAST_GAIN
+    host = _SPARED_BY_A_CALL * work.calls * rates.per_call - _SECONDS_PER_BLOCK
+    return float(host + FUSED_PASSES * work.fused_bytes / rates.bandwidth)
 
 
 def compiled_tile(*args: Any) -> Any:
