@@ -222,11 +222,8 @@ def compile_graph(module: fx.GraphModule) -> Boxed:
     _prepare(module)
     examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     context = _torch._guards.TracingContext.get()
-    strides, context.output_strides = context.output_strides, None  # those are the whole forward's
-    try:
+    with mock.patch.object(context, "output_strides", None):  # those are the whole forward's
         compiled = _compile_fx.compile_fx_inner(module, examples)
-    finally:
-        context.output_strides = strides
     boxed: Boxed = getattr(compiled, "current_callable", compiled)  # a function, if it has no calls
     return boxed
 

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch.utils.checkpoint
 import wrapt
@@ -151,12 +152,11 @@ def watch_stock_checkpoints(bypass: bool) -> Iterator[list[None]]:
         calls.append(None)
         return (step for step in [None]) if bypass else other(*args, **kwargs)
 
-    stock.CheckpointFunction = SimpleNamespace(apply=apply)
-    stock._checkpoint_without_reentrant_generator = generator
-    try:
+    with (
+        mock.patch.object(stock, "CheckpointFunction", SimpleNamespace(apply=apply)),
+        mock.patch.object(stock, "_checkpoint_without_reentrant_generator", generator),
+    ):
         yield calls
-    finally:
-        stock.CheckpointFunction, stock._checkpoint_without_reentrant_generator = reentrant, other
 
 
 def announce_backward(before: Callable[[Tensor], None], after: Callable[[Tensor], None]) -> None:

@@ -1,7 +1,7 @@
 """One recorded run of a block: the rung that it aims at, and its way onto the ledger."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from weakref import ref
 
 from torch import nn
@@ -39,16 +39,15 @@ class BlockRun(Request):
         course: Course,
     ) -> None:
         self.manager, self.history, self.step, self.log = manager, history, step, log
-        self.name, self.module, self._course = log.name or "the model", ref(module), course
+        self.name, self.module = log.name or "the model", ref(module)
         self.input_bytes = log.input_bytes
         self.discrete_bytes = log.input_bytes or self.discrete_bytes
         self.priced_for = manager.books.priced_for
         self.shared_weights = manager.books.inventory.shared_weights
         self.rung: int | None = 0
         self._guess: float | None = None  # what was booked, if its shapes were not known
-        self.tape: Callable[[], Tape | None] = _no_tape
         self.trusts_weights = engines.is_sharded(module)
-        self.audits = self._audit_is_due() and step.ledger.device.type != "meta"
+        self.audits = self._audit_is_due(course) and step.ledger.device.type != "meta"
         self.looks_closely = history.audits.looks_closely
         self.listens_below = history.audits.listens_below
         # If it has been silent so far, another rank may run it plainly.
@@ -61,8 +60,8 @@ class BlockRun(Request):
         may_chain = history.may_be_rebuilt_from(manager.books, module) and not step.offloads
         self.chains = may_chain and step.blocks_to_come() > 0
 
-    def _audit_is_due(self) -> bool:
-        history, course = self.history, self._course
+    def _audit_is_due(self, course: Course) -> bool:
+        history = self.history
         is_due = history.audits.is_due(self.step.number, course.place, course.alike)
         is_new = history.layout is not None and self._modules_of(history.layout) is None
         if is_new and history.extra_audits < _MOST_EXTRA_AUDITS:
@@ -102,16 +101,15 @@ class BlockRun(Request):
         self._guess = None if like and like.shapes == shapes else need
 
     def _aim(self, profile: Profile, scale: float, plan: Plan | None) -> int:
-        """Gives the peak of that rung's forward."""
+        """Aims at the highest rung within the plan that fits, and gives its forward's peak."""
         step, ledger, limit = self.step, self.step.ledger, self.step.limit
         is_other = self.expects is None  # its trace may number the values in another way
         is_unsure = is_other or step.intervals.rise > 0
         peaks = profile.most_forward_peaks if is_unsure else profile.forward_peaks
         within = peaks if plan is None or plan.rung is None else peaks[: plan.rung + 1]
         prices = [each.price for each in profile.rungs]
-        options = policy.rungs_to_aim_at(
-            within, prices, max(scale, 1)
-        )  # attention may be quadratic
+        growth = max(scale, 1)  # attention may be quadratic
+        options = policy.rungs_to_aim_at(within, prices, growth)
         rung = ledger.first_that_fits(options, limit).choice
         self.keeps, self.allowance = profile.rungs[rung].keeps, int(limit - ledger.used)
         if is_other:
@@ -131,7 +129,7 @@ class BlockRun(Request):
             self.log = BlockLog(self.log.name, input_bytes=self.input_bytes)
             manager.books.lessons.is_irregular = True
             step.log.entries.append(self.log)
-        self.tape = history.tape = ref(tape)
+        history.tape = ref(tape)
         history.talks |= tape.talks_to_ranks
         history.audits.looks_closely = self.looks_closely
         history.audits.listens_below = self.listens_below
@@ -182,7 +180,3 @@ class BlockRun(Request):
 
     def out_of_memory(self, error: BaseException, freed: bool) -> bool:
         return self.step.out_of_memory(error, freed)
-
-
-def _no_tape() -> None:
-    return None

@@ -1,8 +1,6 @@
 """A call of a model's head that gives lazy logits, so that its loss can be chunked."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -101,18 +99,11 @@ def _cost_of_keeping(head: nn.Module) -> int:
 
 
 def _deferred(call: HeadCall, width: int, forward: Any, args: Any, kwargs: Any) -> Any:
-    with deferring(call, width), _native_linear():
-        return forward(*args, **kwargs)
-
-
-@contextmanager
-def _native_linear() -> Iterator[None]:
-    """Restores torch's own `F.linear` for a moment, where ZeRO-3 has replaced it."""
-    present = F.linear
-    is_zero = str(present.__module__).startswith("deepspeed")
-    debt = guard.owe(lambda: setattr(F, "linear", present))
-    F.linear = private.native_linear if is_zero else present
-    try:
-        yield
-    finally:
-        guard.repay(debt)
+    """Runs the head with torch's own `F.linear`, which ZeRO-3 replaces. The caller is `guarded`."""
+    debt = guard.owe(partial(setattr, F, "linear", F.linear))
+    if str(F.linear.__module__).startswith("deepspeed"):
+        F.linear = private.native_linear
+    with deferring(call, width):
+        result = forward(*args, **kwargs)
+    guard.repay(debt)
+    return result
