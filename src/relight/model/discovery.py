@@ -23,6 +23,7 @@ _CONVOLUTIONS = (
     nn.ConvTranspose2d,
     nn.ConvTranspose3d,
 )
+_NO_CODE = (lambda: None).__code__
 _FIX = "Name them with blocks=, as modules or module classes: blocks=[MyBlock]."
 
 
@@ -53,10 +54,10 @@ def find_blocks(
         for block in found
         if type(block) not in stages or not any(isinstance(m, inner) for m in block.modules())
     }
-    chosen = {block for _, block in _outermost(model, chosen, inner)}
+    chosen = set(_outermost(model, chosen, inner).values())
     if not any(map(_declares_itself, chosen)):  # or its library has said what the blocks are
         chosen.update(list(_large_others(model, {*chosen, *heads}, max(map(_weights, chosen)))))
-    return dict(_outermost(model, chosen, ()))
+    return _outermost(model, chosen)
 
 
 def _large_others(module: nn.Module, taken: set[nn.Module], weights: int) -> Iterator[nn.Module]:
@@ -147,30 +148,26 @@ def _named_by_user(model: nn.Module, blocks: Any) -> dict[str, nn.Module]:
         if isinstance(item, nn.Module)
         for block in ([item] if _is_callable(item) else item.children())
     }
-    return dict(_outermost(model, chosen, tuple(x for x in given if isinstance(x, type))))
+    return _outermost(model, chosen, tuple(x for x in given if isinstance(x, type)))
 
 
 def _outermost(
-    model: nn.Module, chosen: set[nn.Module], classes: tuple[type, ...]
-) -> Iterator[tuple[str, nn.Module]]:
-    inside: set[nn.Module] = set()
+    model: nn.Module, chosen: set[nn.Module], classes: tuple[type, ...] = ()
+) -> dict[str, nn.Module]:
+    """Gives the modules that are chosen or of these classes by name, but none inside another."""
+    named = [each for each in model.modules() if isinstance(each, classes)]
+    # A class names the model itself only if it names nothing else, as nn.Sequential easily would.
+    chosen = chosen.union([each for each in named if each is not model] or named)
+    found, inside = {}, set[nn.Module]()
     for name, module in model.named_modules():
-        if module in inside or not _is_callable(module):
-            continue
-        # A class does not name the model itself, as nn.Sequential easily would.
-        if module in chosen or (
-            isinstance(module, classes) and (name or _is_alone(model, classes))
-        ):
+        if module in chosen and module not in inside and _is_callable(module):
             inside.update(module.modules())
-            yield name, module
-
-
-def _is_alone(model: nn.Module, classes: tuple[type, ...]) -> bool:
-    return not any(isinstance(module, classes) for module in model.modules() if module is not model)
+            found[name] = module
+    return found
 
 
 def _repeated(module: nn.Module) -> Iterator[nn.Module]:
-    members, looped = _members(module), _read_in_a_loop(module)
+    members, looped = _members(module), _names_in_loops(_code_of(module))
     for name, child in module.named_children():
         if _declares_itself(child) or (child in members and not _is_stage(child)):
             yield child
@@ -180,26 +177,20 @@ def _repeated(module: nn.Module) -> Iterator[nn.Module]:
             yield shared
 
 
-def _read_in_a_loop(module: nn.Module) -> frozenset[str]:
-    """The names in the loops of its forward. Nothing else shows that one layer runs many times."""
-    code = _code_of(module)
-    return _names_in_loops(code) if code else frozenset()
-
-
 def _walks_its_children(module: nn.Module) -> bool:
     """Whether its forward loops over its children, as a container's does."""
-    code = _code_of(module)
-    return code is not None and not {"children", "named_children"}.isdisjoint(code.co_names)
+    return not {"children", "named_children"}.isdisjoint(_code_of(module).co_names)
 
 
-def _code_of(module: nn.Module) -> CodeType | None:
+def _code_of(module: nn.Module) -> CodeType:
     if _is_leaf(module) or not _is_callable(module):
-        return None
-    return getattr(inspect.unwrap(_forward_of(module)), "__code__", None)
+        return _NO_CODE
+    return getattr(inspect.unwrap(_forward_of(module)), "__code__", _NO_CODE)
 
 
 @lru_cache(256)
 def _names_in_loops(code: CodeType) -> frozenset[str]:
+    """Lists the attributes that it reads in loops. Nothing else shows that a layer is shared."""
     steps = list(dis.get_instructions(code))
     jumps = [each for each in steps if each.opcode in dis.hasjrel or each.opcode in dis.hasjabs]
     loops = [range(each.argval, each.offset) for each in jumps]  # empty unless it jumps back

@@ -196,9 +196,7 @@ def mend(module: nn.Module) -> None:
     if _ATTRIBUTE in state and isinstance(present := state.get("forward"), MethodType):
         if isinstance(present.__func__, Unbound):
             state["forward"] = state[_ATTRIBUTE]
-        elif present.__func__ is inspect.unwrap(type(module).forward) or (
-            present.__func__ is type(module).forward
-        ):
+        elif present.__func__ in (type(module).forward, inspect.unwrap(type(module).forward)):
             state["forward"], state[_ATTRIBUTE].inner = state[_ATTRIBUTE], present
 
 
