@@ -180,20 +180,16 @@ class Observer:
 def observer() -> Observer | None:
     """None on a torch that has taken its dispatch keys, or treats them in another way."""
     if not _made:
-        with _lock:
-            _made[:] = _made or [_make()]
+        with _lock, ThreadPoolExecutor(1) as pool:  # outside the caller's modes
+            _made[:] = _made or [pool.submit(_make).result()]
     return _made[0]
 
 
 def _make() -> Observer | None:
-    def make() -> Observer | None:
-        try:
-            return made if (made := Observer()).works() else None
-        except Exception:
-            return None
-
-    with ThreadPoolExecutor(1) as pool:  # outside the caller's modes
-        return pool.submit(make).result()
+    try:
+        return made if (made := Observer()).works() else None
+    except Exception:
+        return None
 
 
 def supplied(supplier: Supplier) -> AbstractContextManager[None]:

@@ -2,32 +2,27 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 _ONE = "torch.distributed.fsdp._runtime_utils"
 _TWO = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
-
-
-class Mover(NamedTuple):
-    """A function of FSDP's that gathers or frees a unit's weights."""
-
-    owner: Any
-    name: str
-    # For the one that each forward of a unit calls. It takes the same arguments.
-    gather_again: Callable[..., None] | None = None
 
 
 def is_loaded() -> bool:
     return _ONE in sys.modules and _TWO in sys.modules
 
 
-def movers() -> Iterator[Mover]:
+def movers() -> Iterator[tuple[Any, str, Callable[..., None] | None]]:
+    """Gives the owner and name of each function of FSDP's that gathers or frees a unit's weights.
+
+    The one that each forward calls comes with a way to gather again, on the same arguments.
+    """
     one, group = sys.modules[_ONE], sys.modules[_TWO].FSDPParamGroup
-    yield Mover(one, "_unshard")
-    yield Mover(one, "_reshard", _gather_flat)
-    yield Mover(group, "unshard")
-    yield Mover(group, "wait_for_unshard", _gather_group)
-    yield Mover(group, "reshard")
+    yield one, "_unshard", None
+    yield one, "_reshard", _gather_flat
+    yield group, "unshard", None
+    yield group, "wait_for_unshard", _gather_group
+    yield group, "reshard", None
 
 
 def _gather_flat(state: Any, handle: Any, *_: Any) -> None:

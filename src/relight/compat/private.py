@@ -371,16 +371,13 @@ def are_as_saved(node: Any, name: str) -> bool:
 
 def put_hooks_on(record: Any, handle: Any, unpack: Any) -> bool:
     """Makes autograd hold `handle` in place of a saved tensor, and ends its check of that."""
+    # autograd keeps the first hook, which must not hold the handle longer than backward does.
+    handles = [handle]
     try:
-        # autograd keeps the first hook, which must not hold the handle longer than backward does.
-        record.register_hooks(partial(_pop, [handle]), unpack)
+        record.register_hooks(lambda _: handles.pop(), unpack)
     except RuntimeError:  # it has hooks already
         return False
     return True
-
-
-def _pop(handles: list[Any], _: Tensor) -> Any:
-    return handles.pop()
 
 
 @cache

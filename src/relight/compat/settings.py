@@ -44,16 +44,15 @@ def _set_deterministic(state: tuple[bool, bool]) -> None:
 
 
 # The switches that choose a kernel. The properties in torch.backends are too slow to read per call.
-CPU_PRODUCT_FLAGS: tuple[Flag, ...] = (_precision("mkldnn", "matmul"), _flag("mkldnn_enabled"))
-GPU_PRODUCT_FLAGS: tuple[Flag, ...] = ()
+_PRODUCT_FLAGS: tuple[Flag, ...] = (_precision("mkldnn", "matmul"), _flag("mkldnn_enabled"))
 if torch.backends.cuda.is_built():
-    GPU_PRODUCT_FLAGS = (
+    _PRODUCT_FLAGS += (
         _precision("cuda", "matmul"),
         _flag("cublas_allow_fp16_accumulation"),
         _reduction("fp16"),
         _reduction("bf16"),
     )
-OTHER_FLAGS: tuple[Flag, ...] = (
+_OTHER_FLAGS: tuple[Flag, ...] = (
     _flag("flash_sdp_enabled", "sdp_use_flash"),
     _flag("mem_efficient_sdp_enabled", "sdp_use_mem_efficient"),
     _flag("math_sdp_enabled", "sdp_use_math"),
@@ -118,10 +117,11 @@ _CORE_FLAGS: tuple[Flag, ...] = (
     Flag(torch.get_num_threads, torch.set_num_threads),  # it decides how sums are split
     Flag(lambda: not DENORMAL, torch.set_flush_denormal),
 )
-_PRODUCT_FLAGS = CPU_PRODUCT_FLAGS + GPU_PRODUCT_FLAGS
-_FLAGS = _CORE_FLAGS + _PRODUCT_FLAGS + OTHER_FLAGS
+_FLAGS = _CORE_FLAGS + _PRODUCT_FLAGS + _OTHER_FLAGS
+CORE_COUNT, ALL_COUNT = len(_CORE_FLAGS), len(_FLAGS)
+PRODUCT_COUNT = CORE_COUNT + len(_PRODUCT_FLAGS)
 _PRODUCT_READERS = [read for read, _ in _PRODUCT_FLAGS]
-_BACKEND_READERS = [read for read, _ in _PRODUCT_FLAGS + OTHER_FLAGS]
+_BACKEND_READERS = [read for read, _ in _FLAGS[CORE_COUNT:]]
 
 
 # Settings are a prefix of `_FLAGS`: a call records only as many as can affect it.
@@ -144,16 +144,9 @@ def all_settings() -> Settings:
     return (*core_settings(), *[read() for read in _BACKEND_READERS])
 
 
-CORE_COUNT, PRODUCT_COUNT, ALL_COUNT = (
-    len(_CORE_FLAGS),
-    len(_CORE_FLAGS + _PRODUCT_FLAGS),
-    len(_FLAGS),
-)
-
-
 def product_checks(settings: Settings) -> Checks:
     """The switches that a matrix product must find unchanged."""
-    return tuple(zip(_PRODUCT_READERS, settings[len(_CORE_FLAGS) :], strict=False))
+    return tuple(zip(_PRODUCT_READERS, settings[CORE_COUNT:], strict=False))
 
 
 @contextmanager
