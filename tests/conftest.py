@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from relight.budget import ledger
+from relight.budget import gauge, ledger
 
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -27,6 +27,7 @@ def seeded():
     gc.collect()  # an earlier test's graphs would still be on the ledger
     gc.freeze()  # so that each later collection skips all that was imported
     ledger._thread.ledgers.clear()  # and its constants
+    gauge._own.gauges.clear()  # or one of those ledgers' gauges could follow this test's backward
     torch.manual_seed(0)
 
 

@@ -1,1 +1,1 @@
-"""One file per outside library. None of them imports its library before the user has."""
+"""What relight must know of outside libraries. No file imports one before the user has."""
