@@ -184,3 +184,30 @@ def test_a_backward_that_replay_has_hidden_from_the_gauge_gets_room(budget):
     facts = relight.report(model).to_dict()
     assert max(peaks) <= facts["budget_bytes"] and not facts["steps_over_budget"]
     assert facts["peak_bytes"] == pytest.approx(peaks[-1], rel=0.03)
+
+
+def test_written_out_attention_stays_in_its_budget():
+    model = llama(6, 1024, 2048, lora=False)
+    model.set_attn_implementation("eager")
+    relight.enable(model, "16GiB", chunk_loss=True)
+    assert max([peak_bytes(lambda: step(model, 4096), GPU) for _ in range(6)][1:]) <= 16 * 2**30
+
+
+@pytest.mark.filterwarnings("ignore:relight. a step took")
+def test_a_backward_finds_room_among_holes_that_are_too_small_for_it():
+    model, holders = relight.enable(llama(5).get_base_model().model), []
+    ids, segment = torch.zeros(1, 8192, dtype=torch.long, device=GPU), 2**28
+
+    def leave_only_holes(_):
+        torch.cuda.empty_cache()
+        while torch.cuda.mem_get_info()[0] > segment:
+            torch.empty(segment, dtype=torch.uint8, device=GPU)
+            holders.extend(torch.empty(segment // 2, dtype=torch.uint8, device=GPU) for _ in "12")
+        del holders[::2]  # an MLP's values take 224 MiB
+
+    for _ in range(3):
+        model(input_ids=ids).last_hidden_state.sum().backward()
+    assert not relight.report(model).to_dict()["offloaded_bytes"]
+    (hidden := model(input_ids=ids).last_hidden_state).register_hook(leave_only_holes)
+    hidden.sum().backward()
+    assert relight.report(model).to_dict()["offloaded_bytes"] > 2**30

@@ -474,22 +474,27 @@ def test_the_first_layers_input_stays_what_it_was(kind):
 
 
 @pytest.mark.parametrize("writes", [False, True])
-def test_a_skipped_block_passes_on_the_gradient_of_a_view(writes):
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_skipped_block_hands_out_its_very_input(is_frozen, writes):
     class Skippable(nn.Linear):
-        def forward(self, x, skips):
-            return x if skips else super().forward(x), None
+        def forward(self, x, sink=None):
+            if sink is None:
+                return super().forward(x), None
+            sink.append(x)
+            return x, None
 
-    def gradient(model):
-        x = torch.ones(ROWS, WIDTH, requires_grad=True)
-        base = 2 * model[0](x, False)[0]
-        result, _ = model[1](base[1:], True)
+    def gradients(model):
+        x, sink = torch.ones(ROWS, WIDTH, requires_grad=not is_frozen), []
+        base = 2 * (x if is_frozen else model[0](x)[0])
+        result, _ = model[1](given := base[1:], sink)
+        assert result is given and sink[0] is given
         if writes:
             result.mul_(3)
-        return torch.autograd.grad(result.sum() + base.sum(), x)[0]
+        return torch.autograd.grad(model[0](result)[0].sum() + base.sum(), model[0].weight)
 
     model = nn.ModuleList([Skippable(WIDTH, WIDTH, bias=False) for _ in "12"])
-    want = gradient(model)
-    torch.testing.assert_close(gradient(relight.enable(model, "min", compile=True)), want)
+    want = gradients(model)
+    torch.testing.assert_close(gradients(relight.enable(model, "min", compile=True)), want)
 
 
 def test_check_leaves_the_blocks_compiled():

@@ -198,6 +198,7 @@ class Booking(Owner):
             return self._make_room(tape, step)
         step.make_room(need)
         step.fetch_ahead(need)
+        step.mind_holes(need, self.log)
         return profile.stages if self.log.staged else Stages()
 
     def backward_ends(self, tape: Tape) -> None:

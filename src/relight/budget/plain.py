@@ -138,6 +138,7 @@ class PlainBlock:
             else:
                 step.intervals.pass_by(log.name, BACKWARD)
                 ledger.shipping.backward_reaches(self)
+            step.mind_holes(self.work or log.work, log)
         if not private.backward_keeps_graph():
             self._nodes = []
             ledger.forget(self)

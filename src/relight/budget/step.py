@@ -1,5 +1,6 @@
 """One model's step on one device: where it has got to, and the limit that it makes room under."""
 
+import math
 from collections import Counter
 from weakref import WeakSet
 
@@ -12,6 +13,7 @@ from relight.budget.corrections import Junction
 from relight.budget.gauge import can_follow
 from relight.budget.intervals import BACKWARD, OUTSIDE_BLOCKS, Intervals
 from relight.budget.ledger import Ledger
+from relight.budget.log import BlockLog
 from relight.budget.offload import LEAST_BYTES, Holder
 from relight.budget.policy import Memory
 from relight.budget.verdict import Verdict
@@ -44,6 +46,7 @@ class Step:
         self._free = self.device.free_bytes() if isinstance(self.device, Card) else 0
         self._turn, self._stopwatch = 0.0, Stopwatch(self.device)
         self._stopwatch.mark("begins")
+        self._has_met_holes = False  # and has given up all for them
         self._reviewing = -1  # the backward that ends with a verdict
         self.intervals = Intervals(books, ledger, budget, items)
         self._verdict = Verdict(books, ledger, self.intervals, budget)
@@ -214,6 +217,24 @@ class Step:
         margin = max(need, limit - min(self._free, ledger.ceiling) / 2)
         ledger.shipping.fetch_ahead(limit - ledger.used - need, margin)
         self.intervals.book_afterwards(ledger.counted - before)
+
+    def mind_holes(self, need: float, block: BlockLog) -> None:
+        """Gives up all that the step holds, if the allocator's holes cannot take a backward's work.
+
+        They can add up to a third of the card, and be too small for its largest value. Changing
+        `max_split_size_mb` now is no cure: torch would then free segments that are in use.
+        """
+        card, ledger = self.device, self.ledger
+        if self._has_met_holes or not (isinstance(card, Card) and self.is_tight(need)):
+            return
+        largest = block.profile().largest_bytes
+        # One more, since a small gradient will be cut from the place of a large one.
+        count = 1 + math.ceil((need + ledger.unseen) / (largest or math.inf))
+        if not card.has_places(count, largest):
+            self._has_met_holes = True
+            before = ledger.counted
+            ledger.relieve()
+            self.intervals.book_afterwards(ledger.counted - before)
 
     def stand_by(self) -> None:
         """Gets ready to make room for any call outside a tape that runs out of memory."""

@@ -160,6 +160,19 @@ class Card(Device):
     def has_room(self, nbytes: float) -> bool:
         return nbytes <= 0 or nbytes <= self.free_bytes() - self.counters().holes
 
+    def has_places(self, count: int, nbytes: int) -> bool:
+        """Whether so many tensors of that size would find a place, in holes or beside them."""
+        if self.has_room(count * nbytes):
+            return True
+        holes = self.counters().holes
+        split = [
+            each["blocks"]
+            for each in (torch.cuda.memory_snapshot() if holes else ())
+            if each["device"] == self.place.index and each["active_size"]
+        ]
+        sizes = [x["size"] for blocks in split for x in blocks if x["state"] == "inactive"]
+        return sum(each // nbytes for each in (*sizes, self.free_bytes() - holes)) >= count
+
     def can_allocate(self, sizes: Iterable[int]) -> bool:
         try:
             _ = [torch.empty(each, dtype=torch.uint8, device=self.place) for each in sizes]

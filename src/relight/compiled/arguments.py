@@ -46,13 +46,11 @@ def without_bases(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, A
     return tuple(map(alias_of, args)), {name: alias_of(each) for name, each in kwargs.items()}
 
 
-def with_originals(result: Any, stand_ins: Any, originals: Any) -> Any:
-    """Where a block has returned a copy or an alias of an argument, puts that argument back."""
-    pairs = zip(tree_leaves(stand_ins), tree_leaves(originals), strict=True)
-    replaced = {id(own): original for own, original in pairs if own is not original}
-    if replaced.keys().isdisjoint(map(id, tree_leaves(result))):
+def with_original(result: Any, copy: Tensor, original: Tensor) -> Any:
+    """Where a block has returned the copy of its input, puts that input back."""
+    if not any(each is copy for each in tree_leaves(result)):
         return result
-    return tree_map_only(Tensor, lambda x: replaced.get(id(x), x), result)
+    return tree_map_only(Tensor, lambda x: original if x is copy else x, result)
 
 
 class _Alias(torch.autograd.Function):

@@ -6,16 +6,17 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx, nn
 from torch.nn import Parameter
 
 from relight.compat import allocations, inductor, private
-from relight.compiled.arguments import wanting_gradient, with_originals, without_bases, would_show
+from relight.compiled.arguments import wanting_gradient, with_original, without_bases, would_show
 from relight.compiled.forward import Forward, Work
 from relight.compiled.nodes import Unfit
 from relight.compiled.redoing import simplify, unrepeatable
@@ -63,7 +64,7 @@ def run(
                     result = _run(attempt, module, function, (copy, *args[1:]), kwargs)
                     if result is _NOT_COMPILED:
                         raise _NotRun
-                    return with_originals(result, copy, args[0])
+                    return with_original(result, copy, args[0])
                 if attempt.stops_early:
                     return None
                 attempt.has_copy = False
@@ -85,15 +86,8 @@ def _run(attempt: Attempt, module: nn.Module, function: Any, args: Any, kwargs: 
     if (result := known(function, args, kwargs)) is not _NOT_COMPILED:
         return result
     with inductor.tracing_settings():
-        if next(module.parameters(), None) is not None:  # or there may be no graph to stop at
-            before, attempt.stops_early = attempt.stops_early, True
-            aliases = without_bases(args, kwargs)
-            try:  # it returns only if the block makes no call, as when it is skipped
-                return with_originals(compiling(function, *aliases), aliases, (args, kwargs))
-            except _NotRun:
-                pass
-            finally:
-                attempt.stops_early = before
+        with suppress(_NotRun), mock.patch.object(attempt, "stops_early", True):
+            compiling(function, *without_bases(args, kwargs))
         return compiling(function, args, kwargs)
 
 
@@ -123,6 +117,9 @@ def _enter(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not torch.compiler.is_compiling():
         return _NOT_COMPILED
     _tracing_begins()
+    # So that there is a graph to stop at, even if the block makes no call. Otherwise its Python
+    # would run on the stand-ins for its arguments, and could hand those out.
+    torch.empty(0)
     return function(*args, **kwargs)
 
 
@@ -142,13 +139,15 @@ def _entries_for(kind: type) -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 
 def relight_whole(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    # The first is that of `_enter`.
+    if not (calls := sum("call" in each.op for each in graph.graph.nodes) - 1):
+        return partial(_without_calls, graph)
     wrappers = [at for at, each in enumerate(examples) if _is_wrapped_weight(each)]
     shows_copy = would_show(graph.graph)
     with _progress(_thread.attempt.name):
         passes = simplify, unrepeatable
         compiled = inductor.compile_training(graph, examples, _build, *passes)
     if work := _thread.attempt.work:
-        calls = sum("call" in each.op for each in graph.graph.nodes)
         work = work._replace(calls=calls, input_bytes=_thread.attempt.input_bytes)
 
     def call(*args: Any) -> Any:
@@ -165,6 +164,14 @@ def relight_whole(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..
             return compiled(*args)
 
     return call
+
+
+def _without_calls(graph: fx.GraphModule, *args: Any) -> Any:
+    """Runs the graph of a block that makes no call, as when it is skipped."""
+    if _thread.attempt.stops_early or _thread.attempt.has_copy:
+        raise _NotRun
+    with private.without_torch_function():
+        return graph.forward(*args)
 
 
 def _build(module: fx.GraphModule, inputs: list[inductor.Input]) -> Forward:

@@ -39,6 +39,7 @@ class Backward(Enum):
     PASSES_ON = "none, and it gives the very gradient that it got"
     SIMPLE = "none"
     DIVIDES = "none, unless the divisor wants a gradient too"
+    SOFTMAX = "one temporary on a card, which multiplies the gradient by the result first"
     SCRATCH = "two temporaries"
 
 

@@ -96,6 +96,8 @@ def _temporaries(
         found.append((scores, 1))  # the gradient of each such tensor comes as the one after it goes
     elif op.kind is Kind.ATTENTION and layout.device_type == "cuda" and largest:
         found.append(largest.times(4))  # the queries' gradient in float32, and one per key head
+    elif op.backward is Backward.SOFTMAX and layout.device_type == "cuda" and result:
+        found.append(result.times(1 + (fresh[0].nbytes < result.nbytes)))  # and one before a cast
     elif op.backward is Backward.SCRATCH or (op.backward is Backward.DIVIDES and gradients > 1):
         found += [largest.times(2)] if largest else []
     elif result and not op.converts and any(0 < buffer.nbytes < result.nbytes for buffer in fresh):

@@ -76,6 +76,11 @@ class Profile:
         """Gives `plain_bytes` without what the block reads from outside, or pins."""
         return self.bytes_of(self.graph.saved.union(self.graph.outputs)) + self.held_casts
 
+    @cached_property
+    def largest_bytes(self) -> int:
+        """Gives the size of the largest value that the block makes."""
+        return max(map(self._sizes.__getitem__, self.graph.producer), default=0)
+
     # Arithmetic, which is only for reports.
 
     @cached_property

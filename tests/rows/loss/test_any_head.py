@@ -2,7 +2,7 @@
 
 import copy
 import io
-from functools import partial
+from functools import partial, reduce
 
 import pytest
 import torch
@@ -77,6 +77,7 @@ def test_a_wide_layer_after_the_last_block_is_the_head(move):
         lambda x: torch.cat([2 * x[:, :1], x[:, :-1]], 1),
         lambda x: torch.cat([torch.zeros(2, 1, WORDS), x[:, :-1]], 1),
         lambda x: torch.cat([x, x], -1),
+        lambda x: reduce(lambda x, _: torch.cat([x]), range(1100), x),
         lambda x: (shifted(x), x.mul_(3))[0],
     ],
 )

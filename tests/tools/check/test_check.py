@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -92,6 +93,19 @@ def test_packed_rows_blame_the_cache_and_not_checkpointing(setup):
     assert_silent(model, language_loss)
     model.config.use_cache = False
     assert_silent(model, loss)
+
+
+def test_a_cache_setting_that_a_config_passes_on_is_put_back():
+    model, inner = causal_model(), SimpleNamespace(use_cache=True)
+    passed_on = property(lambda _: inner.use_cache, lambda _, x: setattr(inner, "use_cache", x))
+    model.config.__class__ = type("Outer", (type(model.config),), {"use_cache": passed_on})
+    del vars(model.config)["use_cache"]
+
+    def loss(model):
+        return model(**tokens(1), position_ids=torch.arange(24)[None] % 8).loss
+
+    only_finding(relight.enable(model, "min"), loss, "cache-differs", "warning")
+    assert inner.use_cache
 
 
 def test_overflow():

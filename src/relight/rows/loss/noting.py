@@ -109,8 +109,10 @@ def _moving_rows(name: str, template: Positional | None, parts: list[Tensor]) ->
 
 def _source_of(value: Any) -> Result:
     """Follows views, masks and `cat`s back to the logits whose rows they take."""
-    moves_rows = value.call.operation.rule.form is Form.VIEW
-    return _source_of(value.call.reads[0]) if moves_rows else value
+    while value.call.operation.rule.form is Form.VIEW:
+        value = value.call.reads[0]
+    source: Result = value
+    return source
 
 
 def lowered(value: Result, places: Tensor) -> tuple[Program, list[Any]]:

@@ -59,7 +59,9 @@ def run_step(
         if plainly:
             _switch_off(model, stack)
         for config in uncached:
-            stack.enter_context(mock.patch.object(config, "use_cache", False))
+            # Not by `mock.patch`, which cannot undo what a config passes on to another.
+            stack.callback(setattr, config, "use_cache", config.use_cache)
+            config.use_cache = False
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.enter_context(module.register_forward_pre_hook(partial(_count, run, name)))
