@@ -73,8 +73,9 @@ class Step:
     @property
     def backward_limit(self) -> float:
         """Gives backward's limit. Below the floor that is the step's peak, not the budget."""
-        # The estimate of that peak may be too high, which an earlier step's measurement shows.
-        peak = min(self.log.peak, self.books.logbook.measured.peak or self.log.peak)
+        # The estimate of that peak may be too high, even for the card, which a measurement shows.
+        measured = self.books.logbook.measured.peak or self.intervals.highest
+        peak = min(self.log.peak, measured or self.log.peak)
         return max(self.limit, peak + self.intervals.room)
 
     @property
