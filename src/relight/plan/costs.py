@@ -9,7 +9,10 @@ from relight.ir.layout import Layout
 from relight.ir.op import Kind
 from relight.ir.records import RESULT, Call, Geometry
 
-_RAW, _CHECKED = 8, 40  # a card's host time for replaying a Function, in that of a bare call
+# The host's time for one call of a block, in that of a bare call of torch's.
+_FORWARD, _BACKWARD, _TAPING, _REPLAY_ON_A_CARD = 3.0, 2.5, 4.0, 2.0
+_COMPILED_CALL = 0.4  # of the host's time for an eager one
+_PER_TAPE, _RAW, _CHECKED = 120, 8, 40  # on a card: for a tape itself, and for replaying a Function
 # By whether the device is a card, where such calls are single kernels.
 _FOREIGN_PASSES = 10, 4  # somebody has written a kernel for it, and its check comes on top
 _OTHER_PASSES = 3, 1
@@ -28,6 +31,11 @@ def _kernel_seconds(rates: Rates, computing: float, nbytes: float) -> float:
     return rates.per_call + (max(computing, moving) if rates.runs_ahead else computing + moving)
 
 
+def calls_of(layout: Layout, count: int) -> float:
+    """How many eager calls cost the host as much as so many of this layout's."""
+    return count * (_COMPILED_CALL if layout.is_compiled else 1)
+
+
 class Cost(NamedTuple):
     seconds: float
     early_seconds: float  # if it stops as soon as it has saved its inputs
@@ -39,13 +47,29 @@ class Duration(NamedTuple):
     host: float
     kernels: float
 
-    def seconds(self, growth: float, runs_ahead: bool = False) -> float:
-        """Gives the time for a batch `growth` times as large.
 
-        If the host `runs_ahead`, that is the slower one's time, and more if they are near.
-        """
-        host, kernels = self.host, growth * self.kernels
-        return float((host**4 + kernels**4) ** 0.25) if runs_ahead else host + kernels
+def together(rates: Rates, host: float, kernels: float) -> float:
+    """Gives the time of host and device together: the slower one's, and more if near."""
+    return float((host**4 + kernels**4) ** 0.25) if rates.runs_ahead else host + kernels
+
+
+def forward_seconds(rates: Rates, calls: float, forward: Duration, is_taped: bool) -> float:
+    """Gives a block's forward time. `forward` is the time of replaying all its calls."""
+    host = (_FORWARD + _TAPING * is_taped) * calls * rates.per_call
+    if is_taped and rates.runs_ahead:
+        host += _PER_TAPE * rates.per_call + 2 * (forward.host - calls * rates.per_call)
+    return together(rates, host, forward.kernels)
+
+
+def backward_seconds(rates: Rates, calls: float, own: float, replay: Duration | None) -> float:
+    """Gives a block's backward time. `own` is its kernels', and no `replay` means no tape."""
+    host = _BACKWARD * calls * rates.per_call
+    if replay is None:
+        replay = Duration(0, 0)
+    elif rates.runs_ahead:
+        host += (_PER_TAPE + calls) * rates.per_call + (_REPLAY_ON_A_CARD - 1) * replay.host
+    host += replay.host
+    return together(rates, host, own + replay.kernels)
 
 
 def seconds_of(program: Program, costs: Sequence[Cost]) -> float:
@@ -56,8 +80,10 @@ def seconds_of(program: Program, costs: Sequence[Cost]) -> float:
 
 
 def duration_of(layout: Layout, program: Program, costs: Sequence[Cost]) -> Duration:
-    rates = rates_of(layout.device_type)
-    ops = [layout.calls[each.call].op for each in program.instructions]
+    rates, ops = (
+        rates_of(layout.device_type),
+        [layout.calls[x.call].op for x in program.instructions],
+    )
     weights = [_CHECKED if op.is_foreign else _RAW if op.raw else 1 for op in ops]
     calls = sum(weights) if rates.runs_ahead else len(ops)
     return Duration(calls * rates.per_call, seconds_of(program, costs) - len(ops) * rates.per_call)

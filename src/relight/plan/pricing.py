@@ -4,7 +4,7 @@ from functools import cached_property
 
 from relight.cache import Cache
 from relight.compat.devices import rates_of
-from relight.ir.graph import Stages
+from relight.ir.graph import Graph, Stages
 from relight.ir.layout import Layout
 from relight.plan.costs import Cost, Duration, duration_of, flops_in, price
 from relight.plan.ladder import Ladder, build_ladder, few_of
@@ -12,10 +12,6 @@ from relight.plan.peaks import Lifetimes
 from relight.plan.scratch import casts_of_weights, replayed_casts
 from relight.plan.timeline import Timeline
 
-# The host's time for one call of a block, in that of a bare call of torch's.
-_FORWARD, _BACKWARD, _TAPING, _REPLAY_ON_A_CARD = 3.0, 2.5, 4.0, 2.0
-_COMPILED_CALL = 0.4  # of the host's time for an eager one
-_PER_TAPE = 120  # on a card, for a tape itself
 _MOST_TIMELINES = 96
 _CACHED_VALUES = 40_000
 _pricings: Cache["Pricing"] = Cache(_CACHED_VALUES)
@@ -33,8 +29,7 @@ class _Plans:
 class Pricing:
     def __init__(self, layout: Layout, saved_bytes: int, plans: _Plans) -> None:
         self.layout, self.saved_bytes = layout, max(saved_bytes, 1)
-        self.graph, self.rates = layout.graph, rates_of(layout.device_type)
-        self._calls = len(self.graph.nodes) * (_COMPILED_CALL if layout.is_compiled else 1)
+        self.graph: Graph = layout.graph
         self.wanted = self.graph.worth_keeping
         self.stages, self._plans = plans.stages, plans
         self._timelines: Cache[Timeline] = Cache(_MOST_TIMELINES)
@@ -44,44 +39,34 @@ class Pricing:
     def costs(self) -> list[Cost]:
         return [price(self.layout, call) for call in self.layout.calls]
 
+    @property
+    def ladder(self) -> Ladder:
+        if self._plans.ladder is None:
+            ladder = build_ladder(self.graph, self.layout.sizes, self.costs)
+            is_compiled = self.layout.is_compiled
+            self._plans.ladder = few_of(ladder, self.layout, self.costs) if is_compiled else ladder
+        return self._plans.ladder
+
     @cached_property
     def steps(self) -> list[tuple[frozenset[int], frozenset[int], Duration]]:
-        """For each rung: what it keeps, what of that the rung below does not, and its backward."""
-        if (ladder := self._plans.ladder) is None:
-            ladder = build_ladder(self.graph, self.layout.sizes, self.costs)
-            ladder = few_of(ladder, self.layout, self.costs) if self.layout.is_compiled else ladder
-            self._plans.ladder = ladder
-        pairs = zip(ladder, [frozenset[int](), *ladder], strict=False)
-        return [(keeps, keeps - below, self._taped_backward(keeps)) for keeps, below in pairs]
+        """For each rung: what it keeps, what of that the rung below does not, and its replay."""
+        pairs = zip(self.ladder, [frozenset[int](), *self.ladder], strict=False)
+        return [(keeps, keeps - below, self.replay(self.wanted, keeps)) for keeps, below in pairs]
 
     @cached_property
     def rungs_of(self) -> dict[int, int]:
         return {value: rung for rung, (_, added, _) in enumerate(self.steps) for value in added}
 
     @cached_property
-    def whole_replay(self) -> Duration:
+    def forward(self) -> Duration:
         return self.replay(frozenset(self.graph.producer), frozenset())
 
-    def forward(self, is_taped: bool) -> Duration:
-        (replaying, kernels), per_call = self.whole_replay, self.rates.per_call
-        host = (_FORWARD + _TAPING * is_taped) * self._calls * per_call
-        if is_taped and self.rates.runs_ahead:
-            host += _PER_TAPE * per_call + 2 * (replaying - self._calls * per_call)
-        return Duration(host, kernels)
-
     @cached_property
-    def plain_backward(self) -> Duration:
-        """Gives backward's time with no tape: forward's, scaled by the ratio of their FLOPs."""
+    def backward_kernels(self) -> float:
+        """Gives the seconds of backward's kernels. A frozen weight halves a product's."""
         pairs = [flops_in(self.layout, call) for call in self.layout.calls]
         forward, backward = (sum(each[at] for each in pairs) for at in (0, 1))
-        kernels = self.whole_replay.kernels * max(1.0, backward / forward if forward else 1.5)
-        return Duration(_BACKWARD * self._calls * self.rates.per_call, kernels)
-
-    def _taped_backward(self, kept: frozenset[int]) -> Duration:
-        (host, kernels), plain = self.replay(self.wanted, kept), self.plain_backward
-        if self.rates.runs_ahead:
-            host = _REPLAY_ON_A_CARD * host + (_PER_TAPE + self._calls) * self.rates.per_call
-        return Duration(plain.host + host, plain.kernels + kernels)
+        return self.forward.kernels * max(1.0, backward / forward if forward else 1.5)
 
     @cached_property
     def held_casts(self) -> int:

@@ -1,13 +1,14 @@
 """All that planning says about one layout: its trace's pricing, read with this batch's sizes."""
 
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, ref
 
+from relight.compat.devices import rates_of
 from relight.ir.graph import Program, Stages
 from relight.ir.layout import Layout
-from relight.plan.costs import flops_in
+from relight.plan.costs import Duration, backward_seconds, calls_of, flops_in, forward_seconds
 from relight.plan.pricing import pricing_of
 from relight.plan.stages import split_into_stages
 
@@ -42,6 +43,7 @@ class Profile:
             self._sizes = [n if v in fixed else round(scale * n) for v, n in enumerate(self._sizes)]
             self.saved_bytes = self.bytes_of(self.graph.saved)
         self._growth = self.saved_bytes / self._pricing.saved_bytes
+        self._rates = rates_of(layout.device_type)
         self.wanted, self.held_casts = self._pricing.wanted, self._pricing.held_casts
         self.of_weights = self._pricing.of_weights
         # Whatever the rung.
@@ -100,32 +102,39 @@ class Profile:
 
     # Time.
 
-    @cached_property
-    def forward_seconds(self) -> float:
-        return self._pricing.whole_replay.seconds(self._growth)
+    def _seconds(self, duration: Duration) -> float:
+        return duration.host + self._growth * duration.kernels
 
     @cached_property
-    def _block_seconds(self) -> list[float]:
-        """Gives the time of its forward with no tape and with one, and of its plain backward."""
-        pricing = self._pricing
-        parts = pricing.forward(False), pricing.forward(True), pricing.plain_backward
-        return [each.seconds(self._growth, pricing.rates.runs_ahead) for each in parts]
+    def forward_seconds(self) -> float:
+        return self._seconds(self._pricing.forward)
+
+    def _grown(self, duration: Duration) -> Duration:
+        return Duration(duration.host, self._growth * duration.kernels)
+
+    @cached_property
+    def _clocks(self) -> tuple[tuple[float, float], Callable[[Duration | None], float]]:
+        """Its forward's seconds with no tape and with one, and its backward's with some replay."""
+        calls = calls_of(self.layout, len(self.graph.nodes))
+        given = self._rates, calls, self._grown(self._pricing.forward)
+        forward = forward_seconds(*given, is_taped=False), forward_seconds(*given, is_taped=True)
+        own = self._growth * self._pricing.backward_kernels
+        return forward, partial(backward_seconds, self._rates, calls, own)
 
     @cached_property
     def link_seconds(self) -> tuple[float, float]:
-        """Gives the time in which the link can work, each way: with no tape, and with one."""
-        plain, taped, backward = self._block_seconds
-        return min(plain, backward), min(taped, backward)
+        """The time that it leaves to the link, each way: with no tape, and with one."""
+        (plain, taped), backward = self._clocks
+        return min(plain, backward(None)), min(taped, backward(None))
 
     @cached_property
     def rungs(self) -> tuple[Rung, ...]:
-        (plain, taped, plain_backward), rates = self._block_seconds, self._pricing.rates
         rungs: list[Rung] = []
-        nbytes, before = 0, None
-        for keeps, added, backward in self._pricing.steps:
+        nbytes, before, ((plain, taped), backward) = 0, None, self._clocks
+        plain += backward(None)
+        for keeps, added, replay in self._pricing.steps:
             more = self.bytes_of(added)
-            seconds = taped + backward.seconds(self._growth, rates.runs_ahead)
-            seconds -= plain + plain_backward
+            seconds = taped + backward(self._grown(replay)) - plain
             price = 0.0 if before is None else (before - seconds) / max(more, 1)
             nbytes, before = nbytes + more, seconds
             rungs.append(Rung(keeps, nbytes, seconds, price))
@@ -147,12 +156,12 @@ class Profile:
         return prices.index(min(prices))
 
     def replay_seconds(self, kept: frozenset[int]) -> float:
-        return self._pricing.replay(self.graph.saved, kept).seconds(self._growth)
+        return self._seconds(self._pricing.replay(self.graph.saved, kept))
 
     def staging_seconds(self, kept: frozenset[int]) -> float:
         (groups, carried), replay = self.stages, self._pricing.replay
         staged = [replay(carried, kept), *(replay(each, kept | carried) for each in groups)]
-        return sum(each.seconds(self._growth) for each in staged) - self.replay_seconds(kept)
+        return sum(map(self._seconds, staged)) - self.replay_seconds(kept)
 
     # Working memory.
 
